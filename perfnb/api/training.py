@@ -1,0 +1,148 @@
+"""`perfnb.train`."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from perfnb.api import screen
+from perfnb.errors import PerfnbError
+from perfnb.profiling.recorder import Recorder
+from perfnb.records import store
+from perfnb.records.record import Record
+from perfnb.records.run import Run
+from perfnb.records.writer import StoreWriter
+from perfnb.training import session
+from perfnb.training.job import make_job
+from perfnb.training.settings import Settings
+
+Data = Iterable[Any] | Dataset[Any] | str | os.PathLike[str]
+MAX_NAME_LENGTH = 200
+
+
+def train(
+    model: torch.nn.Module | str = "convnet",
+    data: Data = "digits",
+    *,
+    val: Data | bool | None = None,
+    loss: Callable[..., torch.Tensor] | None = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    step: Callable[[Any, Any], torch.Tensor] | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    image_size: int | None = None,
+    lr: float | None = None,
+    accumulate: int = 1,
+    precision: str = "float32",
+    device: str | torch.device = "auto",
+    seed: int | None = None,
+    prefetch: str | bool | int = "auto",
+    cache: bool = True,
+    kernels: str | bool = "auto",
+    plain: bool = False,
+    log_every: int = 10,
+    scheduler_interval: str = "auto",
+    directions: Mapping[str, str] | None = None,
+    name: str | None = None,
+    display: bool = True,
+) -> Run:
+    """Train `model` in place on `data`, under a live view, and store and return the run.
+
+    Args:
+        model: An `nn.Module`, or `"convnet"`, `"mlp"` or `"resnet18"` (then see `run.model`).
+        data: An iterable of batches, a `Dataset`, an IDX folder, an `.npz` file or `"digits"`.
+        val: The same, evaluated after each epoch. Files and digits bring their own; False is none.
+        loss: `loss(output, target)`, the batch's mean. Cross-entropy by default.
+        optimizer: One, a function of the parameters that makes one, `"adam"`, `"adamw"` or `"sgd"`.
+        scheduler: One, or a function of the optimizer that makes one.
+        step: `step(model, batch) -> loss`, for batches that are not `(input, target)`.
+        epochs: Passes over the data: by default 1, or 10 on the digits, or as `steps` needs.
+        steps: Stop after this many optimizer steps.
+        batch_size: For a `Dataset`, a file or the digits; 128 by default.
+        image_size: Scale the digits (32 by default) or a file's images to this square.
+        lr: The learning rate of an optimizer that is made here; 0.001 by default.
+        accumulate: Batches per optimizer step.
+        precision: `"float32"`, or `"bfloat16"` under autocast.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`.
+        seed: Seeds torch, NumPy and `random` before anything is built.
+        prefetch: `"auto"` (a thread where it is safe and faster), False, or a depth.
+        cache: Reuse buffers and retain the heap.
+        kernels: Use the Numba kernels where they apply.
+        plain: Stock PyTorch: no prefetch, cache or kernels.
+        log_every: Steps between metric points.
+        scheduler_interval: `"step"`, `"epoch"`, or `"auto"` to follow torch's documentation.
+        directions: `"min"` or `"max"` by name, for metrics given to `perfnb.log`.
+        name: What to call the run; the model's name by default.
+        display: Show the dashboard in a notebook, or progress in a terminal.
+
+    An interrupt or an exception is raised again once the run so far is stored.
+    """
+    _check_name(name)
+    record = Record(name or "")
+    recorder = Recorder(record)
+    settings = Settings(
+        epochs=epochs,
+        steps=steps,
+        batch_size=batch_size,
+        image_size=image_size,
+        lr=lr,
+        accumulate=accumulate,
+        precision=precision,
+        seed=seed,
+        prefetch=prefetch,
+        cache=cache,
+        kernels=kernels,
+        plain=plain,
+        log_every=log_every,
+        scheduler_interval=scheduler_interval,
+        directions={} if directions is None else directions,
+    )
+    job = make_job(
+        settings,
+        model,
+        data,
+        val=val,
+        loss=loss,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        step=step,
+        device=device,
+    )
+    record.name = name or job.config["model"]
+    session.describe(job, recorder)
+    recorder.listen(StoreWriter(store.home()))
+    if display:
+        recorder.listen(screen.live_view())
+    try:
+        with recorder.running():
+            session.run(job, recorder)
+    except KeyboardInterrupt as interrupt:
+        # Raised again so that "Run All" stops, but IPython shows this line and no traceback.
+        line = (
+            f"Interrupted after {len(record.steps):,} steps; perfnb.load({record.id!r}) opens it."
+        )
+        interrupt._render_traceback_ = lambda: [line]  # type: ignore[attr-defined]
+        raise
+    return screen.as_result(Run(record, job.model), shown=display)
+
+
+def _check_name(name: Any) -> None:
+    if name is None:
+        return
+    if (
+        not isinstance(name, str)
+        or not 0 < len(name) <= MAX_NAME_LENGTH
+        or any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
+    ):
+        raise PerfnbError(
+            f"name is {name!r:.60}; give one line of text, of 1 to {MAX_NAME_LENGTH} characters."
+        )
+    if name == "last":
+        raise PerfnbError("'last' always means the newest run; choose another name.")

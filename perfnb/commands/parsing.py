@@ -1,0 +1,107 @@
+"""From words to a call. argparse does the work, and its complaints become PerfnbErrors."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any, NoReturn
+
+import perfnb
+from perfnb.commands.grammar import COMMANDS, TRUTH, Command, Namespace, Unreadable
+from perfnb.errors import PerfnbError, nearest
+
+_FLAG = re.compile(r"--?[^\W\d][\w-]*(?==|$)")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise PerfnbError(f"{message[:1].upper()}{message[1:]}; see `{self.prog} --help`.")
+
+
+def execute(words: list[str], program: str, namespace: Namespace = None) -> Any:
+    """Run a command and return its result, or print help and return None."""
+    if not words or words[0] in ("-h", "--help", "help"):
+        print(_overview(program))
+        return None
+    if words == ["--version"]:
+        print(f"perfnb {perfnb.__version__}")
+        return None
+    name, *rest = words
+    if name not in COMMANDS:
+        raise PerfnbError(
+            f"There is no command {name!r}; use {', '.join(COMMANDS)}.{nearest(name, COMMANDS)}"
+        )
+    if {"-h", "--help"} & set(rest):
+        print(_parser(name, program).format_help())
+        return None
+    keywords = parse(name, rest, program, namespace)  # first: a mistake should not wait for torch
+    return getattr(perfnb, name)(**keywords)
+
+
+def parse(name: str, words: list[str], program: str, namespace: Namespace) -> dict[str, Any]:
+    """The keyword arguments that `words` give; those left out keep the function's defaults."""
+    command, parser = COMMANDS[name], _parser(name, program)
+    given = vars(parser.parse_intermixed_args(_spelt_out(command, words, parser.prog)))
+    keywords = {}
+    for argument in command.arguments:
+        if (word := given[argument.keyword]) is None:
+            continue
+        try:
+            keywords[argument.keyword] = argument.read(word, namespace)
+        except Unreadable as expected:
+            raise PerfnbError(f"{argument.flag} is {word!r}; give {expected}.") from None
+    return keywords
+
+
+def _spelt_out(command: Command, words: list[str], program: str) -> list[str]:
+    """Gives every switch its value, so that `--plain net` does not take `net` for one."""
+    flags = {a.flag: a for a in command.arguments if not a.positional}
+    negations = {f"--no-{flag[2:]}": flag for flag, a in flags.items() if a.negatable}
+    spelt: list[str] = []
+    for at, word in enumerate(words):
+        if word == "--":
+            return spelt + words[at:]
+        following = words[at + 1].lower() if at + 1 < len(words) else None
+        flag = match[0] if (match := _FLAG.match(word)) else None
+        if word in negations:
+            word = f"{negations[word]}=off"
+        elif flag is not None and flag not in flags:
+            hint = nearest(flag, [*flags, *negations])
+            raise PerfnbError(f"There is no flag {flag}; see `{program} --help`.{hint}")
+        elif word in flags and flags[word].switch and following not in (*TRUTH, "auto"):
+            word = f"{word}=on"
+        spelt.append(word)
+    return spelt
+
+
+def _parser(name: str, program: str) -> _Parser:
+    command = COMMANDS[name]
+    objects = "a variable's name" if program[0] == "%" else "file.py:name or package.module:name"
+    usage = " ".join(
+        a.metavar if a.required else f"[{a.metavar}]" for a in command.arguments if a.positional
+    )
+    has_flags = any(not a.positional for a in command.arguments)
+    parser = _Parser(
+        f"{program} {name}",
+        usage=f"%(prog)s {usage}{' [flags]' if has_flags else ''}",
+        description=f"{command.help[0].upper()}{command.help[1:]}.",
+        epilog=f"Give your own objects as {objects}." if has_flags else None,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    for a in command.arguments:
+        if a.positional:
+            count = None if a.required else "?"
+            parser.add_argument(a.keyword, metavar=a.metavar, help=a.help, nargs=count)
+        else:
+            parser.add_argument(
+                a.flag, metavar=a.metavar, help=a.help, nargs="?" if a.switch else None
+            )
+    return parser
+
+
+def _overview(program: str) -> str:
+    lines = (f"  {name:<8}{command.help}" for name, command in COMMANDS.items())
+    return "\n".join(
+        [f"usage: {program} COMMAND ...", "", *lines, "", f"`{program} COMMAND --help` says more."]
+    )

@@ -1,0 +1,1 @@
+"""Where batches come from, and how they reach the model."""

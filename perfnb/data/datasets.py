@@ -1,0 +1,100 @@
+"""Batches from a user's Dataset, and what a built-in model needs to know about user data."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from perfnb.data.iterables import length
+from perfnb.errors import PerfnbError
+from perfnb.memory.cache import new_tensor
+
+_SCAN_SECONDS = 2.0
+
+
+def loader_for(
+    dataset: Dataset[Any], batch_size: int, shuffle: bool, cached: bool
+) -> DataLoader[Any]:
+    is_stream = isinstance(dataset, IterableDataset)
+    if not is_stream and length(dataset) is None:
+        raise PerfnbError(
+            f"{type(dataset).__name__} has no __len__; add one, or make it an IterableDataset."
+        )
+    collate_fn = _collate_into_cache if cached else None
+    return DataLoader(dataset, batch_size, shuffle=shuffle and not is_stream, collate_fn=collate_fn)
+
+
+def _collate_into_cache(samples: list[Any]) -> Any:
+    return collate(samples, collate_fn_map={**default_collate_fn_map, Tensor: _stack})
+
+
+def _stack(samples: Sequence[Tensor], **options: Any) -> Any:
+    first = samples[0]
+    # Labels are too small to gain. Anything unusual is left to torch, with its result and errors.
+    if first.ndim == 0 or not all(
+        type(t) is Tensor
+        and t.is_cpu
+        and t.layout == torch.strided
+        and not t.requires_grad
+        and (t.dtype, t.shape) == (first.dtype, first.shape)
+        and t.is_contiguous()
+        for t in samples
+    ):
+        return default_collate_fn_map[Tensor](samples, **options)
+    return torch.stack(tuple(samples), out=new_tensor((len(samples), *first.shape), first.dtype))
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def shape_and_classes(source: Any) -> tuple[tuple[int, ...], int]:
+    """One input's shape and the number of classes, found by indexing and never by iterating."""
+    batched = isinstance(source, list | tuple)
+    items = source if batched else getattr(source, "dataset", None)
+    if isinstance(source, DataLoader) and source.batch_sampler is None:
+        batched = True
+    if not isinstance(items, IterableDataset) and length(items):
+        with _random_state_kept():
+            first = items[0]  # type: ignore[index]
+            if isinstance(first, list | tuple) and len(first) == 2 and hasattr(first[0], "shape"):
+                classes = _classes(items)
+                if classes is not None:
+                    return tuple(first[0].shape[1 if batched else 0 :]), classes
+    raise PerfnbError(
+        "A built-in model needs the input shape and the number of classes, which this data does "
+        "not tell; use a Dataset of (input, label) with a `classes` list, or your own nn.Module."
+    )
+
+
+def _classes(items: Any) -> int | None:
+    while isinstance(items, Subset):
+        items = items.dataset
+    if names := length(getattr(items, "classes", None)):
+        return names
+    if isinstance(items, TensorDataset):
+        return int(items.tensors[1].max()) + 1
+    deadline = time.monotonic() + _SCAN_SECONDS
+    highest = 0
+    for index in range(len(items)):
+        label = items[index][1]
+        if isinstance(label, str) or time.monotonic() > deadline:
+            return None
+        highest = max(highest, int(torch.as_tensor(label).max()))
+    return highest + 1

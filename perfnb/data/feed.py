@@ -1,0 +1,109 @@
+"""Brings one source's batches to the training loop, epoch after epoch."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from perfnb.data import auto
+from perfnb.data.hazards import Hazards
+from perfnb.data.prefetching import Prefetcher
+from perfnb.data.stage import PrefetchStats, Stage
+from perfnb.data.transfer import Transfer
+from perfnb.memory.limits import memory
+
+_AUTO_DEPTH = 2
+_END = object()
+
+
+class Feed:
+    """Loads inline, on a thread or, for "auto", as `auto.decide` says. `explain` hears why."""
+
+    def __init__(
+        self,
+        source: Iterable[Any],
+        prefetch: str | bool | int,
+        transfer: Transfer,
+        model: torch.nn.Module,
+        explain: Callable[[str], None] = lambda reason: None,
+    ) -> None:
+        self._source = source
+        self._transfer = transfer
+        self._explain = explain
+        self._stats = PrefetchStats()
+        self._depth = prefetch if type(prefetch) is int else _AUTO_DEPTH
+        self._max_bytes = memory().available_bytes // 4
+        self._threaded = False
+        self._decision: Generator[bool, auto.Timing, auto.Choice] | None = None
+        self._hazards: Hazards | None = None
+        if isinstance(source, Prefetcher):
+            explain("The data has its own prefetch stage, whose waits are reported.")
+        elif prefetch == "auto":
+            self._decision = auto.decide(getattr(source, "num_workers", 0) > 0)
+            self._threaded = next(self._decision)
+            self._hazards = Hazards(source, model)
+            explain("Inline, for want of enough batches to judge a thread by.")
+        elif prefetch:
+            self._threaded = True
+            explain(f"On a thread, up to {self._depth} batches ahead, as asked.")
+        else:
+            explain("Off.")
+
+    def stats(self) -> PrefetchStats:
+        return self._source.stats() if isinstance(self._source, Prefetcher) else self._stats
+
+    def epoch(self, limit: int | None = None) -> Generator[Any, None, None]:
+        """At most `limit` batches. No more are loaded, so none is lost and no number is drawn."""
+        source = itertools.islice(self._source, limit)
+        stage = Stage(source, self._depth, self._max_bytes, self._transfer, self._stats)
+        try:
+            if self._decision is not None:
+                yield from self._while_deciding(stage)
+                if self._decision is not None:
+                    return
+            # The thread starts after a batch has been loaded inline; see Prefetcher.
+            for batch in stage:
+                if self._threaded:
+                    stage.start()
+                yield batch
+        finally:
+            stage.stop()
+
+    def _while_deciding(self, stage: Stage) -> Generator[Any, None, None]:
+        first = True
+        while self._decision is not None:
+            hazards = self._hazards
+            with hazards.loading(first) if hazards else nullcontext():
+                began, computed = time.perf_counter(), time.thread_time()
+                batch = next(stage, _END)
+                load, computed = time.perf_counter() - began, time.thread_time() - computed
+            if batch is _END:
+                return
+            if hazards:
+                hazards.loaded(batch)
+            began = time.perf_counter()
+            if self._threaded:
+                stage.start()
+            yield batch
+            if not first:  # which starts the source up, and is always inline
+                step = time.perf_counter() - began
+                hazard = hazards.found() if hazards else None
+                self._tell(auto.Timing(load, load - computed, step, hazard))
+            if not self._threaded:
+                stage.stop(wait=0)
+            first = False
+
+    def _tell(self, timing: auto.Timing) -> None:
+        assert self._decision is not None
+        try:
+            self._threaded = self._decision.send(timing)
+        except StopIteration as done:
+            self._decision, self._threaded = None, done.value.threaded
+            self._explain(f"{'On a thread' if self._threaded else 'Inline'}: {done.value.reason}.")
+        if self._threaded or self._decision is None:
+            self._hazards = None

@@ -1,0 +1,83 @@
+"""`perfnb.prefetch`: a background stage over any iterable."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+import torch
+
+from perfnb.data.iterables import check_source, is_one_shot
+from perfnb.data.stage import PrefetchStats, Stage
+from perfnb.data.transfer import checked_device, transfer_to
+from perfnb.errors import whole_number
+
+T = TypeVar("T")
+
+
+class Prefetcher(Generic[T]):
+    """What `prefetch` returns. It has its source's length, and can be iterated as often."""
+
+    def __init__(
+        self, source: Iterable[T], depth: int, max_bytes: int | None, device: torch.device | None
+    ) -> None:
+        self._source = source
+        self._one_shot = is_one_shot(source)
+        self._options = depth, max_bytes, transfer_to(device)
+        self._stats = PrefetchStats()
+        self._left: Stage | None = None
+
+    def __len__(self) -> int:
+        return len(self._source)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[T]:
+        stage = self._left
+        if stage is not None and self._one_shot:
+            return self._run(stage)  # what it loaded ahead cannot be had again
+        if stage is not None:
+            stage.stop(wait=None)  # it may still be inside the source, which we are about to reset
+            self._left = None
+        stage = Stage(iter(self._source), *self._options, self._stats)
+        if self._one_shot:
+            self._left = stage
+        return self._run(stage)
+
+    def _run(self, stage: Stage) -> Iterator[T]:
+        try:
+            # The first batch is loaded here, on the caller's thread: a DataLoader seeds its sampler
+            # from the global generator at that moment, and its workers are forked by then.
+            for item in stage:
+                stage.start()
+                yield item
+        finally:
+            if not stage.stop():
+                self._left = stage
+
+    def stats(self) -> PrefetchStats:
+        """`batches`, `consumer_wait`, `producer_wait` and `queue_fill`, over all passes so far."""
+        return dataclasses.replace(self._stats)
+
+
+def prefetch(
+    iterable: Iterable[T],
+    *,
+    depth: int = 2,
+    max_bytes: int | None = None,
+    device: str | torch.device | None = None,
+) -> Prefetcher[T]:
+    """Load up to `depth` items of `iterable` ahead on a thread, queueing at most `max_bytes`.
+
+    Items keep their order and types; with `device`, their tensors arrive there. If both the source
+    and the loop draw from a global random generator, their draws interleave by chance.
+    """
+    check_source("iterable", iterable)
+    return Prefetcher(
+        iterable,
+        whole_number("depth", depth),
+        None if max_bytes is None else whole_number("max_bytes", max_bytes),
+        None if device is None else checked_device(device),
+    )

@@ -1,0 +1,80 @@
+"""Moves batches to a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfnb.data.trees import leaves, map_tensors
+from perfnb.errors import PerfnbError
+
+
+def checked_device(device: Any) -> torch.device:
+    """A CPU device, or a CUDA device that exists, with its index."""
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError):
+        found = None
+    if found is None or found.type not in ("cpu", "cuda"):
+        raise PerfnbError(f"device is {device!r}; use 'cpu', 'cuda' or 'cuda:N'.")
+    if found.type == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if (found.index or 0) >= count:
+        raise PerfnbError(f"device is '{found}', but torch sees {count} CUDA devices; use 'cpu'.")
+    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
+
+
+class Transfer:
+    """`send` runs where a batch is loaded, and `receive` where it is used."""
+
+    def __init__(self, device: torch.device | None) -> None:
+        self.device = device
+
+    def send(self, batch: Any) -> Any:
+        return batch
+
+    def receive(self, sent: Any) -> Any:
+        if self.device is None:
+            return sent
+        return map_tensors(sent, lambda tensor: tensor.to(self.device))
+
+
+class CudaTransfer(Transfer):
+    """Stages through pinned memory and copies on a side stream, while the last step still runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.cuda.Stream(device)
+
+    def send(self, batch: Any) -> Any:
+        with torch.cuda.device(self.device):  # the current device is per thread
+            # Tensors that the source made on the device are the work of this thread's own stream.
+            if any(isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in leaves(batch)):
+                self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                return map_tensors(batch, self._copy), self._stream.record_event()
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        # torch's pinned allocator holds a freed buffer back until the copy from it is done.
+        if tensor.is_cpu and tensor.layout == torch.strided:
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+    def receive(self, sent: Any) -> Any:
+        batch, copied = sent
+        stream = torch.cuda.current_stream(self.device)
+        stream.wait_event(copied)
+        for leaf in leaves(batch):
+            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+                # Or the side stream would reuse this memory while the step still reads it.
+                leaf.record_stream(stream)
+        return batch
+
+
+def transfer_to(device: torch.device | None) -> Transfer:
+    return (
+        CudaTransfer(device) if device is not None and device.type == "cuda" else Transfer(device)
+    )

@@ -1,0 +1,37 @@
+"""The error for a user's mistake, and the checks that word it the same way everywhere."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class PerfnbError(Exception):
+    """A mistake in how perfnb was called. The message is one line: the cause, then the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.splitlines()))
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback, and still stops "Run All".
+        return [f"PerfnbError: {self}"]
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A " Did you mean ...?" sentence for a misspelt `word`, or nothing."""
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise PerfnbError(f"{name} is {value!r}; give a whole number of at least {minimum}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
+    # Types are compared too, because 1 == True.
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise PerfnbError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}.")

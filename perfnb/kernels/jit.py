@@ -1,0 +1,87 @@
+"""How CPU kernels are compiled and put on threads. Importing this loads Numba."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from numba.core.compiler import Compiler
+
+_MAX_TASKS = 64
+_MIN_THREADED_ELEMENTS = 1 << 16
+_dispatchers: list[Any] = []
+_pid = os.getpid()
+
+
+class _DistinctArrays(Compiler):
+    """Promises LLVM that no array a kernel writes overlaps another argument, like C's `restrict`.
+
+    Without it a loop over many arrays needs more overlap checks than LLVM will emit, and stays
+    scalar: the fused block's backward pass is then ten times slower.
+    """
+
+    def define_pipelines(self) -> Any:
+        self.state.flags.noalias = True
+        return super().define_pipelines()
+
+
+def jit(parallel: bool = False, exact: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Compile lazily, with a disk cache. `exact` keeps IEEE order, operation by operation."""
+    options = {
+        "nogil": True,
+        "parallel": parallel,
+        "pipeline_class": _DistinctArrays,
+        "error_model": "numpy",
+        # These two let sums vectorise. The other fastmath flags would break NaN and infinity.
+        "fastmath": False if exact else {"reassoc", "contract"},
+    }
+
+    def compile_lazily(function: Callable[..., Any]) -> Any:
+        try:
+            dispatcher = numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # neither the package's folder nor the user's cache can be written
+            dispatcher = numba.njit(**options)(function)
+        _dispatchers.append(dispatcher)
+        return dispatcher
+
+    return compile_lazily
+
+
+def compile_counts() -> tuple[int, int]:
+    """How many kernels this process has (compiled, loaded from the disk cache)."""
+    stats = [d.stats for d in _dispatchers if hasattr(d, "stats")]  # none if the JIT is disabled
+    return sum(s.cache_misses.total() for s in stats), sum(s.cache_hits.total() for s in stats)
+
+
+def task_count(rows: int) -> int:
+    """Work is cut by its size alone, so sums come out the same on any number of threads."""
+    return min(rows, _MAX_TASKS)
+
+
+def launch(one: Any, threaded: Any, tasks: int, elements: int, *args: Any) -> None:
+    """Run `one(task, tasks, *args)` for every task, through `threaded(tasks, *args)` if that pays.
+
+    Only the main thread of the first process goes parallel: Numba's pool kills a forked DataLoader
+    worker, and one of its back ends aborts when two threads enter at once.
+    """
+    threads = torch.get_num_threads()
+    if (
+        threads == 1
+        or elements < _MIN_THREADED_ELEMENTS
+        or os.getpid() != _pid
+        or threading.current_thread() is not threading.main_thread()
+    ):
+        for task in range(tasks):
+            one(task, tasks, *args)
+        return
+    try:
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        threaded(tasks, *args)
+    finally:
+        # Numba shares torch's OpenMP pool, and resets its size when it starts.
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)

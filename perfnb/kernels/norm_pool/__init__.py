@@ -1,0 +1,1 @@
+"""Batch norm, ReLU and 2×2 max-pool in one op."""

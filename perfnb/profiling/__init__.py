@@ -1,0 +1,1 @@
+"""Measuring: the recorder, its clocks and its gauges."""

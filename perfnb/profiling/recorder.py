@@ -1,0 +1,104 @@
+"""The recorder: a loop tells it what is happening, and it tells its listeners now and then."""
+
+from __future__ import annotations
+
+import math
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+from perfnb.profiling.gauges import MemoryGauge
+from perfnb.profiling.interrupts import interrupts_deferred
+from perfnb.profiling.timeline import Clock, DeviceTimeline, Timeline
+from perfnb.records.record import GAUGE_COLUMNS, Record
+
+Gauge = Callable[[], Mapping[str, float]]
+
+
+class Listener(Protocol):
+    interval: float
+    """The least time between updates, in seconds."""
+
+    def update(self, record: Record) -> None: ...
+    def close(self, record: Record) -> None: ...
+
+
+class Recorder:
+    """The run's clock starts when this is made, in the phase `setup`."""
+
+    def __init__(self, record: Record, clock: Clock = time.perf_counter) -> None:
+        self.record = record
+        self.gauges: list[Gauge] = [MemoryGauge()]
+        self._clock = clock
+        self._host = Timeline(record, clock)
+        self.timeline: Timeline | DeviceTimeline = self._host
+        self._due: dict[Listener, float] = {}
+        self._next_due = math.inf
+
+    def follow_device(self, record_event: Callable[[], Any]) -> None:
+        """From here on, take times from the events that `record_event` puts on a stream."""
+        self.timeline = DeviceTimeline(self._host, self._clock, record_event)
+
+    def listen(self, listener: Listener) -> None:
+        self._due[listener] = self._next_due = -math.inf
+
+    def announce(self, activity: str) -> None:
+        """Tell every listener at once what the set-up is busy with."""
+        self.record.activity = activity
+        self.timeline.switch(self.timeline.phase)
+        self._update(math.inf)
+
+    def tick(self) -> None:
+        """Between steps: update the listeners that are due, and book that under `perfnb`."""
+        now = self._clock()
+        if now >= self._next_due:
+            phase = self.timeline.phase
+            self.timeline.switch("perfnb")
+            self._update(now)
+            self.timeline.switch(phase)
+
+    def sample_gauges(self) -> None:
+        values = {"time": self.record.wall, "step": max(0, len(self.record.steps) - 1)}
+        for gauge in self.gauges:
+            values.update(gauge())
+        self.record.gauges.append(*(values.get(name, math.nan) for name in GAUGE_COLUMNS))
+
+    def _update(self, due_by: float) -> None:
+        with interrupts_deferred():
+            self.sample_gauges()
+            for listener, due in self._due.items():
+                if due <= due_by:
+                    listener.update(self.record)
+                    self._due[listener] = self._clock() + listener.interval
+            self._next_due = min(self._due.values(), default=math.inf)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """However the block ends, the run gets its status and every listener is closed."""
+        try:
+            yield
+        except BaseException as error:
+            self._finish(error)
+            raise
+        self._finish(None)
+
+    def _finish(self, error: BaseException | None) -> None:
+        record = self.record
+        with interrupts_deferred(), ExitStack() as closing:
+            for listener in reversed(self._due):
+                closing.callback(listener.close, record)
+            record.activity, record.status = "", "failed"
+            if isinstance(error, KeyboardInterrupt):
+                record.status = "interrupted"
+            elif error is not None:
+                record.error = "".join(traceback.format_exception_only(error)).strip()
+            try:
+                self.timeline.settle()
+            except RuntimeError:
+                # After a CUDA error its events fail too; that must not hide the first error.
+                if error is None:
+                    raise
+            if error is None:
+                record.status = "finished"

@@ -1,0 +1,97 @@
+"""Everything known about one run, as plain data. The recorder writes it; all others only read."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from perfnb.records.best import Bests
+from perfnb.records.rows import Rows
+
+STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
+PHASES = ("setup", "data", "forward", "backward", "optimizer", "validation", "other", "perfnb")
+
+STEP_COLUMNS = ("epoch", "samples", "wall", *STEP_PHASES)
+METRIC_COLUMNS = ("name", "step", "epoch", "value", "whole_phase")
+GAUGE_COLUMNS = (
+    "time",
+    "step",
+    "memory_bytes",
+    "peak_memory_bytes",
+    "queued_batches",
+    "queue_fill",
+    "consumer_wait",
+    "producer_wait",
+    "cache_hits",
+    "cache_misses",
+    "cache_evictions",
+    "cache_bytes",
+)
+
+
+def warm_up_steps(steps: int) -> int:
+    """The first tenth of a run's steps, at least 1 and at most 20, are not in its throughput."""
+    return min(20, max(1, steps // 10))
+
+
+@dataclass
+class Record:
+    name: str
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+    started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    status: str = "running"
+    error: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    planned_steps: int | None = None
+    planned_epochs: int | None = None
+    activity: str = ""
+    """What a live view should say is going on, when that is not training."""
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    samples: int = 0
+    step_seconds: float = 0.0
+    steps: Rows = field(default_factory=lambda: Rows(STEP_COLUMNS))
+    metrics: Rows = field(default_factory=lambda: Rows(METRIC_COLUMNS))
+    """Its `name` is a position in `metric_names`. `whole_phase` marks the means over an epoch."""
+    metric_names: list[str] = field(default_factory=list)
+    gauges: Rows = field(default_factory=lambda: Rows(GAUGE_COLUMNS))
+    bests: Bests = field(default_factory=lambda: Bests({}))
+
+    @property
+    def wall(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def throughput(self) -> float:
+        """Samples a second over the steps after warm-up; NaN until there is such a step."""
+        if len(self.steps) < 2:
+            return math.nan
+        warm_up = self.steps.read(0, warm_up_steps(len(self.steps)))
+        seconds = self.step_seconds - float(warm_up["wall"].sum())
+        samples = self.samples - float(warm_up["samples"].sum())
+        return samples / seconds if seconds > 0 else math.nan
+
+    def add_step(self, epoch: int, samples: int, *phase_seconds: float) -> None:
+        wall = sum(phase_seconds)
+        self.steps.append(epoch, samples, wall, *phase_seconds)
+        self.samples += samples
+        self.step_seconds += wall
+
+    def add_metric(self, name: str, value: float, step: int, epoch: int, whole_phase: bool) -> None:
+        if name not in self.metric_names:
+            self.metric_names.append(name)
+        self.metrics.append(self.metric_names.index(name), step, epoch, value, whole_phase)
+        if whole_phase:
+            self.bests.offer(name, value, step, epoch)
+
+    def phase_means(self, start: int = 0) -> Iterator[tuple[str, float, int, int]]:
+        """(name, value, step, epoch) of each mean over a phase, from metric row `start` on."""
+        rows = self.metrics.read(start)
+        for at in rows["whole_phase"].nonzero()[0]:
+            name = self.metric_names[int(rows["name"][at])]
+            yield name, float(rows["value"][at]), int(rows["step"][at]), int(rows["epoch"][at])

@@ -1,0 +1,80 @@
+"""`train`'s `data` and `val`, as sources of batches."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from perfnb.data.arrays import ArrayBatches, array_batches
+from perfnb.data.datasets import loader_for, shape_and_classes
+from perfnb.data.iterables import check_source, length
+from perfnb.errors import PerfnbError
+from perfnb.training.settings import Settings
+
+DEFAULT_BATCH_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: Iterable[Any]
+    val: Iterable[Any] | None
+    classes: int | None = None
+
+    @property
+    def arrays(self) -> list[ArrayBatches]:
+        """The sources that perfnb itself assembles from arrays."""
+        return [part for part in (self.train, self.val) if isinstance(part, ArrayBatches)]
+
+    def shape_and_classes(self) -> tuple[tuple[int, ...], int]:
+        if not isinstance(self.train, ArrayBatches):
+            shape, classes = shape_and_classes(self.train)
+            return shape, classes
+        if self.classes is None:
+            raise PerfnbError(
+                "Built-in models classify, and these labels are not classes; pass your own "
+                "nn.Module and loss."
+            )
+        return tuple(self.train.inputs.shape[1:]), self.classes
+
+
+def _stored(source: Any) -> str | Path | None:
+    """The name or path that `source` is, if it is one."""
+    if isinstance(source, os.PathLike):
+        return Path(source)
+    return source if isinstance(source, str) else None
+
+
+def open_inputs(data: Any, val: Any, settings: Settings) -> Inputs:
+    batch_size = settings.batch_size or DEFAULT_BATCH_SIZE
+
+    def batches(name: str, source: Any, shuffle: bool) -> Iterable[Any]:
+        if length(source) == 0:
+            raise PerfnbError(f"{name} is empty; check its path, its filters and drop_last.")
+        if isinstance(source, Dataset):
+            return loader_for(source, batch_size, shuffle, settings.cache)
+        check_source(name, source)
+        return source
+
+    data_path, val_path = _stored(data), _stored(val)
+    own_val = None
+    if val is not None and val is not False and val_path is None:
+        own_val = batches("val", val, shuffle=False)
+    if data_path is not None:
+        held_out = val is None if val_path is None else val_path
+        train, split, classes = array_batches(data_path, held_out, batch_size, settings.image_size)
+        return Inputs(train, split if own_val is None else own_val, classes)
+    if val_path is not None:
+        raise PerfnbError(
+            "val is a name or path, which is normalised like the training file, and data is not "
+            "one; pass val as a Dataset or DataLoader too."
+        )
+    if settings.image_size is not None:
+        raise PerfnbError("image_size applies to digits and to files; resize in your own Dataset.")
+    if settings.batch_size is not None and not any(isinstance(s, Dataset) for s in (data, val)):
+        raise PerfnbError("data is already in batches; leave batch_size out, or pass its Dataset.")
+    return Inputs(batches("data", data, shuffle=True), own_val)

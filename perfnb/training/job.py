@@ -1,0 +1,174 @@
+"""Puts a job together from `train`'s arguments. Mistakes that can be seen ahead are met here."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from perfnb.data.arrays import ArrayBatches
+from perfnb.data.iterables import is_one_shot, length
+from perfnb.data.transfer import checked_device
+from perfnb.errors import PerfnbError
+from perfnb.training import models
+from perfnb.training.inputs import Inputs, open_inputs
+from perfnb.training.objective import Objective
+from perfnb.training.optimizing import Schedule, cosine_decay, make_optimizer
+from perfnb.training.settings import Settings
+
+DIGITS_EPOCHS = 10
+
+
+@dataclass
+class Job:
+    settings: Settings
+    model: nn.Module
+    built_in: str | None
+    inputs: Inputs
+    objective: Objective
+    optimizer: Optimizer
+    schedule: Schedule
+    device: torch.device
+    epochs: int | None
+    """None: as many as `settings.steps` takes."""
+    planned_steps: int | None
+    config: dict[str, Any]
+
+
+def make_job(
+    settings: Settings,
+    model: Any,
+    data: Any,
+    *,
+    val: Any,
+    loss: Any,
+    optimizer: Any,
+    scheduler: Any,
+    step: Any,
+    device: Any,
+) -> Job:
+    built_in = model if isinstance(model, str) else None
+    if built_in is not None:
+        models.check_name(built_in)
+    elif not isinstance(model, nn.Module):
+        hint = "call it to make one" if callable(model) else "give an nn.Module or a built-in name"
+        raise PerfnbError(f"model is a {type(model).__name__}, not an nn.Module; {hint}.")
+    objective = Objective(loss, step)
+    device = _device_for(model, device)
+    if settings.seed is not None:
+        random.seed(settings.seed)
+        np.random.seed(settings.seed)
+        torch.manual_seed(settings.seed)
+
+    inputs = open_inputs(data, val, settings)
+    default_epochs = DIGITS_EPOCHS if isinstance(data, str) and data == "digits" else 1
+    if built_in is not None:
+        model = models.build(built_in, *inputs.shape_and_classes()).to(device)
+        if built_in == "resnet18" and isinstance(inputs.train, ArrayBatches):
+            inputs.train.smallest_batch = 2  # its last batch norms may see one value per sample
+    epochs, planned_steps = _plan(inputs, settings, default_epochs)
+
+    default_schedule = built_in is not None and optimizer is None and scheduler is None
+    made = make_optimizer(optimizer, scheduler, model, settings.lr)
+    if default_schedule and planned_steps is not None:
+        schedule = cosine_decay(made, planned_steps)
+    else:
+        schedule = Schedule(scheduler, made, settings.scheduler_interval)
+    _move(model, made, loss, device)
+
+    config = {
+        **dataclasses.asdict(settings),
+        "model": built_in or _label(model),
+        "parameters": sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p)),
+        "data": _label(data),
+        "val": _label(val) if val is not None and val is not False else inputs.val and "held out",
+        "loss": None if step is not None else _label(loss) or "cross_entropy",
+        "step": _label(step),
+        "optimizer": _label(made),
+        "lr": made.param_groups[0].get("lr") and float(made.param_groups[0]["lr"]),
+        "scheduler": "cosine" if default_schedule and planned_steps else _label(schedule.scheduler),
+        "scheduler_interval": schedule.scheduler and ("step" if schedule.per_step else "epoch"),
+        "epochs": epochs,
+        "device": str(device),
+        **_describe(inputs.train),
+    }
+    return Job(
+        settings,
+        model,
+        built_in,
+        inputs,
+        objective,
+        made,
+        schedule,
+        device,
+        epochs,
+        planned_steps,
+        config,
+    )
+
+
+def _device_for(model: Any, device: Any) -> torch.device:
+    if isinstance(device, str) and device == "auto":
+        first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+        if first is not None and not first.is_cpu:
+            return checked_device(first.device)
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return checked_device(device)
+
+
+def _move(model: nn.Module, optimizer: Optimizer, loss: Any, device: torch.device) -> None:
+    if any(parameter.device != device for parameter in model.parameters()):
+        model.to(device)
+        optimizer.load_state_dict(optimizer.state_dict())  # which moves state to its parameters
+    if isinstance(loss, nn.Module):
+        loss.to(device)
+
+
+def _plan(inputs: Inputs, settings: Settings, default_epochs: int) -> tuple[int | None, int | None]:
+    """The number of epochs and of optimizer steps, each None if it cannot be known ahead."""
+    epochs, steps = settings.epochs, settings.steps
+    if is_one_shot(inputs.train):
+        if epochs not in (None, 1):
+            raise PerfnbError(
+                f"data is a one-shot iterator, which cannot give {epochs} epochs; pass a "
+                "DataLoader or a list, or use steps."
+            )
+        epochs = 1
+    elif epochs is None and steps is None:
+        epochs = default_epochs
+    if batches := length(inputs.train):
+        per_epoch = math.ceil(batches / settings.accumulate)
+        if epochs is not None:
+            steps = min(steps or epochs * per_epoch, epochs * per_epoch)
+    if is_one_shot(inputs.val) and epochs != 1:
+        raise PerfnbError(
+            "val is a one-shot iterator, and validation runs after every epoch; pass list(val)."
+        )
+    return epochs, steps
+
+
+def _label(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    return getattr(value, "__name__", None) or type(value).__name__
+
+
+def _describe(source: Any) -> dict[str, Any]:
+    size = getattr(source, "batch_size", None)
+    found: dict[str, Any] = {"batch_size": size if isinstance(size, int) else None}
+    if isinstance(source, ArrayBatches):
+        shape = list(source.inputs.shape[1:])
+        found.update(input_shape=shape, mean=source.mean.tolist(), std=source.std.tolist())
+        if len(shape) == 3 and shape[1] == shape[2]:
+            found["image_size"] = shape[1]
+    return found

@@ -1,0 +1,161 @@
+"""The loop itself. It does what a hand-written one does, in the same order, and says when."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from perfnb.data.feed import Feed
+from perfnb.errors import PerfnbError
+from perfnb.profiling.recorder import Recorder
+from perfnb.profiling.user_metrics import collecting
+from perfnb.training.job import Job
+from perfnb.training.meters import Meters
+
+
+class Loop:
+    def __init__(
+        self, job: Job, model: nn.Module, train: Feed, val: Feed | None, recorder: Recorder
+    ) -> None:
+        self._job = job
+        self._model = model
+        self._train, self._val = train, val
+        self._recorder = recorder
+        self._switch = recorder.timeline.switch
+        self._inbox: dict[str, Any] = {}
+        self._epoch = self._steps_done = 0
+        self._lr: Any = None
+
+    def run(self) -> None:
+        job, limit = self._job, self._job.settings.steps
+        job.optimizer.zero_grad()
+        with collecting() as self._inbox, torch.enable_grad():
+            for self._epoch in itertools.count(1):
+                means = self._train_epoch()
+                loss = means.get("train/loss", math.nan)
+                if self._val is not None:
+                    loss = self._validate(self._val).get("val/loss", math.nan)
+                self._switch("optimizer")
+                job.schedule.after_epoch(loss)
+                self._switch("other")
+                if self._epoch == job.epochs or self._steps_done == limit:
+                    return
+
+    def _train_epoch(self) -> dict[str, float]:
+        settings, switch = self._job.settings, self._switch
+        accumulate, meters = settings.accumulate, Meters()
+        limit = None if settings.steps is None else (settings.steps - self._steps_done) * accumulate
+        steps_before = self._steps_done
+        batches = samples = full = 0  # of the step being accumulated
+        switch("other")
+        self._model.train()
+        with closing(self._train.epoch(limit)) as feed:
+            switch("data")
+            for batch in feed:
+                switch("forward")
+                with self._autocast():
+                    loss, size, scores, targets = self._job.objective(self._model, batch)
+                switch("backward")
+                if accumulate == 1:
+                    loss.backward()
+                    full = size
+                else:  # weighted by samples, so that the step equals one on the joined batches
+                    full = full or size * accumulate
+                    (loss / (full / size)).backward()
+                switch("other")
+                self._measure(meters, "train/", loss, size, scores, targets)
+                del batch, loss, scores, targets  # or their memory could not serve the next batch
+                batches, samples = batches + 1, samples + size
+                if batches == accumulate:
+                    self._step(meters, samples, full)
+                    batches = samples = full = 0
+                switch("data")
+        if batches:
+            self._step(meters, samples, full)
+        switch("other")
+        if self._steps_done == steps_before:
+            raise self._no_batches("data")
+        self._log_window(meters, at_end=True)
+        return self._log(meters.phase_means(), whole_phase=True)
+
+    def _step(self, meters: Meters, samples: int, full: int) -> None:
+        optimizer = self._job.optimizer
+        self._switch("optimizer")
+        if samples != full:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        parameter.grad.mul_(full / samples)
+        lr = optimizer.param_groups[0].get("lr")
+        self._lr = lr.clone() if isinstance(lr, torch.Tensor) else lr
+        optimizer.step()
+        optimizer.zero_grad()
+        self._job.schedule.after_step()
+        self._switch("other")
+        self._steps_done += 1
+        self._log_window(meters, at_end=False)
+        self._recorder.timeline.end_step(self._epoch, samples)
+        self._recorder.tick()
+
+    def _validate(self, val: Feed) -> dict[str, float]:
+        record, meters = self._recorder.record, Meters()
+        self._switch("validation")
+        record.activity = "Validating"
+        self._model.eval()
+        with torch.no_grad(), closing(val.epoch()) as feed:
+            for batch in feed:
+                with self._autocast():
+                    outcome = self._job.objective(self._model, batch)
+                self._measure(meters, "val/", *outcome)
+                del batch, outcome
+                self._recorder.tick()
+        record.activity = ""
+        means = meters.phase_means()
+        if not means:
+            raise self._no_batches("val")
+        return self._log(means, whole_phase=True)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self._job.settings.precision == "float32":
+            return nullcontext()
+        return torch.autocast(self._job.device.type, torch.bfloat16)
+
+    def _measure(
+        self, meters: Meters, prefix: str, loss: torch.Tensor, size: int, scores: Any, targets: Any
+    ) -> None:
+        meters.add(f"{prefix}loss", loss.detach().reshape(()), size)
+        meters.add_accuracy(prefix, scores, targets)
+        for name in list(self._inbox):
+            value = self._inbox.pop(name)
+            if prefix == "val/":
+                name = prefix + name.removeprefix("train/").removeprefix(prefix)
+            if name != f"{prefix}loss":  # which is the loss that was returned
+                meters.add(name, value, size)
+
+    def _log_window(self, meters: Meters, at_end: bool) -> None:
+        """Every `log_every` steps, and at an epoch's last step if that was not one of them."""
+        on_the_beat = (self._steps_done - 1) % self._job.settings.log_every == 0
+        if on_the_beat != at_end:
+            values = meters.window_means()
+            if self._lr is not None:
+                values["train/lr"] = float(self._lr)
+            self._log(values, whole_phase=False)
+
+    def _log(self, values: dict[str, float], whole_phase: bool) -> dict[str, float]:
+        record = self._recorder.record
+        for name, value in values.items():
+            record.add_metric(name, value, self._steps_done - 1, self._epoch, whole_phase)
+        return values
+
+    def _no_batches(self, name: str) -> PerfnbError:
+        if self._epoch == 1:
+            return PerfnbError(f"{name} gave no batches; check that it is not empty or used up.")
+        return PerfnbError(
+            f"{name} gave no batches in epoch {self._epoch}; pass one that starts over each time "
+            "it is iterated."
+        )

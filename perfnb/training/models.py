@@ -1,0 +1,97 @@
+"""The built-in models, made of stock torch modules so that their checkpoints load anywhere."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from torch import Tensor, nn
+
+from perfnb.errors import PerfnbError, nearest
+
+NAMES = ("convnet", "mlp", "resnet18")
+MAX_CLASSES = 100_000
+
+
+def check_name(name: str) -> None:
+    if name not in NAMES:
+        raise PerfnbError(
+            f"There is no built-in model {name!r}; use {', '.join(NAMES)} or an nn.Module."
+            + nearest(name, NAMES)
+        )
+
+
+def build(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
+    """The model `name` for inputs of `shape`, which leaves out the batch."""
+    if not 2 <= classes <= MAX_CLASSES:
+        raise PerfnbError(
+            f"The highest label is {classes - 1}, and built-in models take 2 to {MAX_CLASSES:,} "
+            "classes; number the classes from 0, or pass your own nn.Module."
+        )
+    if name == "mlp":
+        return _mlp(math.prod(shape), classes)
+    if len(shape) != 3 or min(shape[1:]) < 8:
+        raise PerfnbError(
+            f"{name} needs C×H×W images of at least 8×8, and these inputs are {shape}; "
+            "use mlp, or a larger image_size."
+        )
+    return (_convnet if name == "convnet" else _resnet18)(shape[0], classes)
+
+
+def _mlp(features: int, classes: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(features, 256),
+        nn.ReLU(),
+        nn.Linear(256, 128),
+        nn.ReLU(),
+        nn.Linear(128, classes),
+    )
+
+
+def _conv(before: int, after: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Conv2d(before, after, size, stride, size // 2, bias=False)  # batch norm has the bias
+
+
+def _convnet(channels: int, classes: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in itertools.pairwise((channels, 32, 64, 64)):
+        layers += [_conv(before, after, 3), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(
+        *layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(64 * 16, classes)
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        stride = 1 if before == after else 2
+        self.body = nn.Sequential(
+            _conv(before, after, 3, stride),
+            nn.BatchNorm2d(after),
+            nn.ReLU(inplace=True),
+            _conv(after, after, 3),
+            nn.BatchNorm2d(after),
+        )
+        self.shortcut = (
+            nn.Identity()
+            if stride == 1
+            else nn.Sequential(_conv(before, after, 1, stride), nn.BatchNorm2d(after))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.body(x) + self.shortcut(x)).relu_()
+
+
+def _resnet18(channels: int, classes: int) -> nn.Module:
+    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
+    return nn.Sequential(
+        _conv(channels, 64, 7, 2),
+        nn.BatchNorm2d(64),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(3, 2, 1),
+        *itertools.starmap(_Residual, itertools.pairwise(widths)),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(512, classes),
+    )

@@ -1,0 +1,76 @@
+"""From a batch to its loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from perfnb.data.trees import sample_count
+from perfnb.errors import PerfnbError
+
+
+class Objective:
+    """`step(model, batch)` if the user gave one, or else `loss(model(input), target)`."""
+
+    def __init__(self, loss: Callable[..., Any] | None, step: Callable[..., Any] | None) -> None:
+        for name, value, form in (
+            ("loss", loss, "loss(output, target), such as nn.MSELoss()"),
+            ("step", step, "step(model, batch) that returns the loss"),
+        ):
+            if value is not None and (not callable(value) or isinstance(value, type)):
+                raise PerfnbError(f"{name} is {value!r}; give a callable {form}.")
+        if loss is not None and step is not None:
+            raise PerfnbError("step computes the loss itself; pass loss or step, not both.")
+        self._loss = loss
+        self._step = step
+        self._targets_checked = False
+
+    def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, int, Any, Any]:
+        """The loss, the number of samples, and the scores and targets if they are known."""
+        scores = targets = None
+        if self._step is not None:
+            loss = self._step(model, batch)
+        elif isinstance(batch, tuple | list) and len(batch) == 2:
+            inputs, targets = batch
+            output = model(inputs)
+            scores = getattr(output, "logits", output)
+            loss = self._loss(output, targets) if self._loss else self._default(scores, targets)
+        else:
+            raise PerfnbError(
+                f"A batch is a {type(batch).__name__}, not an (input, target) pair; pass "
+                "step=lambda model, batch: ... to compute its loss, or wrap whole tensors in a "
+                "TensorDataset."
+            )
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = (
+                f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r:.40}"
+            )
+            raise PerfnbError(
+                f"The loss {found}; return one tensor value, such as the batch's mean."
+            )
+        # Inputs may be packed or sequence-first, so a row of targets is the better witness.
+        per_sample = isinstance(targets, Tensor) and targets.ndim == 1
+        return loss, sample_count(targets if per_sample else batch), scores, targets
+
+    def _default(self, scores: Tensor, targets: Tensor) -> Tensor:
+        if not self._targets_checked:
+            # Cross-entropy takes any floats as probabilities, and would train a regression on 0.
+            if not isinstance(targets, Tensor) or (
+                targets.is_floating_point() and not _are_probabilities(targets)
+            ):
+                raise PerfnbError(
+                    "The default loss is cross-entropy, and these targets are not classes; "
+                    "make them an int64 tensor, or pass a loss such as nn.MSELoss()."
+                )
+            self._targets_checked = True
+        return F.cross_entropy(scores, targets)
+
+
+def _are_probabilities(targets: Tensor) -> bool:
+    if targets.ndim < 2 or targets.shape[1] < 2:
+        return False
+    return bool(torch.all(targets >= 0) and torch.all((targets.sum(1) - 1).abs() < 0.02))

@@ -1,0 +1,99 @@
+"""The optimizer and its schedule, from what the user gave."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer, lr_scheduler
+
+from perfnb.errors import PerfnbError, nearest
+
+DEFAULT_LR = 1e-3
+OPTIMIZERS: dict[str, Any] = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "sgd": torch.optim.SGD,
+}
+
+
+def make_optimizer(given: Any, scheduler: Any, model: nn.Module, lr: float | None) -> Optimizer:
+    """`given` is an optimizer, a name, something that makes one from parameters, or None."""
+    if given is None:
+        given = getattr(scheduler, "optimizer", "adam")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise PerfnbError("The model has no parameters to train; unfreeze some.")
+    if isinstance(given, str):
+        if given.lower() not in OPTIMIZERS:
+            raise PerfnbError(
+                f"There is no optimizer {given!r}; use {', '.join(OPTIMIZERS)} or your own."
+                + nearest(given.lower(), OPTIMIZERS)
+            )
+        optimizer = OPTIMIZERS[given.lower()](model.parameters(), DEFAULT_LR if lr is None else lr)
+    elif callable(given):
+        optimizer = given(model.parameters(), **({} if lr is None else {"lr": lr}))
+    elif lr is not None:
+        raise PerfnbError("The optimizer has its own learning rate; leave lr out, or set it there.")
+    else:
+        optimizer = given
+    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
+        raise PerfnbError(
+            f"optimizer is a {type(optimizer).__name__}; give one torch optimizer that steps "
+            "without a closure."
+        )
+    own = set(model.parameters())
+    if not any(p in own for group in optimizer.param_groups for p in group["params"]):
+        raise PerfnbError(
+            "The optimizer holds none of this model's parameters; make it again from "
+            "model.parameters()."
+        )
+    return optimizer
+
+
+class Schedule:
+    """Steps a scheduler after each optimizer step or after each epoch."""
+
+    def __init__(self, scheduler: Any, optimizer: Optimizer, interval: str) -> None:
+        if callable(scheduler):
+            scheduler = scheduler(optimizer)
+        if scheduler is not None and not hasattr(scheduler, "step"):
+            raise PerfnbError(
+                f"scheduler is a {type(scheduler).__name__}; give a torch scheduler, or a function "
+                "that makes one from the optimizer."
+            )
+        if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+            raise PerfnbError("The scheduler drives another optimizer; make it from this one.")
+        self.scheduler = scheduler
+        self.per_step = _is_per_step(scheduler) if interval == "auto" else interval == "step"
+        self._on_plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        if self._on_plateau and (self.per_step or scheduler.mode != "min"):
+            raise PerfnbError(
+                "ReduceLROnPlateau is given each epoch's loss; use mode='min', stepped by epoch."
+            )
+
+    def after_step(self) -> None:
+        if self.scheduler is not None and self.per_step:
+            self.scheduler.step()
+
+    def after_epoch(self, loss: float) -> None:
+        if self._on_plateau:
+            self.scheduler.step(loss)
+        elif self.scheduler is not None and not self.per_step:
+            self.scheduler.step()
+
+
+def _is_per_step(scheduler: Any) -> bool:
+    """As torch documents them: these two step by batch, and all others by epoch."""
+    return isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) or any(
+        map(_is_per_step, getattr(scheduler, "_schedulers", ()))
+    )
+
+
+def cosine_decay(optimizer: Optimizer, steps: int) -> Schedule:
+    """The built-in models' default: from the learning rate down to zero over the run."""
+    decay = lr_scheduler.LambdaLR(
+        optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2
+    )
+    return Schedule(decay, optimizer, "step")

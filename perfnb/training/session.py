@@ -1,0 +1,114 @@
+"""Runs a job with its speed-ups switched on, and puts everything back afterwards."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+from perfnb.data.feed import Feed
+from perfnb.data.transfer import Transfer, transfer_to
+from perfnb.memory import heap
+from perfnb.memory.cache import ArrayCache, using
+from perfnb.profiling.recorder import Recorder
+from perfnb.records.best import Bests
+from perfnb.records.environment import describe_machine
+from perfnb.training.fast_path import apply_kernels
+from perfnb.training.job import Job
+from perfnb.training.loop import Loop
+
+
+def describe(job: Job, recorder: Recorder) -> None:
+    """Fill in what is known before the first step."""
+    record, on_cuda = recorder.record, job.device.type == "cuda"
+    record.config = job.config
+    record.planned_steps, record.planned_epochs = job.planned_steps, job.epochs
+    record.bests = Bests(job.settings.directions)
+    record.environment = {
+        **describe_machine(),
+        "device": torch.cuda.get_device_name(job.device) if on_cuda else "cpu",
+        "threads": torch.get_num_threads(),
+    }
+
+
+def run(job: Job, recorder: Recorder) -> None:
+    settings, notes = job.settings, recorder.record.notes
+    with ExitStack() as stack:
+        stack.callback(_restore_modes, {module: module.training for module in job.model.modules()})
+        model = apply_kernels(job, recorder)
+        _manage_memory(settings.cache, recorder, stack)
+        if job.schedule.scheduler is not None and job.config["scheduler"] != "cosine":
+            notes["scheduler"] = (
+                f"{job.config['scheduler']} steps once per {job.config['scheduler_interval']}; "
+                "scheduler_interval changes that."
+            )
+
+        transfer = Transfer(None)
+        if job.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(job.device))
+            transfer = Transfer(job.device) if settings.plain else transfer_to(job.device)
+            recorder.follow_device(_record_event)
+        explain = partial(notes.__setitem__, "prefetch")
+        train = Feed(job.inputs.train, settings.prefetch, transfer, job.model, explain)
+        val = job.inputs.val
+        val_feed = None if val is None else Feed(val, settings.prefetch, transfer, job.model)
+        recorder.gauges.append(partial(_queue_gauge, train))
+        stack.callback(recorder.sample_gauges)  # the last sample, while the cache is still full
+
+        recorder.announce("")
+        Loop(job, model, train, val_feed, recorder).run()
+
+
+def _restore_modes(modes: dict[torch.nn.Module, bool]) -> None:
+    for module, training in modes.items():
+        module.training = training
+
+
+def _record_event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _manage_memory(use_cache: bool, recorder: Recorder, stack: ExitStack) -> None:
+    notes = recorder.record.notes
+    if not use_cache:
+        notes["cache"] = "Off."
+        if heap.ever_retained():
+            notes["cache"] += (
+                " This process has retained its heap before, which changes the allocator for good;"
+                " for a stock baseline, use a fresh one."
+            )
+        return
+    cache = ArrayCache()
+    retention = stack.enter_context(heap.retain_heap())
+    stack.enter_context(using(cache))
+
+    def gauge() -> dict[str, float]:
+        notes["cache"] = "Buffers are reused, " + (
+            "and the heap is retained."
+            if retention.active
+            else f"but the heap is not retained: {retention.reason}."
+        )
+        stats = cache.stats()
+        return {
+            "cache_hits": stats.hits,
+            "cache_misses": stats.misses,
+            "cache_evictions": stats.evictions,
+            "cache_bytes": stats.cached_bytes + stats.used_bytes,
+        }
+
+    recorder.gauges.append(gauge)
+
+
+def _queue_gauge(feed: Feed) -> dict[str, float]:
+    stats = feed.stats()
+    if not stats.queued_batches:
+        return {"consumer_wait": stats.consumer_wait}
+    return {
+        "queued_batches": stats.queued_batches,
+        "queue_fill": stats.queue_fill,
+        "consumer_wait": stats.consumer_wait,
+        "producer_wait": stats.producer_wait,
+    }

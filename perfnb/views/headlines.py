@@ -1,0 +1,126 @@
+"""A run's key figures as plain text, for the dashboard, the report and the terminal alike."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from perfnb.analysis import progress
+from perfnb.records.record import Record
+from perfnb.views import units
+
+
+@dataclass(frozen=True)
+class Tile:
+    label: str
+    value: str
+    detail: str = ""
+
+
+def subtitle(record: Record) -> str:
+    config, environment = record.config, record.environment
+    where = environment.get("device")
+    if where == "cpu":
+        threads = environment.get("threads")
+        where = f"CPU, {threads} thread{'' if threads == 1 else 's'}"
+    parts = [
+        f"{config.get('model')} on {config.get('data')}",
+        config.get("batch_size") and f"batch {config['batch_size']}",
+        config.get("precision"),
+        config.get("plain") and "plain",
+        where,
+        f"run {record.id}",
+    ]
+    return " · ".join(str(part) for part in parts if part)
+
+
+def position(record: Record) -> str:
+    def out_of(total: int | None) -> str:
+        return "" if total is None else f" of {total:,}"
+
+    parts = [
+        f"epoch {progress.epoch(record):,}{out_of(record.planned_epochs)}",
+        f"{len(record.steps):,}{out_of(record.planned_steps)} steps",
+        units.duration(record.wall),
+    ]
+    if (left := progress.seconds_left(record)) is not None:
+        parts.append(f"about {units.duration(max(1, left))} left")
+    if record.activity:
+        parts.append(f"{record.activity}…")
+    return " · ".join(parts)
+
+
+class Headlines:
+    """Follows one record, and reads each of its rows once."""
+
+    def __init__(self) -> None:
+        self._rows_read = 0
+        self._latest: dict[str, float] = {}
+
+    def tiles(self, record: Record) -> list[Tile]:
+        rows = record.metrics.read(self._rows_read)
+        self._rows_read += len(rows["name"])
+        for code, name in enumerate(record.metric_names):
+            values = rows["value"][rows["name"] == code]
+            if len(values):
+                self._latest[name] = float(values[-1])
+        last = record.gauges.read(max(0, len(record.gauges) - 1))
+        gauges = {name: float(v[0]) for name, v in last.items() if len(v) and not math.isnan(v[0])}
+        found = [
+            _speed(record),
+            self._meter(record, "loss"),
+            self._meter(record, "accuracy"),
+            _input(record, gauges),
+            _memory(gauges),
+            _cache(gauges),
+            _own_cost(record),
+        ]
+        return [tile for tile in found if tile is not None]
+
+    def _meter(self, record: Record, bare: str) -> Tile | None:
+        name = next((n for n in (f"val/{bare}", f"train/{bare}", bare) if n in self._latest), None)
+        if name is None:
+            return None
+        best = record.bests.get(name)
+        detail = (
+            "" if best is None else f"best {units.metric(name, best.value)}, epoch {best.epoch}"
+        )
+        return Tile(name.replace("/", " "), units.metric(name, self._latest[name]), detail)
+
+
+def _speed(record: Record) -> Tile:
+    speed = record.throughput
+    if math.isnan(speed):
+        return Tile("samples a second", units.MISSING)
+    return Tile("samples a second", units.number(speed), "after warm-up")
+
+
+def _share(record: Record, phase: str) -> str:
+    return f"{record.seconds[phase] / record.wall:.1%}" if record.wall else units.MISSING
+
+
+def _input(record: Record, gauges: dict[str, float]) -> Tile:
+    fill = gauges.get("queue_fill")
+    detail = "no queue" if fill is None else f"queue {fill:.0%} full"
+    return Tile("waiting for data", _share(record, "data"), detail)
+
+
+def _memory(gauges: dict[str, float]) -> Tile | None:
+    if "memory_bytes" not in gauges:
+        return None
+    peak = gauges.get("peak_memory_bytes")
+    return Tile(
+        "memory", units.size(gauges["memory_bytes"]), f"peak {units.size(peak)}" if peak else ""
+    )
+
+
+def _cache(gauges: dict[str, float]) -> Tile | None:
+    requests = gauges.get("cache_hits", 0) + gauges.get("cache_misses", 0)
+    if not requests:
+        return None
+    held = f"holding {units.size(gauges['cache_bytes'])}"
+    return Tile("cache hits", f"{gauges['cache_hits'] / requests:.1%}", held)
+
+
+def _own_cost(record: Record) -> Tile:
+    return Tile("perfnb's cost", _share(record, "perfnb"), units.duration(record.seconds["perfnb"]))

@@ -1,0 +1,105 @@
+"""The HTML that the live dashboard and the static report share.
+
+Styles are inline and plain, because an untrusted notebook strips style sheets, and text takes its
+colour from the page, so that it suits any theme. All text passes through `text`.
+"""
+
+from __future__ import annotations
+
+import html
+
+from perfnb.analysis import progress
+from perfnb.records.record import Record
+from perfnb.views import headlines, units
+from perfnb.views.charts import BLUE, GREEN, GREY, ORANGE, PHASE_COLORS, RED, Chart
+
+MUTED = f"color:{GREY}"
+RULE = "rgba(133,139,148,0.3)"
+_STATUS_COLORS = {"running": BLUE, "finished": GREEN, "interrupted": ORANGE}
+
+
+def text(value: object) -> str:
+    # Front ends typeset $...$ and \(...\), but not across elements.
+    return html.escape(str(value)).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+
+
+def frame(kind: str, *parts: str) -> str:
+    return (
+        f'<div class="perfnb-{kind} tex2jax_ignore mathjax_ignore" style="max-width:1080px;'
+        f"padding:12px 14px;border:1px solid {RULE};border-radius:8px;font-family:system-ui,"
+        f'sans-serif;font-size:12px;line-height:1.4;text-align:left">{"".join(parts)}</div>'
+    )
+
+
+def summary(record: Record, tiles: list[headlines.Tile]) -> str:
+    """Everything above the charts."""
+    color = _STATUS_COLORS.get(record.status, RED)
+    done = progress.fraction_done(record)
+    bar = (
+        ""
+        if done is None
+        else f'<div style="width:{done:.1%};height:5px;background-color:{color}"></div>'
+    )
+    error = (
+        f'<div style="color:{RED};margin-top:4px">{text(record.error)}</div>'
+        if record.error
+        else ""
+    )
+    return (
+        f'<div style="margin-right:70px"><b style="font-size:16px">{text(record.name)}</b> '
+        f'<span class="perfnb-status" style="margin:0 8px;padding:1px 8px;border-radius:9px;'
+        f'border:1px solid {color};color:{color}">{text(record.status)}</span> '
+        f'<span style="{MUTED}">{text(headlines.subtitle(record))}</span></div>'
+        f'<div style="height:5px;margin:10px 0 4px;background-color:{RULE}">{bar}</div>'
+        f"<div>{text(headlines.position(record))}</div>{error}"
+        f'<div style="margin:10px 0 4px">{"".join(map(_tile, tiles))}</div>'
+    )
+
+
+def _tile(tile: headlines.Tile) -> str:
+    return (
+        '<div style="display:inline-block;vertical-align:top;width:14.2%;min-width:122px;'
+        f'margin-bottom:6px"><div style="{MUTED}">{text(tile.label)}</div>'
+        f'<div style="font-size:20px;font-weight:600">{text(tile.value)}</div>'
+        f'<div style="{MUTED}">{text(tile.detail)}&nbsp;</div></div>'
+    )
+
+
+def _key(color: str, label: str) -> str:
+    return (
+        f'<span style="white-space:nowrap;margin-right:7px"><span style="color:{color}">●</span> '
+        f"{text(label)}</span> "
+    )
+
+
+def panel(chart: Chart, body: str) -> str:
+    marks = chart.marks[::-1] if chart.marks[0].kind == "area" else chart.marks
+    legend = "".join(_key(mark.color, mark.label) for mark in marks if mark.label)
+    return (
+        '<div style="display:inline-block;vertical-align:top;width:33.3%;min-width:280px;'
+        f'margin-bottom:8px"><div><b>{text(chart.title)}</b> <span style="{MUTED}">by step</span>'
+        f'</div><div style="{MUTED};font-size:11px">{legend}&nbsp;</div>{body}</div>'
+    )
+
+
+def details(record: Record) -> str:
+    """Everything below the charts: where the time went, and what perfnb chose."""
+    wall = record.wall
+    spent = {phase: s for phase, s in record.seconds.items() if s > 0}
+    bar = "".join(
+        f'<div style="float:left;height:12px;width:{99.95 * seconds / wall:.3f}%;'
+        f'background-color:{PHASE_COLORS[phase]}"></div>'
+        for phase, seconds in spent.items()
+    )
+    legend = "".join(
+        _key(PHASE_COLORS[phase], f"{phase} {units.duration(seconds)} ({seconds / wall:.0%})")
+        for phase, seconds in spent.items()
+    )
+    notes = "".join(
+        f'<div><b>{text(topic.capitalize())}</b> <span style="{MUTED}">{text(note)}</span></div>'
+        for topic, note in sorted(record.notes.items())
+    )
+    return (
+        f'<div><b>Where the time went</b></div><div style="height:12px;margin:4px 0">{bar}</div>'
+        f'<div style="font-size:11px;margin-bottom:8px">{legend}</div>{notes}'
+    )

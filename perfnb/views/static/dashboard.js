@@ -1,0 +1,104 @@
+// The browser's half of the live dashboard. The snapshot's layout is described in snapshot.py.
+
+const loaded = (globalThis.perfnbBokeh ??= new Map());
+
+// BokehJS attaches itself to `this`; a private object keeps it apart from the user's own Bokeh.
+async function loadBokeh(model) {
+  const library = await model.widget_manager.get_model(model.get("library"));
+  const packed = new Blob([library.get("code")]).stream();
+  const code = await new Response(packed.pipeThrough(new DecompressionStream("gzip"))).text();
+  const scope = {};
+  new Function(code).call(scope);
+  return scope.Bokeh;
+}
+
+function bokehFor(model) {
+  const key = model.get("library");
+  if (!loaded.has(key)) {
+    loaded.set(key, loadBokeh(model));
+    loaded.get(key).catch(() => loaded.delete(key));
+  }
+  return loaded.get(key);
+}
+
+function decode(view) {
+  const length = view.getUint32(0, true);
+  const bytes = view.buffer.slice(view.byteOffset + 4, view.byteOffset + view.byteLength);
+  const snapshot = JSON.parse(new TextDecoder().decode(new Uint8Array(bytes, 0, length)));
+  const values = new Float32Array(bytes, length);
+  let at = 0;
+  const take = (count) => values.slice(at, (at += count));
+  snapshot.series = snapshot.series.map(([key, count]) => [key, { x: take(count), y: take(count) }]);
+  return snapshot;
+}
+
+// Python callbacks wait until the cell ends, so Stop has to reach the kernel from here.
+function wireStop(button, manager) {
+  const kernel = manager?.kernel;
+  if (typeof kernel?.interrupt === "function") button.onclick = () => kernel.interrupt();
+  else button.remove();
+}
+
+function redraw(plot, limits, snapshot) {
+  for (const [key, data] of snapshot.series) {
+    const source = plot.document.get_model_by_name(key);
+    if (source) source.data = data;
+  }
+  plot.x_range.setv({ start: 0, end: snapshot.last_step });
+  plot.y_range.setv({ start: limits[0], end: limits[1] });
+}
+
+function render({ model, el }) {
+  el.innerHTML = model.get("skeleton");
+  wireStop(el.querySelector(".perfnb-stop"), model.widget_manager);
+  const views = new Map();
+  let closed = false;
+  let frame = 0;
+
+  function paint() {
+    frame = 0;
+    const snapshot = decode(model.get("snapshot"));
+    for (const part of el.querySelectorAll("[data-part]")) {
+      part.innerHTML = snapshot[part.dataset.part];
+    }
+    for (const [key, view] of views) redraw(view.model, snapshot.limits[key], snapshot);
+  }
+
+  // A hidden tab gets no frames, so it takes no processor time from the training.
+  function schedule() {
+    if (!closed) frame ||= requestAnimationFrame(paint);
+  }
+
+  function discard(view) {
+    const { document } = view.model;
+    document.clear();
+    view.remove();
+    const { documents } = view.bokeh;
+    documents.splice(documents.indexOf(document) >>> 0, 1);
+  }
+
+  async function embed() {
+    const bokeh = await bokehFor(model);
+    for (const [key, item] of Object.entries(JSON.parse(model.get("documents")))) {
+      if (closed) return;
+      const [view] = await bokeh.embed.embed_item(item, el.querySelector(`[data-chart="${key}"]`));
+      view.bokeh = bokeh;
+      if (closed) return discard(view);
+      views.set(key, view);
+    }
+    schedule();
+  }
+
+  model.on("change:snapshot", schedule);
+  paint();
+  embed().catch((error) => closed || console.error("perfnb: the charts did not load", error));
+  return () => {
+    closed = true;
+    cancelAnimationFrame(frame);
+    model.off("change:snapshot", schedule);
+    views.forEach(discard);
+    views.clear();
+  };
+}
+
+export default { render };

@@ -1,0 +1,113 @@
+"""A progress bar, a line per phase and a summary, for a terminal or a log file."""
+
+from __future__ import annotations
+
+import io
+import itertools
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from perfnb.analysis import progress
+from perfnb.records.best import Bests
+from perfnb.records.record import Record
+from perfnb.views import headlines, units
+from perfnb.views.charts import PHASE_COLORS
+
+
+def console(**options: object) -> Console:
+    """Users' text is never read as markup or as an emoji code."""
+    return Console(markup=False, emoji=False, highlight=False, force_jupyter=False, **options)  # type: ignore[arg-type]
+
+
+def summary(record: Record) -> Group:
+    figures = Table.grid(padding=(0, 2))
+    for justify in ("left", "right", "left"):
+        figures.add_column(justify=justify)
+    for tile in headlines.Headlines().tiles(record):
+        figures.add_row(tile.label, Text(tile.value, "bold"), Text(tile.detail, "dim"))
+    figures.add_row()
+    for phase, seconds in record.seconds.items():
+        share = seconds / record.wall if record.wall else 0
+        bar = Text(f"{share:6.1%} ").append("█" * round(30 * share), PHASE_COLORS[phase])
+        figures.add_row(phase, units.duration(seconds), bar)
+    return Group(
+        Text.assemble((record.name, "bold"), f": {record.status} · {headlines.position(record)}"),
+        Text(headlines.subtitle(record), "dim"),
+        *([Text(record.error, "red")] if record.error else []),
+        "",
+        figures,
+        "",
+        *(
+            Text.assemble((f"{topic.capitalize()}: ", "bold"), note)
+            for topic, note in sorted(record.notes.items())
+        ),
+    )
+
+
+def as_text(record: Record) -> str:
+    buffer = io.StringIO()
+    console(file=buffer, width=100, color_system=None).print(summary(record))
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+class TerminalView:
+    """A listener. Progress goes to standard error and the summary to standard output."""
+
+    interval = 0.5
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._live: Live | None = None
+        self._rows_read = 0
+        self._bests: Bests | None = None
+
+    def update(self, record: Record) -> None:
+        self._report_phases(record)
+        if not self._console.is_terminal:
+            return
+        if self._live is None:
+            # The user's prints are lifted above the bar, unless they are bound for a file or pipe.
+            self._live = Live(
+                console=self._console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=console().is_terminal,
+            )
+            self._live.start()
+        done, speed = progress.fraction_done(record), record.throughput
+        status = headlines.position(record)
+        if speed > 0:
+            status += f" · {units.number(speed)} samples/s"
+        line = Table.grid(padding=(0, 1))
+        bar = ProgressBar(total=None if done is None else 1, completed=done or 0, width=20)
+        line.add_row(bar, Text(status))
+        self._live.update(line, refresh=True)
+
+    def close(self, record: Record) -> None:
+        if self._live is not None:
+            self._live.stop()
+        self._report_phases(record)
+        console().print("", summary(record))
+
+    def _report_phases(self, record: Record) -> None:
+        if self._bests is None:
+            self._bests = Bests(record.bests.directions)
+        means, lines = record.phase_means(self._rows_read), []
+        self._rows_read = len(record.metrics)
+        for (epoch, is_val), group in itertools.groupby(
+            means, lambda m: (m[3], m[0][:4] == "val/")
+        ):
+            phase, parts = "val" if is_val else "train", []
+            for name, value, step, _ in group:
+                self._bests.offer(name, value, step, epoch)
+                part = f"{name.removeprefix(phase + '/')} {units.metric(name, value)}"
+                if best := self._bests.get(name):
+                    part += f" (best {units.metric(name, best.value)} @{best.epoch})"
+                parts.append(part)
+            lines.append(f"epoch {epoch:>2} {phase:<5}  {'  '.join(parts)}")
+        if lines:
+            self._console.print("\n".join(lines), soft_wrap=True)
