@@ -56,5 +56,6 @@ def as_result(run: Run, shown: bool) -> Run:
 
 def _display(run: Run) -> None:
     hook, cell = notebook().displayhook, _shown_by.get(run)
-    if not (hook.is_active and cell is not None and cell() is hook.exec_result):
+    is_cell_value = hook.msg is not None  # and not an explicit display(run)
+    if not (is_cell_value and cell is not None and cell() is hook.exec_result):
         show(run)

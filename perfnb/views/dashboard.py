@@ -66,6 +66,8 @@ class Dashboard:
         self._handle: Any = None
 
     def update(self, record: Record) -> None:
+        if record.step_seconds > 5:  # lively at first, then cheap, for the browser too
+            self.interval = 1.0
         snapshot = self._snapshots.take(record)
         if self._widgets:
             self._widgets[0].snapshot = snapshot

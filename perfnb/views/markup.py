@@ -92,7 +92,7 @@ def details(record: Record) -> str:
         for phase, seconds in spent.items()
     )
     legend = "".join(
-        _key(PHASE_COLORS[phase], f"{phase} {units.duration(seconds)} ({seconds / wall:.0%})")
+        _key(PHASE_COLORS[phase], f"{phase} {units.duration(seconds)}")
         for phase, seconds in spent.items()
     )
     notes = "".join(

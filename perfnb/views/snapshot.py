@@ -28,6 +28,7 @@ class Snapshots:
             {
                 "summary": markup.summary(record, self._headlines.tiles(record)),
                 "details": markup.details(record),
+                "steps": len(record.steps),
                 "last_step": x_limit(record),
                 "limits": {chart.key: y_limits(chart, series) for chart in CHARTS},
                 "series": [(key, len(x)) for key, (x, _) in series.items()],

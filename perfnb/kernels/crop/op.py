@@ -44,6 +44,7 @@ def crop_flip_normalize(
         for name, value in (("top", top), ("left", left), ("flip", flip))
     ]
     boxes = torch.stack([torch.arange(n, device="cpu"), *columns], 1)
+    boxes[:, 1:3].clamp_(-(2**31), 2**31)  # as far outside as any, and offsets cannot overflow
     mean = _spread("mean", mean, c, "channel", torch.float32)
     std = _spread("std", std, c, "channel", torch.float32)
     return crop_boxes(images, (height, width), boxes, mean, std, channels_last)

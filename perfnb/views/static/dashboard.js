@@ -1,5 +1,6 @@
 // The browser's half of the live dashboard. The snapshot's layout is described in snapshot.py.
 
+const SLOWEST_REDRAW_MS = 5000;
 const loaded = (globalThis.perfnbBokeh ??= new Map());
 
 // BokehJS attaches itself to `this`; a private object keeps it apart from the user's own Bokeh.
@@ -39,6 +40,14 @@ function wireStop(button, manager) {
   else button.remove();
 }
 
+// For every colour and font it draws, Bokeh first looks for a CSS override. We set none, and the
+// lookups force style recalculations that are half the cost of a repaint. This copy is ours alone.
+function skipStyleLookups(view) {
+  let owner = view.visuals?.background_fill;
+  while (owner && !Object.hasOwn(owner, "_get_css_value")) owner = Object.getPrototypeOf(owner);
+  if (owner) owner._get_css_value = () => "";
+}
+
 function redraw(plot, limits, snapshot) {
   for (const [key, data] of snapshot.series) {
     const source = plot.document.get_model_by_name(key);
@@ -54,6 +63,8 @@ function render({ model, el }) {
   const views = new Map();
   let closed = false;
   let frame = 0;
+  let drawnAt = -Infinity;
+  let firstStepAt = null;
 
   function paint() {
     frame = 0;
@@ -61,6 +72,12 @@ function render({ model, el }) {
     for (const part of el.querySelectorAll("[data-part]")) {
       part.innerHTML = snapshot[part.dataset.part];
     }
+    // The browser often shares its cores with the training. The longer a run has lasted, the less
+    // a moment changes its charts, so they are redrawn more and more seldom.
+    const now = performance.now();
+    if (snapshot.steps > 0) firstStepAt ??= now;
+    if (now - drawnAt < Math.min(SLOWEST_REDRAW_MS, (now - (firstStepAt ?? now)) / 3)) return;
+    drawnAt = now;
     for (const [key, view] of views) redraw(view.model, snapshot.limits[key], snapshot);
   }
 
@@ -84,8 +101,10 @@ function render({ model, el }) {
       const [view] = await bokeh.embed.embed_item(item, el.querySelector(`[data-chart="${key}"]`));
       view.bokeh = bokeh;
       if (closed) return discard(view);
+      skipStyleLookups(view);
       views.set(key, view);
     }
+    drawnAt = -Infinity;
     schedule();
   }
 

@@ -1,0 +1,16 @@
+"""`python -m benchmarks [NAME ...]` runs the named benchmarks, or all of them."""
+
+import importlib
+import os
+import sys
+import tempfile
+
+NAMES = ("demo", "tuned", "prefetch", "dashboard")
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"There is no benchmark {unknown.pop()!r}; use {', '.join(NAMES)}.")
+with tempfile.TemporaryDirectory() as home:
+    os.environ["PERFNB_HOME"] = home
+    for name in sys.argv[1:] or NAMES:
+        print(f"\n{name}", flush=True)
+        importlib.import_module(f"benchmarks.{name}").main()

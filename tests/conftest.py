@@ -1,0 +1,58 @@
+import os
+import sys
+import threading
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support.lab import find_browser
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("browser") and find_browser() is None:
+        reason = "needs Chromium on PATH, or PERFNB_BROWSER"
+        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has a store of its own."""
+    monkeypatch.setenv("PERFNB_HOME", str(tmp_path / "store"))
+    return tmp_path / "store"
+
+
+@pytest.fixture(autouse=True)
+def no_thread_left_behind():
+    yield
+    for thread in threading.enumerate():
+        if thread.name.startswith("perfnb"):
+            thread.join(5)
+            assert not thread.is_alive(), f"{thread.name} outlived its test"
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    """A real IPython shell with the extension loaded."""
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    config = Config({"HistoryManager": {"enabled": False}})
+    shell = InteractiveShell.instance(config=config)
+    shell.run_line_magic("load_ext", "perfnb")
+    yield shell
+    InteractiveShell.clear_instance()

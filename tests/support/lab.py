@@ -1,0 +1,134 @@
+"""A JupyterLab of our own on the loopback address, with a headless Chromium looking at it."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import nbformat
+
+PANEL = "jupyterapp.shell.currentWidget"
+
+
+def find_browser():
+    names = (os.environ.get("PERFNB_BROWSER", "chromium"), "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def notebook(*sources):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    return nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+
+
+class Lab:
+    def __init__(self, root, url, token, browser):
+        self.root, self._url, self._token = root, url, token
+        self.page = browser.new_page(viewport={"width": 1280, "height": 1100})
+        self.page.set_default_timeout(90_000)
+        self.errors, self.outside_requests = [], []
+        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.page.on("console", self._on_console)
+        self.page.on("request", self._on_request)
+        self.page.on("dialog", lambda dialog: dialog.accept())
+
+    def _on_console(self, message):
+        if message.type == "error" and "perfnb" in message.text:
+            self.errors.append(message.text)
+
+    def _on_request(self, request):
+        if request.url.startswith("http") and not request.url.startswith(self._url):
+            self.outside_requests.append(request.url)
+
+    def open(self, name, content=None):
+        if content is not None:
+            nbformat.write(content, self.root / name)
+        self.page.goto(f"{self._url}lab/tree/{name}?reset&token={self._token}")
+        self.page.wait_for_function(
+            f"window.jupyterapp && {PANEL}?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+
+    def run_all(self):
+        """Starts the cells; `wait` waits for them."""
+        self.page.evaluate(
+            "() => { window.cellsDone = false;"
+            "jupyterapp.commands.execute('notebook:run-all-cells')"
+            ".finally(() => { window.cellsDone = true }).catch(() => {}) }"
+        )
+
+    def wait(self, seconds=120):
+        self.page.wait_for_function("window.cellsDone", timeout=seconds * 1000, polling=1000)
+
+    def save(self, name):
+        self.page.evaluate(f"{PANEL}.context.save()")
+        return nbformat.read(self.root / name, as_version=4)
+
+    def shut_down_kernel(self):
+        self.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
+
+
+def _server_address(runtime, server, log):
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline and server.poll() is None:
+        for file in runtime.glob("jpserver-*.json"):
+            if (text := file.read_text()).rstrip().endswith("}"):
+                return json.loads(text)["url"]
+        time.sleep(0.1)
+    raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
+
+
+@contextmanager
+def running_lab(folder: Path):
+    from playwright.sync_api import sync_playwright
+
+    root, state, token = folder / "work", folder / "state", secrets.token_hex(16)
+    root.mkdir()
+    state.mkdir()
+    places = (
+        "IPYTHONDIR",
+        "JUPYTER_CONFIG_DIR",
+        "JUPYTER_DATA_DIR",
+        "JUPYTER_RUNTIME_DIR",
+        "JUPYTERLAB_SETTINGS_DIR",
+        "JUPYTERLAB_WORKSPACES_DIR",
+    )
+    environment = {**os.environ, **{name: str(state / name) for name in places}}
+    options = [
+        "--no-browser",
+        "--allow-root",
+        "--expose-app-in-browser",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--LabApp.news_url=None",
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    log = state / "server.log"
+    with ExitStack() as stack:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", *options],
+            cwd=root,
+            env={**environment, "JUPYTER_TOKEN": token},
+            stdout=stack.enter_context(log.open("w")),
+            stderr=subprocess.STDOUT,
+        )
+        stack.callback(server.wait, 60)
+        stack.callback(server.terminate)
+        url = _server_address(state / "JUPYTER_RUNTIME_DIR", server, log)
+        browser = stack.enter_context(sync_playwright()).chromium.launch(
+            executable_path=find_browser(),
+            args=[
+                "--disable-gpu",
+                "--disable-quic",
+                "--disable-background-networking",
+                "--disable-component-update",
+                "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
+            ],
+        )
+        stack.callback(browser.close)
+        yield Lab(root, url, token, browser)

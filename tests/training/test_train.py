@@ -1,0 +1,221 @@
+"""`train` does to a model what a hand-written loop does."""
+
+import copy
+import functools
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import SGD, lr_scheduler
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import perfnb
+from perfnb import PerfnbError
+from tests.support import jobs
+
+
+@pytest.mark.parametrize(
+    "options", [{"plain": True}, {}, {"prefetch": 3}, {"prefetch": False, "cache": False}]
+)
+def test_the_weights_are_exactly_those_of_a_hand_written_loop(options):
+    ours = nn.Sequential(nn.BatchNorm1d(8), jobs.classifier(dropout=0.3))
+    theirs = copy.deepcopy(ours)
+    data, val = jobs.loader(shuffle=True), jobs.loader()
+    optimizer = SGD(ours.parameters(), 0.1, 0.9)
+    run = jobs.train(ours, data, val=val, optimizer=optimizer, epochs=3, seed=7, **options)
+    torch.manual_seed(7)
+    jobs.by_hand(theirs, data, SGD(theirs.parameters(), 0.1, 0.9), 3, val)
+    jobs.assert_same_weights(ours, theirs)
+    assert run.model is ours and ours.training and run.status == "finished"
+    assert run.steps.samples.tolist() == [16, 16, 16, 2] * 3
+    assert run.steps.epoch.tolist() == [1] * 4 + [2] * 4 + [3] * 4
+
+
+def test_a_dataset_is_shuffled_and_batched_from_the_cache():
+    ours, theirs = jobs.classifier(), jobs.classifier()
+    run = jobs.train(ours, jobs.dataset(), batch_size=8, epochs=2, seed=1)
+    torch.manual_seed(1)
+    jobs.by_hand(theirs, jobs.loader(50, 8, True), torch.optim.Adam(theirs.parameters()), 2)
+    jobs.assert_same_weights(ours, theirs)
+    assert run.gauges.cache_hits.iloc[-1] > 5
+
+
+def test_batches_that_the_user_keeps_never_change():
+    kept = []
+
+    def step(model, batch):
+        kept.append((batch[0][1:3], batch[0][1:3].clone()))
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    jobs.train("mlp", step=step, epochs=2, prefetch=2)
+    assert len(kept) == 30 and all(torch.equal(*pair) for pair in kept)
+
+
+def test_accumulation_equals_the_joined_batch_with_a_short_last_group():
+    ours, theirs = jobs.classifier(), jobs.classifier()
+    run = jobs.train(ours, jobs.loader(50, 7), accumulate=3, epochs=2, optimizer="sgd", lr=0.5)
+    jobs.by_hand(theirs, jobs.loader(50, 21), SGD(theirs.parameters(), 0.5), 2)
+    jobs.assert_same_weights(ours, theirs, rtol=1e-5, atol=1e-6)
+    assert run.steps.samples.tolist() == [21, 21, 8] * 2
+
+
+@pytest.mark.parametrize(
+    ("make", "interval", "when"),
+    [
+        (functools.partial(lr_scheduler.StepLR, step_size=1), "auto", "epoch"),
+        (functools.partial(lr_scheduler.StepLR, step_size=5), "step", "step"),
+        (functools.partial(lr_scheduler.OneCycleLR, max_lr=0.3, total_steps=12), "auto", "step"),
+    ],
+)
+def test_schedulers(make, interval, when):
+    ours, theirs = jobs.classifier(), jobs.classifier()
+    scheduler = make(SGD(ours.parameters(), 0.1))
+    run = jobs.train(
+        ours, jobs.loader(), scheduler=scheduler, scheduler_interval=interval, epochs=3
+    )
+    optimizer = SGD(theirs.parameters(), 0.1)
+    jobs.by_hand(theirs, jobs.loader(), optimizer, 3, **{f"after_{when}": make(optimizer).step})
+    jobs.assert_same_weights(ours, theirs)
+    assert f"once per {when}" in run.notes["scheduler"]
+
+
+def test_a_plateau_scheduler_is_given_the_validation_loss():
+    optimizer = SGD((model := jobs.classifier()).parameters(), 0.1)
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer)
+    run = jobs.train(model, jobs.loader(), val=jobs.loader(9), scheduler=scheduler)
+    assert scheduler.best == run.epochs.loc[1, "val/loss"]
+
+
+def test_bfloat16_is_autocast():
+    ours, theirs = jobs.classifier(), jobs.classifier()
+    jobs.train(ours, jobs.loader(), precision="bfloat16")
+    optimizer = torch.optim.Adam(theirs.parameters())
+    for x, y in jobs.loader():
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = F.cross_entropy(theirs(x), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    jobs.assert_same_weights(ours, theirs)
+
+
+def test_a_step_function_and_a_regression_loss():
+    x = torch.randn(12, 8)
+    batches = [{"names": ["a"] * 6, "x": part} for part in x.split(6)]
+    run = jobs.train(nn.Linear(8, 1), batches, step=lambda m, b: m(b["x"]).square().mean(), steps=5)
+    assert run.steps.samples.tolist() == [6] * 5 and run.steps.epoch.tolist() == [1, 1, 2, 2, 3]
+    regression = TensorDataset(x, x[:, :1])
+    run = jobs.train(nn.Linear(8, 1), regression, loss=nn.MSELoss())
+    assert list(run.epochs) == ["train/loss"]
+    with pytest.raises(PerfnbError, match="MSELoss"):
+        jobs.train(nn.Linear(8, 1), regression)
+
+
+class Stream(IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        return iter(zip(*jobs.dataset(self.size).tensors, strict=True))
+
+
+def test_data_without_a_length_has_an_unknown_total_and_empty_data_is_an_error():
+    run = jobs.train(jobs.classifier(), DataLoader(Stream(10), 4), epochs=2)
+    assert len(run.steps) == 6 and run._record.planned_steps is None
+    for empty in ([], jobs.dataset(0), DataLoader(Stream(0), 4)):
+        with pytest.raises(PerfnbError, match="empty"):
+            jobs.train(jobs.classifier(), empty, steps=3)
+
+
+def test_a_one_shot_iterator_gives_up_no_batch_that_is_not_trained_on():
+    batches = iter(list(jobs.loader(40, 4)))
+    with pytest.raises(PerfnbError, match="one-shot"):
+        jobs.train(jobs.classifier(), batches, epochs=2)
+    jobs.train(jobs.classifier(), batches, steps=3, accumulate=2, prefetch=8)
+    assert len(list(batches)) == 4
+
+
+def test_all_wall_time_is_accounted_for_under_the_right_phase():
+    class Sleepy(nn.Linear):
+        def forward(self, x):
+            time.sleep(0.01)
+            return super().forward(x)
+
+    def slow():
+        for batch in jobs.loader():
+            time.sleep(0.03)
+            yield batch
+
+    began = time.perf_counter()
+    run = jobs.train(Sleepy(8, 7), slow(), val=jobs.loader(), prefetch=False)
+    elapsed, parts, steps = time.perf_counter() - began, run.breakdown, run.steps
+    assert " ".join(parts.index) == "setup data forward backward optimizer validation other perfnb"
+    assert parts.sum() == pytest.approx(run.wall) and elapsed / 2 < run.wall <= elapsed
+    assert (steps.data >= 0.03).all() and (steps.forward >= 0.01).all() and parts.validation >= 0.04
+    assert steps.iloc[:, 3:].sum(axis=1).tolist() == pytest.approx(steps.wall.tolist())
+    assert run.throughput == pytest.approx(34 / steps.wall[1:].sum())
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(KeyError("mine"), "failed"), (KeyboardInterrupt(), "interrupted")]
+)
+def test_an_exception_passes_through_and_the_run_so_far_is_stored(error, status):
+    calls = iter(range(99))
+
+    def loss(scores, y):
+        if next(calls) == 6:
+            raise error
+        return F.cross_entropy(scores, y)
+
+    with pytest.raises(type(error)) as caught:
+        jobs.train(jobs.classifier(), jobs.loader(), loss=loss, epochs=3, prefetch=2)
+    run = perfnb.load("last")
+    assert caught.value is error and (run.status, len(run.steps)) == (status, 6)
+    assert run.error == ("KeyError: 'mine'" if status == "failed" else None)
+    assert list(run.epochs.index) == [1]  # half an epoch's mean would not compare with the others
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"log_every": 0}, "log_every is 0"),
+        ({"epochs": 1.5}, "whole number"),
+        ({"lr": -1}, "lr is -1"),
+        ({"precision": "half"}, "bfloat16"),
+        ({"prefetch": "yes"}, "depth"),
+        ({"device": "cuda:99"}, "use 'cpu'"),
+        ({"plain": True, "kernels": True}, "plain means"),
+        ({"name": "last"}, "another name"),
+        ({"name": "a\nb"}, "one line"),
+        ({"model": "convnt"}, "Did you mean 'convnet'"),
+        ({"model": nn.Linear}, "call it"),
+        ({"data": 3}, "not iterable"),
+        ({"batch_size": 4}, "already in batches"),
+        ({"image_size": 4}, "resize"),
+        ({"val": iter([]), "epochs": 2}, "one-shot"),
+        ({"loss": nn.MSELoss}, "callable"),
+        ({"loss": F.mse_loss, "step": F.mse_loss}, "not both"),
+        ({"optimizer": SGD(jobs.classifier().parameters())}, "none of this model"),
+        ({"optimizer": SGD(jobs.classifier().parameters()), "lr": 0.1}, "own learning rate"),
+        ({"directions": {"f1": "up"}}, "'min', 'max'"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_stores_no_run(options, message):
+    with pytest.raises(PerfnbError, match=message) as caught:
+        jobs.train(**{"model": jobs.classifier(), "data": jobs.loader(), **options})
+    assert "\n" not in str(caught.value) and perfnb.runs().empty
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"data": [{"x": 1}]}, "pass step="),
+        ({"loss": nn.CrossEntropyLoss(reduction="none")}, r"shape \(16,\)"),
+        ({"step": lambda model, batch: None}, "is None"),
+    ],
+)
+def test_a_mistake_that_shows_at_the_first_batch(options, message):
+    with pytest.raises(PerfnbError, match=message):
+        jobs.train(**{"model": jobs.classifier(), "data": jobs.loader(), **options})
