@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from perfnb import kernels
+    from perfnb.api.accelerating import accelerate
     from perfnb.api.stored import delete, load, runs, show
     from perfnb.api.training import train
     from perfnb.data.prefetching import prefetch
@@ -26,6 +27,7 @@ __all__ = [
     "ArrayCache",
     "PerfnbError",
     "Run",
+    "accelerate",
     "delete",
     "kernels",
     "load",
@@ -41,6 +43,7 @@ _MODULES = {
     "ArrayCache": "memory.cache",
     "PerfnbError": "errors",
     "Run": "records.run",
+    "accelerate": "api.accelerating",
     "delete": "api.stored",
     "load": "api.stored",
     "log": "profiling.user_metrics",

@@ -1,4 +1,3 @@
-import os
 import sys
 import threading
 
@@ -6,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support.lab import find_browser
+from tests.support.jobs import missing
 
 settings.register_profile(
     "seeded",
@@ -22,9 +21,11 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("browser") and find_browser() is None:
-        reason = "needs Chromium on PATH, or PERFNB_BROWSER"
-        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+    if item.get_closest_marker("browser"):
+        from tests.support.lab import find_browser
+
+        if find_browser() is None:
+            missing("needs Chromium on PATH, or PERFNB_BROWSER")
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +33,14 @@ def home(tmp_path, monkeypatch):
     """Each test has a store of its own."""
     monkeypatch.setenv("PERFNB_HOME", str(tmp_path / "store"))
     return tmp_path / "store"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def scratch_cache(tmp_path_factory):
+    """Kernel choices go to a scratch folder, not to the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PERFNB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from perfnb.errors import PerfnbError, nearest
 _FIELD = r"\{(?!\{)[^{}]*\}"
 _PIECE = re.compile(rf"""'[^']*'|"[^"]*"|(?:{_FIELD}|[^\s'"])+""")
 _EXPANSION = re.compile(rf"\{{\{{|\}}\}}|\$\$|\$?{_FIELD}|\$[^\W\d]\w*")
+_FLAG_BEFORE_FIELD = re.compile(rf"(--[\w-]+)=(?=(?:{_FIELD}|\$\w+)(?:\s|$))")
 _LITERAL = "put the text in single quotes to keep it as it is"
 
 
@@ -31,6 +32,9 @@ def split(line: str, namespace: dict[str, Any]) -> list[str]:
         if line[at].isspace():
             at += 1
             continue
+        if flag := _FLAG_BEFORE_FIELD.match(line, at):  # as two words, so the value stays an object
+            words.append(flag[1])
+            at = flag.end()
         pieces = []
         while at < len(line) and not line[at].isspace():
             match = _PIECE.match(line, at)
@@ -65,7 +69,9 @@ def _value(field: str, namespace: dict[str, Any]) -> Any:
     try:
         try:
             code = compile(source, "<perfnb>", "eval")
-        except SyntaxError:  # with a format, as in {lr:.0e}
+        except SyntaxError:  # a dict, or a value with a format, as in {lr:.0e}
+            if source[:1] in "\"'" and field[0] == "{":
+                return eval(field, namespace)
             code = compile(f'f"""{{{source}}}"""', "<perfnb>", "eval")
     except SyntaxError:
         raise PerfnbError(f"{field} is not a Python expression; {_LITERAL}.") from None

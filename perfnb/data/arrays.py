@@ -22,6 +22,8 @@ from perfnb.memory.limits import memory
 
 DIGITS_SIZE = 32
 HELD_OUT = 0.2
+IGNORED = -100
+"""The label that torch's losses skip."""
 _CHUNK_ELEMENTS = 1 << 19
 
 
@@ -37,7 +39,6 @@ class ArrayBatches:
     generator: torch.Generator | None = None
     shift: int = 0
     use_kernel: bool = False
-    channels_last: bool = False
     smallest_batch: int = 1
     """A last batch below this size joins the one before."""
 
@@ -66,16 +67,21 @@ class ArrayBatches:
             return torch.sub(self.inputs[boxes[:, 0]], self.mean, out=out).div_(self.std)
         size = self.inputs.shape[2], self.inputs.shape[3]
         if self.use_kernel:
-            return crop_boxes(self.inputs, size, boxes, self.mean, self.std, self.channels_last)
+            return crop_boxes(self.inputs, size, boxes, self.mean, self.std)
         return crop_with_torch(self.inputs, size, boxes, self.mean, self.std)
 
 
 def array_batches(
-    source: str | Path, val: str | Path | bool, batch_size: int, image_size: int | None
+    source: str | Path,
+    val: str | Path | bool,
+    batch_size: int,
+    image_size: int | None,
+    as_classes: bool = True,
 ) -> tuple[ArrayBatches, ArrayBatches | None, int | None]:
     """Training batches, validation batches, and the number of classes if the labels are classes.
 
-    `val` is another source, True for the source's own held-out part, or False for none.
+    `val` is another source, True for the source's own held-out part, or False for none. Without
+    `as_classes`, labels that are numbers keep their values and shape, for the user's own loss.
     """
     train, held_out = read_examples(source)
     if val is False:
@@ -98,7 +104,7 @@ def array_batches(
             f"Training inputs have shape {tuple(inputs[0].shape[1:])} but validation inputs "
             f"{tuple(inputs[-1].shape[1:])}; make them alike."
         )
-    labels, classes = _encoded(source, [part.labels for part in parts])
+    labels, classes = _encoded(source, [part.labels for part in parts], as_classes)
     mean, std = _moments(inputs[0])
     batches = [
         ArrayBatches(x, y, mean, std, batch_size) for x, y in zip(inputs, labels, strict=True)
@@ -153,24 +159,29 @@ def _moments(inputs: Tensor) -> tuple[Tensor, Tensor]:
     return torch.tensor(mean.ravel()).float(), torch.where(std > 0, std, 1.0)
 
 
-def _encoded(source: str | Path, parts: list[Array]) -> tuple[list[Tensor], int | None]:
+def _encoded(
+    source: str | Path, parts: list[Array], as_classes: bool
+) -> tuple[list[Tensor], int | None]:
     """Class numbers, for labels that are whole numbers, text or one-hot rows; else float32."""
     if len({(part.shape[1:], part.dtype.kind in "US") for part in parts}) > 1:
         raise PerfnbError("Training and validation labels are of different kinds; make them alike.")
     labels = np.concatenate(parts)
     is_number = labels.dtype.kind in "buif"
     has_columns = labels.ndim == 2 and is_number and labels.shape[1] > 1
-    if has_columns and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+    if as_classes and has_columns and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)
     whole = labels.dtype.kind != "f" or (labels == labels.round()).all()
     classes = None
-    if labels.size == len(labels) and whole:
+    if labels.size == len(labels) and whole and (as_classes or not is_number):
         labels = labels.ravel()
-        if not is_number or labels.min() < 0:
-            labels = np.unique(labels, return_inverse=True)[1]
+        counted = labels != IGNORED if is_number else np.ones(len(labels), bool)
+        if not is_number or (labels[counted] < 0).any():
+            numbers = np.full(len(labels), IGNORED)
+            numbers[counted] = np.unique(labels[counted], return_inverse=True)[1]
+            labels = numbers
         labels, classes = labels.astype(np.int64), int(labels.max()) + 1
     elif is_number:
-        labels = labels.astype(np.float32)
+        labels = labels.astype(np.int64 if labels.dtype.kind in "iu" else np.float32)
     else:
         raise PerfnbError(f"{source} has labels of shape {labels.shape}; give one per example.")
     return list(torch.from_numpy(labels).split([len(part) for part in parts])), classes

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Generator
 from dataclasses import dataclass
 
-WATCHED = 4
+WATCHED = 3
 """Batches loaded inline before anything is decided, not counting each epoch's first."""
 TRIAL = 10
 """Batches timed with a thread, and then without, when watching does not settle it."""

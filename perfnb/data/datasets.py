@@ -74,7 +74,9 @@ def shape_and_classes(source: Any) -> tuple[tuple[int, ...], int]:
         with _random_state_kept():
             first = items[0]  # type: ignore[index]
             if isinstance(first, list | tuple) and len(first) == 2 and hasattr(first[0], "shape"):
-                classes = _classes(items)
+                label_shape = getattr(first[1], "shape", ())[1 if batched else 0 :]
+                one_hot = len(label_shape) == 1 and label_shape[0] > 1
+                classes = label_shape[0] if one_hot else _classes(items)
                 if classes is not None:
                     return tuple(first[0].shape[1 if batched else 0 :]), classes
     raise PerfnbError(

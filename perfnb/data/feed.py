@@ -13,7 +13,7 @@ import torch
 from perfnb.data import auto
 from perfnb.data.hazards import Hazards
 from perfnb.data.prefetching import Prefetcher
-from perfnb.data.stage import PrefetchStats, Stage
+from perfnb.data.stage import PrefetchStats, Stage, abandon, reclaim
 from perfnb.data.transfer import Transfer
 from perfnb.memory.limits import memory
 
@@ -44,7 +44,7 @@ class Feed:
         if isinstance(source, Prefetcher):
             explain("The data has its own prefetch stage, whose waits are reported.")
         elif prefetch == "auto":
-            self._decision = auto.decide(getattr(source, "num_workers", 0) > 0)
+            self._decision = auto.decide(bool(getattr(source, "num_workers", 0)))
             self._threaded = next(self._decision)
             self._hazards = Hazards(source, model)
             explain("Inline, for want of enough batches to judge a thread by.")
@@ -54,11 +54,17 @@ class Feed:
         else:
             explain("Off.")
 
+    @property
+    def has_queue(self) -> bool:
+        """A thread that is only on trial does not count."""
+        return isinstance(self._source, Prefetcher) or (self._threaded and self._decision is None)
+
     def stats(self) -> PrefetchStats:
         return self._source.stats() if isinstance(self._source, Prefetcher) else self._stats
 
     def epoch(self, limit: int | None = None) -> Generator[Any, None, None]:
         """At most `limit` batches. No more are loaded, so none is lost and no number is drawn."""
+        reclaim(self._source)
         source = itertools.islice(self._source, limit)
         stage = Stage(source, self._depth, self._max_bytes, self._transfer, self._stats)
         try:
@@ -72,17 +78,21 @@ class Feed:
                     stage.start()
                 yield batch
         finally:
-            stage.stop()
+            abandon(self._source, stage)
 
     def _while_deciding(self, stage: Stage) -> Generator[Any, None, None]:
-        first = True
+        seen = 0
         while self._decision is not None:
-            hazards = self._hazards
+            hazards, first = self._hazards, seen == 0
             with hazards.loading(first) if hazards else nullcontext():
                 began, computed = time.perf_counter(), time.thread_time()
                 batch = next(stage, _END)
                 load, computed = time.perf_counter() - began, time.thread_time() - computed
             if batch is _END:
+                if seen < 2:  # an epoch's first batch is always inline, so a thread has no work
+                    self._decision = self._hazards = None
+                    self._threaded = False
+                    self._explain("Inline: an epoch has only one batch.")
                 return
             if hazards:
                 hazards.loaded(batch)
@@ -96,7 +106,7 @@ class Feed:
                 self._tell(auto.Timing(load, load - computed, step, hazard))
             if not self._threaded:
                 stage.stop(wait=0)
-            first = False
+            seen += 1
 
     def _tell(self, timing: auto.Timing) -> None:
         assert self._decision is not None

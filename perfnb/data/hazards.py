@@ -39,6 +39,8 @@ def _seeds_only_at_the_start(source: Any) -> bool:
     """Torch's samplers draw at an epoch's first batch, which is always loaded inline."""
     if not isinstance(source, DataLoader) or isinstance(source.dataset, IterableDataset):
         return False
+    if getattr(source.sampler, "generator", None) is torch.default_generator:
+        return False  # from generator=torch.manual_seed(...); it draws again at the epoch's end
     samplers = (source.sampler, source.batch_sampler)
     return all(s is None or type(s).__module__.startswith("torch.") for s in samplers)
 
@@ -52,7 +54,7 @@ class Hazards:
         self._states: dict[str, Any] = {}
         self._loading_draws: set[str] = set()
         self._step_draws: set[str] = set()
-        self._previous: Any = None
+        self._previous: list[Any] = []
         self._calls_model = self._reuses_memory = False
 
     def _drawn_since_last_look(self) -> set[str]:
@@ -62,7 +64,9 @@ class Hazards:
     @contextmanager
     def loading(self, first_of_epoch: bool) -> Iterator[None]:
         by_step = self._drawn_since_last_look()
-        if not first_of_epoch:
+        if first_of_epoch:
+            self._previous.clear()
+        else:
             self._step_draws |= by_step
 
         def note_call(module: torch.nn.Module, _: Any) -> None:
@@ -76,11 +80,11 @@ class Hazards:
             self._loading_draws |= by_loading
 
     def loaded(self, batch: Any) -> None:
-        # The previous batch is still held, so an equal address is the same memory, not a reuse
+        # The earlier batches are still held, so an equal address is the same memory, not a reuse
         # of freed memory.
-        same_object = batch is self._previous and isinstance(batch, list | dict)
+        same_object = isinstance(batch, list | dict) and any(batch is b for b in self._previous)
         self._reuses_memory |= same_object or bool(_addresses(batch) & _addresses(self._previous))
-        self._previous = batch
+        self._previous.append(batch)
 
     def found(self) -> str | None:
         if shared := sorted(self._loading_draws & self._step_draws):

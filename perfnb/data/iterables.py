@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from perfnb.errors import PerfnbError
 
@@ -31,7 +32,7 @@ def length(source: Any) -> int | None:
 def is_one_shot(source: Any) -> bool:
     if isinstance(source, Iterator):
         # Some loaders are their own iterator, and start over in __iter__. Those have a length.
-        return length(source) is None
+        return length(source) is None or isinstance(source, _BaseDataLoaderIter)
     return getattr(source, "_one_shot", False) is True
 
 

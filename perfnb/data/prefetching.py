@@ -9,9 +9,10 @@ from typing import Generic, TypeVar
 import torch
 
 from perfnb.data.iterables import check_source, is_one_shot
-from perfnb.data.stage import PrefetchStats, Stage
-from perfnb.data.transfer import checked_device, transfer_to
+from perfnb.data.stage import PrefetchStats, Stage, abandon, reclaim
+from perfnb.data.transfer import transfer_to
 from perfnb.errors import whole_number
+from perfnb.memory.streams import checked_device
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ class Prefetcher(Generic[T]):
         self._one_shot = is_one_shot(source)
         self._options = depth, max_bytes, transfer_to(device)
         self._stats = PrefetchStats()
-        self._left: Stage | None = None
+        self._only_stage: Stage | None = None
 
     def __len__(self) -> int:
         return len(self._source)  # type: ignore[arg-type]
@@ -35,15 +36,11 @@ class Prefetcher(Generic[T]):
         return True
 
     def __iter__(self) -> Iterator[T]:
-        stage = self._left
-        if stage is not None and self._one_shot:
-            return self._run(stage)  # what it loaded ahead cannot be had again
-        if stage is not None:
-            stage.stop(wait=None)  # it may still be inside the source, which we are about to reset
-            self._left = None
-        stage = Stage(iter(self._source), *self._options, self._stats)
-        if self._one_shot:
-            self._left = stage
+        stage = self._only_stage  # what it loaded ahead of a break cannot be had again
+        if stage is None:
+            reclaim(self._source)
+            stage = Stage(iter(self._source), *self._options, self._stats)
+            self._only_stage = stage if self._one_shot else None
         return self._run(stage)
 
     def _run(self, stage: Stage) -> Iterator[T]:
@@ -54,8 +51,7 @@ class Prefetcher(Generic[T]):
                 stage.start()
                 yield item
         finally:
-            if not stage.stop():
-                self._left = stage
+            abandon(self._source, stage)
 
     def stats(self) -> PrefetchStats:
         """`batches`, `consumer_wait`, `producer_wait` and `queue_fill`, over all passes so far."""

@@ -7,7 +7,8 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,23 @@ class PrefetchStats:
         return self._fill / self.queued_batches if self.queued_batches else math.nan
 
 
+def _thread_modes() -> Callable[[ExitStack], None]:
+    """Torch keeps these per thread. The result sets them up on another as they are on this one."""
+    grad, device = torch.is_grad_enabled(), torch.get_default_device()
+    casts = {
+        d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)
+    }
+
+    def enter(stack: ExitStack) -> None:
+        torch.set_grad_enabled(grad)
+        if device.type != "cpu":
+            stack.enter_context(device)
+        for kind, dtype in casts.items():
+            stack.enter_context(torch.autocast(kind, dtype))
+
+    return enter
+
+
 class Stage:
     """Yields its source's items in order, across any number of `start` and `stop` calls.
 
@@ -61,7 +79,7 @@ class Stage:
         self._queued_bytes = 0
         self._end: BaseException | None = None
         self._thread: threading.Thread | None = None
-        self._producing = self._stopping = False
+        self._producing = self._stopping = self._blocked = False
 
     def __iter__(self) -> Stage:
         return self
@@ -81,14 +99,16 @@ class Stage:
 
     def _dequeue(self) -> Any:
         with self._changed:
-            ready = len(self._queue)
+            by_bytes = self._queued_bytes / self._max_bytes if self._max_bytes else 0
+            fill = 1 if self._blocked else min(1, max(len(self._queue) / self._depth, by_bytes))
             while self._producing and not self._queue:
                 self._changed.wait(0.5)  # with a limit, or Windows would not deliver Ctrl-C
             if self._queue:
                 sent, size = self._queue.popleft()
                 self._queued_bytes -= size
                 self._stats.queued_batches += 1
-                self._stats._fill += ready / self._depth
+                self._stats._fill += fill
+                self._blocked = False
                 self._changed.notify_all()
                 return sent
         if self._end is not None:
@@ -106,7 +126,7 @@ class Stage:
         # A daemon, so that a source that is blocked for good cannot keep the process from exiting.
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
-            args=(self._produce, torch.is_grad_enabled()),
+            args=(self._produce, _thread_modes()),
             name="perfnb-prefetch",
             daemon=True,
         )
@@ -124,11 +144,12 @@ class Stage:
             thread.join(wait)
         return not thread.is_alive()
 
-    def _produce(self, grad_enabled: bool) -> None:
-        torch.set_grad_enabled(grad_enabled)
+    def _produce(self, modes: Callable[[ExitStack], None]) -> None:
         try:
-            while self._wait_for_turn():
-                self._enqueue(next(self._source))
+            with ExitStack() as stack:
+                modes(stack)
+                while self._wait_for_turn():
+                    self._enqueue(next(self._source))
         except BaseException as end:  # noqa: BLE001 - the consumer raises it, StopIteration too
             with self._changed:
                 self._end, self._producing = end, False
@@ -156,6 +177,29 @@ class Stage:
         while self._queue and not self._stopping:
             if len(self._queue) < self._depth and self._queued_bytes + max(size, 1) <= limit:
                 return
-            began = time.perf_counter()
+            began, self._blocked = time.perf_counter(), True
             self._changed.wait()
+            self._blocked = False
             self._stats.producer_wait += time.perf_counter() - began
+
+
+_abandoned: list[tuple[Any, Stage]] = []
+
+
+def abandon(source: Any, stage: Stage) -> None:
+    """Stop `stage`. If its thread is stuck inside `source`, the next reader will wait for it."""
+    if not stage.stop():
+        _abandoned.append((source, stage))
+
+
+def reclaim(source: Any) -> None:
+    """Before a new pass: wait until no thread of an earlier one is inside `source`."""
+    for entry in list(_abandoned):
+        held, stage = entry
+        # Ctrl-C kills persistent workers. Their loader says so once, to the abandoned thread, and
+        # hangs the next time, so that error has to be passed on.
+        persistent = getattr(held, "persistent_workers", False)
+        if stage.stop(wait=None if held is source else 0) and (held is source or not persistent):
+            _abandoned[:] = [other for other in _abandoned if other is not entry]
+            if persistent and isinstance(stage._end, RuntimeError):
+                raise stage._end

@@ -8,23 +8,7 @@ import torch
 from torch import Tensor
 
 from perfnb.data.trees import leaves, map_tensors
-from perfnb.errors import PerfnbError
-
-
-def checked_device(device: Any) -> torch.device:
-    """A CPU device, or a CUDA device that exists, with its index."""
-    try:
-        found = torch.device(device)
-    except (RuntimeError, TypeError):
-        found = None
-    if found is None or found.type not in ("cpu", "cuda"):
-        raise PerfnbError(f"device is {device!r}; use 'cpu', 'cuda' or 'cuda:N'.")
-    if found.type == "cpu":
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
-    if (found.index or 0) >= count:
-        raise PerfnbError(f"device is '{found}', but torch sees {count} CUDA devices; use 'cpu'.")
-    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
+from perfnb.memory.cache import ArrayCache
 
 
 class Transfer:
@@ -48,6 +32,7 @@ class CudaTransfer(Transfer):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)
+        self._staging = ArrayCache(pinned=True)
 
     def send(self, batch: Any) -> Any:
         with torch.cuda.device(self.device):  # the current device is per thread
@@ -58,9 +43,11 @@ class CudaTransfer(Transfer):
                 return map_tensors(batch, self._copy), self._stream.record_event()
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        # torch's pinned allocator holds a freed buffer back until the copy from it is done.
-        if tensor.is_cpu and tensor.layout == torch.strided:
-            tensor = tensor.pin_memory()
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_pinned():
+            # Taken on the side stream, so the cache holds it back until the copy from it is done.
+            strides = torch.empty_like(tensor, device="meta").stride()  # those that .to() gives
+            staging = self._staging.empty(tensor.numel(), tensor.dtype)
+            tensor = staging.as_strided(tensor.shape, strides).copy_(tensor)
         return tensor.to(self.device, non_blocking=True)
 
     def receive(self, sent: Any) -> Any:

@@ -12,7 +12,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 import numpy as np
@@ -21,6 +21,7 @@ import torch
 
 from perfnb.errors import PerfnbError, whole_number
 from perfnb.memory.limits import memory
+from perfnb.memory.streams import Allocator
 
 SMALL_ELEMENTS = 1024
 """A request below this many elements may take a free buffer of any size that fits."""
@@ -38,17 +39,21 @@ class CacheStats:
     max_bytes: int
 
 
-class _Lease:
-    """The owner of every view of a lent buffer: it dies when the last of them does."""
+@dataclass(eq=False)
+class _Buffer:
+    storage: torch.UntypedStorage
+    nbytes: int
+    streams: list[Any] = field(default_factory=list)
+    """Those that may work on it while it is lent."""
+    events: list[Any] = field(default_factory=list)
+    """Put on those streams when it came back."""
 
-    def __init__(self, buffer: torch.Tensor, nbytes: int) -> None:
-        self.buffer = buffer  # the memory outlives the cache if an array does
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "data": (buffer.data_ptr(), False),
-        }
+    def is_idle(self) -> bool:
+        return all(event.query() for event in self.events)
+
+
+_Lease = weakref.ref[torch.UntypedStorage]
+"""To the slice of a buffer's storage that all views of an array share. It dies with the last."""
 
 
 class ArrayCache:
@@ -57,6 +62,9 @@ class ArrayCache:
     A request takes the smallest free buffer that fits, if that is at most twice its size. Free
     buffers are kept up to `max_bytes` (by default a quarter of the memory available), and the one
     freed longest ago goes first. Any thread may call any method.
+
+    A pinned or CUDA buffer is reused only when the stream that was current at `empty` has done the
+    work that it was given while the array lived.
     """
 
     def __init__(
@@ -66,21 +74,25 @@ class ArrayCache:
         device: str | torch.device = "cpu",
         pinned: bool = False,
     ) -> None:
-        if str(device) != "cpu" or pinned:
-            raise PerfnbError(
-                "ArrayCache serves ordinary CPU memory only; for device or pinned memory use "
-                "torch.empty, whose allocators cache both."
-            )
+        self._allocator = Allocator(device, pinned)
         if max_bytes is None:
-            max_bytes = memory().available_bytes // 4
+            place = self._allocator.device
+            on_cpu = place.type == "cpu"
+            max_bytes = (
+                memory().available_bytes if on_cpu else torch.cuda.mem_get_info(place)[0]
+            ) // 4
         self._max_bytes = whole_number("max_bytes", max_bytes, 0)
         self._lock = threading.Lock()
         self._tickets = itertools.count()
-        self._free: OrderedDict[int, torch.Tensor] = OrderedDict()  # by ticket, oldest first
+        self._free: OrderedDict[int, _Buffer] = OrderedDict()  # by ticket, oldest first
         self._by_size: list[tuple[int, int]] = []  # (bytes, -ticket), sorted
-        self._lent: dict[weakref.ref[_Lease], torch.Tensor] = {}
-        self._unwatched: set[weakref.ref[_Lease]] = set()
-        self._returned: deque[weakref.ref[_Lease]] = deque()
+        self._lent: dict[_Lease, _Buffer] = {}
+        self._unwatched: set[_Lease] = set()
+        self._returned: deque[_Lease] = deque()
+        # torch would hand on the memory of an evicted buffer at once, so it waits here until idle.
+        self._retired: list[_Buffer] = []
+        if self._allocator.streams():
+            weakref.finalize(self, _drain, self._lent, self._free, self._retired).atexit = False
         self._hits = self._misses = self._evictions = self._cached_bytes = self._used_bytes = 0
 
     @overload
@@ -90,17 +102,23 @@ class ArrayCache:
     def empty(self, shape: Any, dtype: Any = torch.float32) -> Any:
         """A contiguous tensor for a torch dtype, or a NumPy array for a NumPy dtype."""
         shape = _checked_shape(shape)
-        as_tensor = isinstance(dtype, torch.dtype)
-        if not as_tensor:
-            dtype = _checked_numpy_dtype(dtype)
+        if isinstance(dtype, torch.dtype):
+            return self._tensor(shape, dtype, math.prod(shape))
+        dtype = _checked_numpy_dtype(dtype)
+        if self._allocator.device.type != "cpu":
+            raise PerfnbError("NumPy arrays cannot live on a GPU; give a torch dtype.")
         elements = math.prod(shape)
-        if elements == 0:
-            return torch.empty(shape, dtype=dtype) if as_tensor else np.empty(shape, dtype)
-        raw = np.asarray(self._lend(elements * dtype.itemsize, elements < SMALL_ELEMENTS))
-        if as_tensor:
-            # detach(): autograd forbids in-place changes to an op's output if it is a view.
-            return torch.from_numpy(raw).view(dtype).view(shape).detach()
-        return raw.view(dtype).reshape(shape)
+        raw = self._tensor((elements * dtype.itemsize,), torch.uint8, elements)
+        return np.ndarray(shape, dtype, raw.numpy())
+
+    def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
+        """Say that `stream` works on `tensor` too, beside the one that was current at `empty`."""
+        with self._settled():
+            buffer = self._lent.get(weakref.ref(tensor.untyped_storage()))
+            if buffer is not None:
+                buffer.streams.append(stream)
+            elif tensor.numel():
+                raise PerfnbError("The tensor is not from this cache; use its own record_stream.")
 
     def stats(self) -> CacheStats:
         with self._settled():
@@ -116,20 +134,28 @@ class ArrayCache:
     def clear(self) -> None:
         """Release every free buffer. Arrays in use and the counts are not affected."""
         with self._settled():
+            _wait_for([*self._free.values(), *self._retired])
             self._free.clear()
             self._by_size.clear()
+            self._retired.clear()
             self._cached_bytes = 0
 
-    def _lend(self, nbytes: int, small: bool) -> _Lease:
+    def _tensor(self, shape: tuple[int, ...], dtype: torch.dtype, elements: int) -> torch.Tensor:
+        if elements == 0:
+            return torch.empty(shape, dtype=dtype, device=self._allocator.device)
+        storage = self._lend(math.prod(shape) * dtype.itemsize, elements < SMALL_ELEMENTS)
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape)
+
+    def _lend(self, nbytes: int, small: bool) -> torch.UntypedStorage:
         with self._settled():
-            at = bisect.bisect_left(self._by_size, (nbytes,))
-            if at < len(self._by_size) and (small or self._by_size[at][0] <= 2 * nbytes):
-                buffer = self._take(at)
-                self._hits += 1
-            else:
-                buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            buffer = self._best_fit(nbytes, math.inf if small else 2 * nbytes)
+            if buffer is None:
+                buffer = _Buffer(self._allocator.allocate(nbytes).untyped_storage(), nbytes)
                 self._misses += 1
-            lease = _Lease(buffer, nbytes)
+            else:
+                self._hits += 1
+            buffer.streams, buffer.events = self._allocator.streams(), []
+            lease = buffer.storage[:nbytes]  # it keeps the memory, should it outlive the cache
             # The callback is a C function on purpose. Python code that runs when a tensor is freed
             # is often the first to run after a long torch call, and would swallow a Ctrl-C.
             ref = weakref.ref(lease, self._returned.append)
@@ -140,6 +166,15 @@ class ArrayCache:
                 self._watch_leases()
             return lease
 
+    def _best_fit(self, least: int, most: float) -> _Buffer | None:
+        for at in range(bisect.bisect_left(self._by_size, (least,)), len(self._by_size)):
+            nbytes, negated_ticket = self._by_size[at]
+            if nbytes > most:
+                break
+            if self._free[-negated_ticket].is_idle():
+                return self._take(at)
+        return None
+
     def _watch_leases(self) -> None:
         """Returns can now break the cap, so settle each at once instead of at the next call."""
         while self._unwatched:
@@ -148,7 +183,7 @@ class ArrayCache:
                 buffer = self._lent.pop(ref)
                 self._lent[weakref.ref(lease, self._return_now)] = buffer
 
-    def _return_now(self, ref: weakref.ref[_Lease]) -> None:
+    def _return_now(self, ref: _Lease) -> None:
         self._returned.append(ref)
         self._settle_if_idle()
 
@@ -176,7 +211,10 @@ class ArrayCache:
             if buffer is None:  # its watcher was replaced just as it died
                 continue
             self._used_bytes -= buffer.nbytes
+            # Later than the array's death, perhaps, but never earlier than its last use.
+            buffer.events = [stream.record_event() for stream in buffer.streams]
             if buffer.nbytes > self._max_bytes:  # keeping it would push out all the others
+                self._retired.append(buffer)
                 self._evictions += 1
                 continue
             ticket = next(self._tickets)
@@ -186,13 +224,29 @@ class ArrayCache:
             self._cached_bytes += buffer.nbytes
             while self._cached_bytes > self._max_bytes:
                 ticket, oldest = next(iter(self._free.items()))
-                self._take(bisect.bisect_left(self._by_size, (oldest.nbytes, -ticket)))
+                at = bisect.bisect_left(self._by_size, (oldest.nbytes, -ticket))
+                self._retired.append(self._take(at))
                 self._evictions += 1
+        if self._retired:
+            self._retired[:] = [buffer for buffer in self._retired if not buffer.is_idle()]
 
-    def _take(self, at: int) -> torch.Tensor:
+    def _take(self, at: int) -> _Buffer:
         nbytes, negated_ticket = self._by_size.pop(at)
         self._cached_bytes -= nbytes
         return self._free.pop(-negated_ticket)
+
+
+def _wait_for(buffers: list[_Buffer]) -> None:
+    for buffer in buffers:
+        for event in buffer.events:
+            event.synchronize()
+
+
+def _drain(lent: dict[_Lease, _Buffer], free: dict[int, _Buffer], retired: list[_Buffer]) -> None:
+    """When a cache dies, its memory goes back to torch only once the device is done with it."""
+    for buffer in lent.values():
+        buffer.events = [stream.record_event() for stream in buffer.streams]
+    _wait_for([*lent.values(), *free.values(), *retired])
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
@@ -235,10 +289,3 @@ def new_tensor(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torc
     if cache is None:
         return torch.empty(tuple(shape), dtype=dtype, device="cpu")
     return cache.empty(shape, dtype)
-
-
-def new_images(n: int, c: int, h: int, w: int, channels_last: bool) -> torch.Tensor:
-    """Like `new_tensor`, for float32 images in either layout."""
-    if channels_last:
-        return new_tensor((n, h, w, c)).permute(0, 3, 1, 2).detach()
-    return new_tensor((n, c, h, w))

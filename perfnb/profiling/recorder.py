@@ -36,6 +36,7 @@ class Recorder:
         self.timeline: Timeline | DeviceTimeline = self._host
         self._due: dict[Listener, float] = {}
         self._next_due = math.inf
+        self._announced: str | None = None
 
     def follow_device(self, record_event: Callable[[], Any]) -> None:
         """From here on, take times from the events that `record_event` puts on a stream."""
@@ -45,10 +46,11 @@ class Recorder:
         self._due[listener] = self._next_due = -math.inf
 
     def announce(self, activity: str) -> None:
-        """Tell every listener at once what the set-up is busy with."""
+        """Tell every listener at once what the set-up is busy with, unless that is old news."""
         self.record.activity = activity
-        self.timeline.switch(self.timeline.phase)
-        self._update(math.inf)
+        if activity != self._announced or self._clock() >= self._next_due:
+            self.timeline.switch(self.timeline.phase)
+            self._update(math.inf)
 
     def tick(self) -> None:
         """Between steps: update the listeners that are due, and book that under `perfnb`."""
@@ -67,6 +69,7 @@ class Recorder:
 
     def _update(self, due_by: float) -> None:
         with interrupts_deferred():
+            self._announced = self.record.activity
             self.sample_gauges()
             for listener, due in self._due.items():
                 if due <= due_by:

@@ -14,6 +14,10 @@ from perfnb import __version__
 
 
 def describe_machine() -> dict[str, Any]:
+    return {**describe_platform(), "git_commit": _git_commit()}
+
+
+def describe_platform() -> dict[str, Any]:
     return {
         "perfnb": __version__,
         "python": platform.python_version(),
@@ -21,7 +25,6 @@ def describe_machine() -> dict[str, Any]:
         "platform": platform.platform(),
         "cpu": _cpu_name(),
         "cores": psutil.cpu_count(),
-        "git_commit": _git_commit(),
     }
 
 

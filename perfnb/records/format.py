@@ -63,6 +63,7 @@ def encode_header(record: Record) -> bytes:
         "id": record.id,
         "started": record.started.isoformat(),
         **{name: getattr(record, name) for name in _PLAIN_FIELDS},
+        "kernels": [[*use, calls] for use, calls in record.kernels.copy().items()],
         "directions": record.bests.directions,
         "rows": {stream: len(getattr(record, stream)) for stream in SCHEMAS},
         "throughput": finite(record.throughput),
@@ -138,6 +139,7 @@ def read_record(folder: Path) -> Record:
             int(steps["samples"].sum()),
             float(steps["wall"].sum()),
         )
+        record.kernels = {tuple(use): calls for *use, calls in header.get("kernels", ())}
         record.bests = Bests(header["directions"])
         for mean in record.phase_means():
             record.bests.offer(*mean)

@@ -17,6 +17,7 @@ PHASES = ("setup", "data", "forward", "backward", "optimizer", "validation", "ot
 
 STEP_COLUMNS = ("epoch", "samples", "wall", *STEP_PHASES)
 METRIC_COLUMNS = ("name", "step", "epoch", "value", "whole_phase")
+KERNEL_COLUMNS = ("op", "device", "dtype", "layout", "ran", "why", "calls")
 GAUGE_COLUMNS = (
     "time",
     "step",
@@ -60,6 +61,8 @@ class Record:
     """Its `name` is a position in `metric_names`. `whole_phase` marks the means over an epoch."""
     metric_names: list[str] = field(default_factory=list)
     gauges: Rows = field(default_factory=lambda: Rows(GAUGE_COLUMNS))
+    kernels: dict[tuple[str, ...], int] = field(default_factory=dict)
+    """Calls, by the other KERNEL_COLUMNS."""
     bests: Bests = field(default_factory=lambda: Bests({}))
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from perfnb.records.record import Record
+from perfnb.records.record import KERNEL_COLUMNS, Record
 
 
 class Run:
@@ -119,6 +119,12 @@ class Run:
             index=pd.Index(list(bests), name="name"),
             columns=["value", "step", "epoch", "direction"],
         )
+
+    @property
+    def kernels(self) -> pd.DataFrame:
+        """What ran where, and why: `op device dtype layout ran why calls`."""
+        rows = [(*use, calls) for use, calls in self._record.kernels.copy().items()]
+        return pd.DataFrame(rows, columns=KERNEL_COLUMNS)
 
     @property
     def gauges(self) -> pd.DataFrame:

@@ -49,7 +49,8 @@ def _stored(source: Any) -> str | Path | None:
     return source if isinstance(source, str) else None
 
 
-def open_inputs(data: Any, val: Any, settings: Settings) -> Inputs:
+def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool) -> Inputs:
+    val = None if val is True else val
     batch_size = settings.batch_size or DEFAULT_BATCH_SIZE
 
     def batches(name: str, source: Any, shuffle: bool) -> Iterable[Any]:
@@ -66,7 +67,9 @@ def open_inputs(data: Any, val: Any, settings: Settings) -> Inputs:
         own_val = batches("val", val, shuffle=False)
     if data_path is not None:
         held_out = val is None if val_path is None else val_path
-        train, split, classes = array_batches(data_path, held_out, batch_size, settings.image_size)
+        train, split, classes = array_batches(
+            data_path, held_out, batch_size, settings.image_size, as_classes
+        )
         return Inputs(train, split if own_val is None else own_val, classes)
     if val_path is not None:
         raise PerfnbError(

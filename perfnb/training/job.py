@@ -14,10 +14,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from perfnb.acceleration.twins import original_of
 from perfnb.data.arrays import ArrayBatches
 from perfnb.data.iterables import is_one_shot, length
-from perfnb.data.transfer import checked_device
 from perfnb.errors import PerfnbError
+from perfnb.memory.streams import checked_device
 from perfnb.training import models
 from perfnb.training.inputs import Inputs, open_inputs
 from perfnb.training.objective import Objective
@@ -31,7 +32,6 @@ DIGITS_EPOCHS = 10
 class Job:
     settings: Settings
     model: nn.Module
-    built_in: str | None
     inputs: Inputs
     objective: Objective
     optimizer: Optimizer
@@ -61,6 +61,8 @@ def make_job(
     elif not isinstance(model, nn.Module):
         hint = "call it to make one" if callable(model) else "give an nn.Module or a built-in name"
         raise PerfnbError(f"model is a {type(model).__name__}, not an nn.Module; {hint}.")
+    else:
+        model = original_of(model)  # `kernels` decides, also for a model from `accelerate`
     objective = Objective(loss, step)
     device = _device_for(model, device)
     if settings.seed is not None:
@@ -68,7 +70,7 @@ def make_job(
         np.random.seed(settings.seed)
         torch.manual_seed(settings.seed)
 
-    inputs = open_inputs(data, val, settings)
+    inputs = open_inputs(data, val, settings, built_in is not None or loss is step is None)
     default_epochs = DIGITS_EPOCHS if isinstance(data, str) and data == "digits" else 1
     if built_in is not None:
         model = models.build(built_in, *inputs.shape_and_classes()).to(device)
@@ -84,16 +86,22 @@ def make_job(
         schedule = Schedule(scheduler, made, settings.scheduler_interval)
     _move(model, made, loss, device)
 
+    group = made.param_groups[0]  # a scheduler has already changed "lr", and noted what it was
+    base_lr = group.get("max_lr", group.get("initial_lr", group.get("lr")))
     config = {
         **dataclasses.asdict(settings),
         "model": built_in or _label(model),
         "parameters": sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p)),
         "data": _label(data),
-        "val": _label(val) if val is not None and val is not False else inputs.val and "held out",
+        "val": None
+        if inputs.val is None
+        else "held out"
+        if val is None or val is True
+        else _label(val),
         "loss": None if step is not None else _label(loss) or "cross_entropy",
         "step": _label(step),
         "optimizer": _label(made),
-        "lr": made.param_groups[0].get("lr") and float(made.param_groups[0]["lr"]),
+        "lr": None if base_lr is None else float(base_lr),
         "scheduler": "cosine" if default_schedule and planned_steps else _label(schedule.scheduler),
         "scheduler_interval": schedule.scheduler and ("step" if schedule.per_step else "epoch"),
         "epochs": epochs,
@@ -103,7 +111,6 @@ def make_job(
     return Job(
         settings,
         model,
-        built_in,
         inputs,
         objective,
         made,

@@ -28,7 +28,7 @@ class Loop:
         self._recorder = recorder
         self._switch = recorder.timeline.switch
         self._inbox: dict[str, Any] = {}
-        self._epoch = self._steps_done = 0
+        self._epoch = self._steps_done = self._epoch_steps = 0
         self._lr: Any = None
 
     def run(self) -> None:
@@ -81,6 +81,9 @@ class Loop:
         if self._steps_done == steps_before:
             raise self._no_batches("data")
         self._log_window(meters, at_end=True)
+        length, self._epoch_steps = self._epoch_steps, self._steps_done - steps_before
+        if self._steps_done == settings.steps and self._epoch_steps < length:
+            return meters.phase_means()  # part of an epoch, whose mean must not compete for best
         return self._log(meters.phase_means(), whole_phase=True)
 
     def _step(self, meters: Meters, samples: int, full: int) -> None:
@@ -129,7 +132,8 @@ class Loop:
         self, meters: Meters, prefix: str, loss: torch.Tensor, size: int, scores: Any, targets: Any
     ) -> None:
         meters.add(f"{prefix}loss", loss.detach().reshape(()), size)
-        meters.add_accuracy(prefix, scores, targets)
+        if not {"accuracy", f"{prefix}accuracy"} & self._inbox.keys():  # the user's own comes first
+            meters.add_accuracy(prefix, scores, targets, self._job.objective.ignore_index)
         for name in list(self._inbox):
             value = self._inbox.pop(name)
             if prefix == "val/":

@@ -35,7 +35,7 @@ class Meters:
         sums = self._window.setdefault(name, [0.0, 0.0])
         sums[:] = _plus(sums[0], mean, samples), _plus(sums[1], samples)
 
-    def add_accuracy(self, prefix: str, scores: Any, targets: Any) -> None:
+    def add_accuracy(self, prefix: str, scores: Any, targets: Any, ignored: int = -100) -> None:
         """Top-1 and top-5, where they mean something: N×classes scores and N class numbers."""
         if not (
             isinstance(scores, Tensor)
@@ -47,7 +47,10 @@ class Meters:
         ):
             return
         scores = scores.detach()
-        counted = (targets >= 0).sum()  # a negative target marks a sample to ignore
+        if 0 <= ignored < scores.shape[1]:
+            targets = targets.long().masked_fill(targets == ignored, -1)  # which never scores a hit
+            ignored = -1
+        counted = (targets.long() != ignored).sum()
         for name, k in (("accuracy", 1), ("top5", 5)):
             if k < scores.shape[1]:
                 sums = self._window.setdefault(prefix + name, [0.0, 0.0])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from perfnb.data.trees import sample_count
 from perfnb.errors import PerfnbError
@@ -25,6 +26,7 @@ class Objective:
                 raise PerfnbError(f"{name} is {value!r}; give a callable {form}.")
         if loss is not None and step is not None:
             raise PerfnbError("step computes the loss itself; pass loss or step, not both.")
+        self.ignore_index: int = getattr(loss, "ignore_index", -100)
         self._loss = loss
         self._step = step
         self._targets_checked = False
@@ -36,6 +38,10 @@ class Objective:
             loss = self._step(model, batch)
         elif isinstance(batch, tuple | list) and len(batch) == 2:
             inputs, targets = batch
+            if isinstance(targets, int | float) or getattr(targets, "ndim", None) == 0:
+                raise PerfnbError(
+                    "The data gives single samples, not batches; wrap it in a DataLoader."
+                )
             output = model(inputs)
             scores = getattr(output, "logits", output)
             loss = self._loss(output, targets) if self._loss else self._default(scores, targets)
@@ -52,9 +58,7 @@ class Objective:
             raise PerfnbError(
                 f"The loss {found}; return one tensor value, such as the batch's mean."
             )
-        # Inputs may be packed or sequence-first, so a row of targets is the better witness.
-        per_sample = isinstance(targets, Tensor) and targets.ndim == 1
-        return loss, sample_count(targets if per_sample else batch), scores, targets
+        return loss, _samples(batch, targets), scores, targets
 
     def _default(self, scores: Tensor, targets: Tensor) -> Tensor:
         if not self._targets_checked:
@@ -68,6 +72,17 @@ class Objective:
                 )
             self._targets_checked = True
         return F.cross_entropy(scores, targets)
+
+
+def _samples(batch: Any, targets: Any) -> int:
+    """The first array's length, unless the targets show that the input is packed or time-first."""
+    count = sample_count(batch)
+    if isinstance(targets, Tensor) and len(targets) != count:
+        inputs = batch[0]
+        time_first = isinstance(inputs, Tensor) and inputs.shape[1:2] == targets.shape[:1]
+        if time_first or isinstance(inputs, PackedSequence):
+            return len(targets)
+    return count
 
 
 def _are_probabilities(targets: Tensor) -> bool:

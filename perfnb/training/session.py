@@ -9,13 +9,14 @@ import torch
 
 from perfnb.data.feed import Feed
 from perfnb.data.transfer import Transfer, transfer_to
+from perfnb.kernels import usage
 from perfnb.memory import heap
 from perfnb.memory.cache import ArrayCache, using
 from perfnb.profiling.recorder import Recorder
 from perfnb.records.best import Bests
 from perfnb.records.environment import describe_machine
-from perfnb.training.fast_path import apply_kernels
 from perfnb.training.job import Job
+from perfnb.training.kernel_log import KernelLog
 from perfnb.training.loop import Loop
 
 
@@ -36,7 +37,9 @@ def run(job: Job, recorder: Recorder) -> None:
     settings, notes = job.settings, recorder.record.notes
     with ExitStack() as stack:
         stack.callback(_restore_modes, {module: module.training for module in job.model.modules()})
-        model = apply_kernels(job, recorder)
+        kernel_log = KernelLog(recorder)
+        stack.enter_context(usage.observed_by(kernel_log))
+        model = kernel_log.apply(job)
         _manage_memory(settings.cache, recorder, stack)
         if job.schedule.scheduler is not None and job.config["scheduler"] != "cosine":
             notes["scheduler"] = (
@@ -104,7 +107,7 @@ def _manage_memory(use_cache: bool, recorder: Recorder, stack: ExitStack) -> Non
 
 def _queue_gauge(feed: Feed) -> dict[str, float]:
     stats = feed.stats()
-    if not stats.queued_batches:
+    if not (feed.has_queue and stats.queued_batches):
         return {"consumer_wait": stats.consumer_wait}
     return {
         "queued_batches": stats.queued_batches,

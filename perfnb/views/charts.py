@@ -101,7 +101,7 @@ class ChartData:
     def _take_metrics(self, record: Record, rows: dict[str, Floats]) -> None:
         for code, name in enumerate(record.metric_names):
             key = name if "/" in name else f"train/{name}"
-            if key in self._lines:
+            if key in self._lines and (key == name or key not in record.metric_names):
                 mine = (rows["name"] == code) & (rows["whole_phase"] == key.startswith("val/"))
                 self._lines[key].extend(rows["step"][mine], rows["value"][mine] * _scale(key))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from perfnb.analysis import progress
@@ -48,6 +49,19 @@ def position(record: Record) -> str:
     if record.activity:
         parts.append(f"{record.activity}…")
     return " · ".join(parts)
+
+
+def notes(record: Record) -> list[tuple[str, str]]:
+    """(topic, sentences): the record's notes, and how its kernel calls were shared out."""
+    calls: dict[str, Counter[str]] = {}
+    for (op, *_, ran, _), count in record.kernels.copy().items():
+        if ran in ("numba", "torch"):
+            calls.setdefault(op, Counter())[ran] += count
+    found = dict(record.notes)
+    if calls:
+        shares = (f"{op} {ran['numba'] / ran.total():.0%}" for op, ran in calls.items())
+        found["kernels"] = f"{found.get('kernels', '')} Calls run in Numba: {', '.join(shares)}."
+    return [(topic.capitalize(), note.strip()) for topic, note in sorted(found.items())]
 
 
 class Headlines:

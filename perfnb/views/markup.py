@@ -96,8 +96,8 @@ def details(record: Record) -> str:
         for phase, seconds in spent.items()
     )
     notes = "".join(
-        f'<div><b>{text(topic.capitalize())}</b> <span style="{MUTED}">{text(note)}</span></div>'
-        for topic, note in sorted(record.notes.items())
+        f'<div><b>{text(topic)}</b> <span style="{MUTED}">{text(note)}</span></div>'
+        for topic, note in headlines.notes(record)
     )
     return (
         f'<div><b>Where the time went</b></div><div style="height:12px;margin:4px 0">{bar}</div>'

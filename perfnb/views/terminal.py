@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import io
 import itertools
+import sys
+from contextlib import suppress
+from typing import Any, TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -18,9 +21,32 @@ from perfnb.views import headlines, units
 from perfnb.views.charts import PHASE_COLORS
 
 
-def console(**options: object) -> Console:
+def console(stream: TextIO | None = None, **options: Any) -> Console:
     """Users' text is never read as markup or as an emoji code."""
-    return Console(markup=False, emoji=False, highlight=False, force_jupyter=False, **options)  # type: ignore[arg-type]
+    options.update(markup=False, emoji=False, highlight=False, force_jupyter=False)
+    file: Any = _Forgiving(stream or sys.stdout)
+    return Console(file=file, **options)
+
+
+class _Forgiving:
+    """A stream whose closed pipe or narrow encoding cannot end a training run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = getattr(stream, "rich_proxied_file", stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = self._stream.encoding or "utf-8"
+        if not encoding.lower().startswith("utf"):
+            text = text.replace("█", "#").encode(encoding, "replace").decode(encoding)
+        with suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
 
 
 def summary(record: Record) -> Group:
@@ -41,16 +67,13 @@ def summary(record: Record) -> Group:
         "",
         figures,
         "",
-        *(
-            Text.assemble((f"{topic.capitalize()}: ", "bold"), note)
-            for topic, note in sorted(record.notes.items())
-        ),
+        *(Text.assemble((f"{topic}: ", "bold"), note) for topic, note in headlines.notes(record)),
     )
 
 
 def as_text(record: Record) -> str:
     buffer = io.StringIO()
-    console(file=buffer, width=100, color_system=None).print(summary(record))
+    console(buffer, width=100, color_system=None).print(summary(record))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
@@ -60,7 +83,7 @@ class TerminalView:
     interval = 0.5
 
     def __init__(self) -> None:
-        self._console = console(stderr=True)
+        self._console = console(sys.stderr)
         self._live: Live | None = None
         self._rows_read = 0
         self._bests: Bests | None = None

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -83,3 +84,25 @@ def test_a_command_loads_only_what_it_needs(arguments, unwanted):
     code = f"import sys, perfnb.__main__ as m; assert m.main({arguments}) == 0; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "perfnb.records" in loaded and not unwanted & set(loaded)
+
+
+def test_a_magic_in_a_function_sees_its_locals(shell):
+    shell.run_cell(JOB + "lr = 0.5")
+    shell.run_cell(
+        "def trial(lr):\n"
+        "    net = torch.nn.Linear(2, 3)\n"
+        "    run = %perfnb train net loader --lr {lr} --no-display\n"
+        "    return run.model is net, run.config['lr']"
+    )
+    assert shell.run_cell("trial(0.25)").result == (True, 0.25)
+
+
+def test_a_narrow_encoding_or_a_closed_pipe_does_not_end_the_run(monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    monkeypatch.setattr(sys, "stderr", Closed())
+    assert jobs.train(jobs.classifier(), jobs.loader(), display=True).status == "finished"
+    assert b"samples a second" in written.getvalue()

@@ -29,6 +29,8 @@ def parse(line, namespace=VARIABLES):
         ("--name $title", {"name": "two words"}),
         ('--name "lr {lr:.0e}, {{x}} $5"', {"name": "lr 3e-03, {x} $5"}),
         ("--name =1+1  # --epochs 3", {"name": "=1+1"}),
+        ("--loss={nets[0]} --seed={None}", {"loss": NET, "seed": None}),
+        ('--directions {"f1": "max"}', {"directions": {"f1": "max"}}),
         ("--name net", {"name": "net"}),
         ("--plain net", {"plain": True, "model": NET}),
         ("{nets[0]} --epochs 2 digits", {"model": NET, "epochs": 2, "data": "digits"}),

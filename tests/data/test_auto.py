@@ -1,3 +1,4 @@
+import itertools
 import random
 import threading
 import time
@@ -105,15 +106,20 @@ def self_labelled(model):
 
 
 def reused_buffer(model):
-    buffer = torch.empty(5, 8)
+    buffers = itertools.cycle(torch.empty(2, 5, 8))
     for x, y in endless_loader(model):
-        yield buffer.copy_(x), y
+        yield next(buffers).copy_(x), y
+
+
+def sampled_by_the_global_generator(model):
+    return DataLoader(Slow(lambda: 0), 4, shuffle=True, generator=torch.manual_seed(0))
 
 
 @pytest.mark.parametrize(
     ("source", "dropout", "reason"),
     [
         (endless_loader, 0.5, "unrepeatable"),
+        (sampled_by_the_global_generator, 0.5, "unrepeatable"),
         (self_labelled, 0, "calls the model"),
         (reused_buffer, 0, "share memory"),
     ],
@@ -128,3 +134,28 @@ def test_the_users_own_prefetch_stage_is_reported_and_not_doubled():
     run = jobs.train(jobs.classifier(), perfnb.prefetch(jobs.loader()), epochs=2)
     assert "own prefetch" in run.notes["prefetch"]
     assert run.gauges.queued_batches.iloc[-1] == 6
+
+
+def test_an_epoch_of_one_batch_is_not_watched_for_ever():
+    run = jobs.train(jobs.classifier(), jobs.loader(16), epochs=3)
+    assert "only one batch" in run.notes["prefetch"]
+
+
+def test_a_run_after_an_interrupt_waits_for_the_thread_that_is_still_in_the_source():
+    inside = threading.Event()
+
+    def source():
+        for turn, batch in enumerate(jobs.loader(80)):
+            if turn == 1:
+                inside.set()
+                time.sleep(1)
+            yield batch
+
+    def stop(scores, y):
+        inside.wait(10)
+        raise KeyboardInterrupt
+
+    batches = source()
+    with pytest.raises(KeyboardInterrupt):
+        jobs.train(jobs.classifier(), batches, loss=stop, prefetch=2)
+    assert len(jobs.train(jobs.classifier(), batches).steps) == 3

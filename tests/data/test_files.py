@@ -126,3 +126,20 @@ def test_a_size_that_would_not_fit_is_refused(monkeypatch):
     monkeypatch.setattr(arrays, "memory", lambda: Memory(10**9, 10**9))
     with pytest.raises(PerfnbError, match="smaller image_size"):
         array_batches("digits", True, 8, 4096)
+
+
+@pytest.mark.parametrize("labels", [LABELS[:, None] - np.float32(1), LABELS.astype(int) - 1])
+def test_labels_reach_the_users_own_loss_as_they_are(tmp_path, labels):
+    np.savez(tmp_path / "d.npz", x=PIXELS[:, 0], y=labels)
+    seen = []
+    model = torch.nn.Linear(12, 1)
+    jobs.train(
+        model, tmp_path / "d.npz", val=False, loss=lambda out, y: seen.append(y) or out.sum()
+    )
+    torch.testing.assert_close(seen[0].sort(0).values, torch.tensor(np.sort(labels, 0)))
+
+
+def test_an_ignored_label_is_not_a_class(tmp_path):
+    np.savez(tmp_path / "d.npz", x=PIXELS[:4], y=[0, -100, 2, 1])
+    train, _, classes = array_batches(tmp_path / "d.npz", False, 8, None)
+    assert (train.labels.tolist(), classes) == ([0, -100, 2, 1], 3)

@@ -130,7 +130,8 @@ def test_it_runs_ahead_only_as_far_as_depth_and_bytes_allow(depth, max_bytes, ah
     jobs.eventually(lambda: len(loaded) >= 1 + ahead)
     time.sleep(0.1)
     assert len(loaded) == 1 + ahead
-    assert [int(batch[0]) for batch in iterator] == list(range(1, 12))
+    assert next(iterator)[0] == 1 and batches.stats().queue_fill == 1
+    assert [int(batch[0]) for batch in iterator] == list(range(2, 12))
     assert batches.stats().producer_wait > 0.05 and batches.stats().batches == 12
 
 
@@ -151,8 +152,9 @@ def test_a_seeded_shuffled_loader_gives_the_same_batches(num_workers):
     assert epochs(prefetch) == epochs(lambda batches: batches)
 
 
-def test_a_one_shot_source_loses_nothing_to_a_break():
-    batches = prefetch(iter(range(10)), depth=4)
+@pytest.mark.parametrize("source", [range(10), DataLoader(range(10), None)])
+def test_a_one_shot_source_loses_nothing_to_a_break(source):
+    batches = prefetch(iter(source), depth=4)
     assert [list(itertools.islice(batches, 3)) for _ in range(4)] == [
         [0, 1, 2],
         [3, 4, 5],
@@ -174,7 +176,10 @@ def test_length_follows_the_source():
     assert list(prefetch([])) == []
 
 
-def test_the_thread_inherits_grad_mode():
+def test_the_thread_inherits_grad_mode_and_autocast():
+    with torch.autocast("cpu"):
+        products = prefetch(torch.eye(2) @ torch.eye(2) for _ in range(4))
+        assert {product.dtype for product in products} == {torch.bfloat16}
     with torch.no_grad():
         assert not any(prefetch(torch.is_grad_enabled() for _ in range(4)))
 

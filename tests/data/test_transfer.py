@@ -1,63 +1,44 @@
-import contextlib
-
 import pytest
 import torch
 
 from perfnb import prefetch
-from perfnb.data.transfer import CudaTransfer
+from perfnb.memory import cache
 from tests.support import jobs
+from tests.support.late_device import LateDevice
 
 
-def test_copies_go_on_the_side_stream_and_the_step_waits_for_them(monkeypatch):
-    """The order of calls, against a stand-in for CUDA. It proves nothing about a real device."""
-    calls = []
+def through_a_late_device(monkeypatch):
+    device = LateDevice(monkeypatch)
+    source = ({"x": torch.full((2, 3, 4, 5), float(i)), "path": str(i)} for i in range(30))
+    batches, seen = prefetch(source, depth=3, device="cuda"), []
+    for turn, batch in enumerate(batches):
+        device.main.enqueue(
+            lambda batch=batch: seen.append((batch["x"].max().item(), batch["path"]))
+        )
+        if turn % 10 == 9:
+            device.main.synchronize()
+    return device, seen, batches._options[2]._staging.stats()
 
-    class Stream:
-        def __init__(self, device=None, name="side"):
-            self.name = name
 
-        def record_event(self):
-            calls.append(f"event on {self.name}")
-            return "copied"
+def test_no_step_reads_a_batch_early_and_no_staging_buffer_is_overwritten(monkeypatch):
+    device, seen, staging = through_a_late_device(monkeypatch)
+    assert seen == [(i, str(i)) for i in range(30)]
+    assert device.copies_on == {"side"} and device.recorded == [device.main] * 30
+    assert staging.hits > 0
 
-        def wait_event(self, event):
-            calls.append(f"{self.name} waits until {event}")
 
-    current = [Stream(name="main")]
+def test_the_late_device_does_catch_a_buffer_that_is_reused_too_soon(monkeypatch):
+    monkeypatch.setattr(cache._Buffer, "is_idle", lambda self: True)
+    _, seen, _ = through_a_late_device(monkeypatch)
+    assert seen != [(i, str(i)) for i in range(30)]
 
-    @contextlib.contextmanager
-    def on(stream):
-        current.append(stream)
-        yield
-        current.pop()
 
-    def noting(describe):
-        return lambda self, *args, **options: calls.append(describe(*args, **options)) or self
-
-    monkeypatch.setattr(torch.cuda, "Stream", Stream)
-    monkeypatch.setattr(torch.cuda, "stream", on)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: current[-1])
-    monkeypatch.setattr(torch.Tensor, "pin_memory", noting(lambda: "pin"))
-    monkeypatch.setattr(
-        torch.Tensor,
-        "to",
-        noting(lambda _, non_blocking: f"async {non_blocking} on {current[-1].name}"),
-    )
-    monkeypatch.setattr(
-        torch.Tensor, "record_stream", noting(lambda stream: f"used on {stream.name}")
-    )
-
-    transfer = CudaTransfer(torch.device("cuda", 0))
-    batch = transfer.receive(transfer.send({"x": torch.ones(2), "path": "a"}))
-    assert batch["path"] == "a"
-    assert calls == [
-        "pin",
-        "async True on side",
-        "event on side",
-        "main waits until copied",
-        "used on main",
-    ]
+def test_staging_keeps_the_layout(monkeypatch):
+    device = LateDevice(monkeypatch)
+    x = torch.randn(2, 3, 4, 6).to(memory_format=torch.channels_last)[..., ::2]
+    (found,) = prefetch([x], device="cuda")
+    device.main.synchronize()
+    assert torch.equal(found, x) and found.is_contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.gpu

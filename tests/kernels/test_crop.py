@@ -1,45 +1,37 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perfnb import PerfnbError
 from perfnb.kernels import crop_flip_normalize
-
-
-def one_by_one(images, size, top, left, flip, mean, std):
-    crops = []
-    for image, y, x, mirrored in zip(F.pad(images, [40] * 4), top, left, flip, strict=True):
-        crop = image[:, 40 + y : 40 + y + size[0], 40 + x : 40 + x + size[1]].float()
-        crops.append(
-            ((crop.flip(2) if mirrored else crop) - mean[:, None, None]) / std[:, None, None]
-        )
-    return torch.stack(crops)
+from tests.support.kernel_checks import check_crop, values
 
 
 @settings(max_examples=200)
 @given(
     shape=st.tuples(st.integers(1, 4), st.integers(1, 4), st.integers(1, 20), st.integers(1, 40)),
     size=st.tuples(st.integers(1, 15), st.integers(1, 25)),
-    dtype=st.sampled_from([torch.uint8, torch.float32, torch.int16]),
-    packed_in=st.booleans(),
+    layout=st.sampled_from(["nchw", "last"]),
     packed_out=st.booleans(),
+    source=st.sampled_from([torch.uint8, torch.float32, torch.bfloat16]),
+    target=st.sampled_from([torch.float32, torch.bfloat16]),
     reach=st.sampled_from([1, 14]),
     seed=st.integers(0, 999),
 )
-def test_it_gives_the_bits_of_torch(shape, size, dtype, packed_in, packed_out, reach, seed):
-    torch.manual_seed(seed)
-    images = torch.randint(256, shape).to(dtype)
-    if packed_in:
-        images = images.to(memory_format=torch.channels_last)
-    top, left = torch.randint(-reach, reach + 1, (2, shape[0]))
-    arguments = size, top, left, torch.rand(shape[0]) < 0.5, *(torch.rand(2, shape[1]) * 99 + 1)
-    found = crop_flip_normalize(images, *arguments, channels_last=packed_out)
-    assert torch.equal(found, one_by_one(images, *arguments))
-    assert found.is_contiguous(
-        memory_format=torch.channels_last if packed_out else torch.contiguous_format
+def test_it_gives_the_bits_of_torch(shape, size, layout, packed_out, source, target, reach, seed):
+    check_crop(shape, size, layout, packed_out, source, target, reach, seed=seed)
+
+
+def test_other_dtypes_and_gradients_go_to_torch():
+    images, arguments = (
+        values((2, 3, 9, 9), kind="ties"),
+        ((4, 6), [-1, 7], [5, -2], [True, False], 2, 3),
     )
+    expected = crop_flip_normalize(images, *arguments)
+    assert torch.equal(crop_flip_normalize(images.short(), *arguments), expected)
+    found = crop_flip_normalize(images.requires_grad_(), *arguments)
+    assert torch.equal(found, expected) and found.requires_grad
 
 
 def test_a_white_image():

@@ -62,7 +62,7 @@ def test_the_oldest_freed_are_evicted_first():
     cache = ArrayCache(1000)
     arrays = [cache.empty(100, BYTE) for _ in range(20)]
     addresses = [array.data_ptr() for array in arrays]
-    buffers = {buffer.data_ptr(): weakref.ref(buffer) for buffer in cache._lent.values()}
+    buffers = {buffer.storage.data_ptr(): weakref.ref(buffer) for buffer in cache._lent.values()}
     for freed in range(1, 21):
         arrays.pop(0)
         # Without a call of the cache: the cap must hold even if none ever comes.
@@ -189,6 +189,8 @@ def test_the_default_cap_is_a_quarter_of_what_is_available(monkeypatch):
         lambda: ArrayCache(-1),
         lambda: ArrayCache("1GB"),
         lambda: ArrayCache(device="tpu"),
+        lambda: ArrayCache(device="cuda:99"),
+        lambda: ArrayCache().record_stream(torch.ones(1), None),
         lambda: ArrayCache().empty((2, -1)),
         lambda: ArrayCache().empty(2.5),
         lambda: ArrayCache().empty(2, object),

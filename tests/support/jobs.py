@@ -1,7 +1,9 @@
 """Small jobs, and the hand-written loop that `train` must agree with."""
 
+import os
 import time
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -60,6 +62,11 @@ def assert_same_weights(a, b, **tolerance):
 def series(run, name):
     metrics = run.metrics
     return metrics[metrics.name == name].set_index("step").value
+
+
+def missing(reason):
+    """Skip for want of a tool. CI installs them all, so there a skip would hide a hole."""
+    pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
 
 
 def eventually(condition, seconds=10):

@@ -11,9 +11,10 @@ SMALL = {"image_size": 16, "batch_size": 32, "seed": 0}
 
 
 def test_the_default_job_learns_the_digits_on_the_kernels():
-    run = jobs.train(seed=0)
+    run = jobs.train(seed=0, kernels=True)
     assert jobs.series(run, "val/accuracy").iloc[-1] >= 0.97
-    assert "fused batch norm" in run.notes["kernels"] and "crop" in run.notes["kernels"]
+    in_numba = set(run.kernels.query("ran == 'numba'").op)
+    assert in_numba == {"batch_norm_relu_pool", "crop_flip_normalize"}
     hits, misses = run.gauges[["cache_hits", "cache_misses"]].iloc[-1]
     assert hits > 20 * misses
     fresh = models.build("convnet", (1, 32, 32), 10)
@@ -53,7 +54,7 @@ def test_each_built_in_model_trains(name, options):
 def test_resnet18_has_the_published_size_and_never_gets_a_batch_of_one():
     model = models.build("resnet18", (3, 224, 224), 1000)
     assert sum(p.numel() for p in model.parameters()) == 11_689_512
-    run = jobs.train("resnet18", image_size=8, batch_size=1437, epochs=1)
+    run = jobs.train("resnet18", image_size=8, batch_size=1437, epochs=1, plain=True)
     assert run.steps.samples.tolist() == [1438]
 
 

@@ -91,3 +91,24 @@ def test_points_come_every_log_every_steps_and_at_each_phase_end():
     assert list(jobs.series(run, "val/loss").index) == [24]
     on_the_beat = jobs.train(jobs.classifier(), jobs.loader(22, 2), epochs=2)
     assert list(jobs.series(on_the_beat, "train/lr").index) == [0, 10, 20, 21]
+
+
+@pytest.mark.parametrize("ignored", [255, 0])
+def test_accuracy_skips_what_the_loss_ignores(ignored):
+    model = torch.nn.Linear(3, 3, bias=False)
+    torch.nn.init.eye_(model.weight)
+    batches = [(torch.eye(3), torch.tensor([ignored, 1, 1]))]
+    run = jobs.train(model, batches, loss=torch.nn.CrossEntropyLoss(ignore_index=ignored))
+    assert run.epochs.loc[1, "train/accuracy"] == 0.5
+
+
+def test_the_users_own_accuracy_is_not_mixed_with_the_built_in_one():
+    def loss(scores, y):
+        perfnb.log(accuracy=55)
+        return F.cross_entropy(scores, y)
+
+    run = jobs.train(jobs.classifier(), jobs.loader(), val=jobs.loader(), loss=loss)
+    assert run.epochs.filter(like="accuracy").loc[1].to_dict() == {
+        "accuracy": 55,
+        "val/accuracy": 55,
+    }

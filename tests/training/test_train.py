@@ -219,3 +219,27 @@ def test_a_mistake_gets_one_line_and_stores_no_run(options, message):
 def test_a_mistake_that_shows_at_the_first_batch(options, message):
     with pytest.raises(PerfnbError, match=message):
         jobs.train(**{"model": jobs.classifier(), "data": jobs.loader(), **options})
+
+
+@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1)])
+def test_the_stored_learning_rate_is_the_one_before_warm_up(lr):
+    optimizer = SGD((model := jobs.classifier()).parameters(), lr)
+    run = jobs.train(model, jobs.loader(), scheduler=lr_scheduler.LambdaLR(optimizer, float))
+    assert perfnb.load(run.id).config["lr"] == pytest.approx(0.1)
+
+
+def test_samples_are_counted_for_time_first_input_and_single_samples_are_refused():
+    class LastStep(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[-1])
+
+    batches = [(torch.randn(50, 4, 8), torch.randn(4, 1))]
+    assert jobs.train(LastStep(8, 1), batches, loss=nn.MSELoss()).steps.samples[0] == 4
+    with pytest.raises(PerfnbError, match="not batches"):
+        jobs.train(jobs.classifier(), list(jobs.dataset()))
+
+
+def test_an_epoch_cut_short_does_not_compete_for_best():
+    run = jobs.train(jobs.classifier(), jobs.loader(), val=jobs.loader(), steps=5)
+    assert run.epochs["train/loss"].notna().tolist() == [True, False]
+    assert run.epochs["val/loss"].notna().all() and jobs.series(run, "train/loss").index[-1] == 4

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-import numpy.typing as npt
 from numba import prange, uint64
+from torch import Tensor
 
-from perfnb.kernels.jit import jit
-
-Array = npt.NDArray[Any]
+from perfnb.kernels.jit import Array, jit, launch, load, store, task_count
+from perfnb.kernels.layouts import is_packed
 
 
 @jit(exact=True)
-def crop(
+def _crop(
     task: int,
     tasks: int,
     images: Array,
@@ -59,7 +56,7 @@ def crop(
         for k in range(runs):
             begin, start = uint64(k * run), uint64(((n * runs + k) * height + y) * run)
             for j in range(uint64(run)):
-                out[start + j] = (np.float32(line[begin + j]) - mean[begin + j]) / std[begin + j]
+                store(out, start + j, (load(line, begin + j) - mean[begin + j]) / std[begin + j])
 
 
 @jit()
@@ -83,8 +80,16 @@ def _copy(source: Array, at: int, stride: int, line: Array, to: int, step: int, 
 
 
 @jit(parallel=True)
-def crop_threaded(
+def _crop_threaded(
     tasks: int, images: Array, shape: Array, boxes: Array, mean: Array, std: Array, out: Array
 ) -> None:
     for task in prange(tasks):
-        crop(np.int64(task), tasks, images, shape, boxes, mean, std, out)
+        _crop(np.int64(task), tasks, images, shape, boxes, mean, std, out)
+
+
+def crop_into(out: Tensor, images: Tensor, boxes: Tensor, mean: Tensor, std: Tensor) -> None:
+    shape = np.array([*images.shape[1:], *out.shape[2:], is_packed(images), is_packed(out)])
+    along_row = np.tile if is_packed(out) else np.repeat
+    rows = (along_row(values.numpy(), out.shape[3]) for values in (mean, std))
+    args = images, shape, boxes.numpy(), *rows, out
+    launch(_crop, _crop_threaded, task_count(out.numel() >> 13), out.numel(), *args)

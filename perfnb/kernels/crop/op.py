@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from perfnb.errors import PerfnbError, whole_number
+from perfnb.errors import PerfnbError, one_of, whole_number
+from perfnb.kernels import backends, usage
 from perfnb.kernels.crop.reference import crop_with_torch
-from perfnb.memory.cache import new_images
+from perfnb.kernels.layouts import dense, is_packed, new
 
 
 def crop_flip_normalize(
@@ -24,16 +24,18 @@ def crop_flip_normalize(
     std: float | Sequence[float] | Tensor = 1.0,
     *,
     channels_last: bool = False,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """`(flip(images[n, :, top:top + height, left:left + width]) - mean) / std`, as float32.
+    """`(flip(images[n, :, top:top + height, left:left + width]) - mean) / std`.
 
     `images` is N×C×H×W in either layout; pass decoded N×H×W×C pixels as `.permute(0, 3, 1, 2)`.
     `top`, `left` and `flip` (left to right) are one value or one per image; `mean` and `std` are
     one value or one per channel, in the images' own units. Pixels outside an image count as 0.
-    uint8 and float32 on the CPU run in Numba, with the same bits as torch gives.
+    The arithmetic is float32, with the same bits as torch gives, and `dtype` may be bfloat16.
     """
     if not isinstance(images, Tensor) or images.ndim != 4 or 0 in images.shape[1:]:
         raise PerfnbError("images must be an N×C×H×W tensor; convert or reshape them first.")
+    one_of("dtype", dtype, backends.FLOATS)
     sizes = tuple(size) if isinstance(size, Sequence) else (size, size)
     if len(sizes) != 2:
         raise PerfnbError(f"size is {size!r}; give one number or (height, width).")
@@ -47,7 +49,7 @@ def crop_flip_normalize(
     boxes[:, 1:3].clamp_(-(2**31), 2**31)  # as far outside as any, and offsets cannot overflow
     mean = _spread("mean", mean, c, "channel", torch.float32)
     std = _spread("std", std, c, "channel", torch.float32)
-    return crop_boxes(images, (height, width), boxes, mean, std, channels_last)
+    return crop_boxes(images, (height, width), boxes, mean, std, channels_last, dtype)
 
 
 def _spread(name: str, value: Any, count: int, unit: str, dtype: torch.dtype) -> Tensor:
@@ -67,34 +69,48 @@ def crop_boxes(
     boxes: Tensor,
     mean: Tensor,
     std: Tensor,
-    channels_last: bool,
+    channels_last: bool = False,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     """The op on checked arguments. `boxes` has a row (image, top, left, flip) per crop."""
-    if (
-        not images.is_cpu
-        or images.dtype not in (torch.uint8, torch.float32)
-        or images.requires_grad
-    ):
-        out = crop_with_torch(images, size, boxes, mean, std)
-        return out.contiguous(memory_format=torch.channels_last) if channels_last else out
-    from perfnb.kernels.crop import cpu
-    from perfnb.kernels.jit import launch, task_count
+    why = backends.refusal(images, dtypes=(torch.uint8, *backends.FLOATS))
+    if images.requires_grad and torch.is_grad_enabled():
+        why = "the images need a gradient"
+    elif len(boxes) * images.shape[1] * size[0] * size[1] > backends.MAX_ELEMENTS:
+        why = "the output has 2**31 elements or more"
+    usage.count("crop_flip_normalize", images, "torch" if why else "numba", why or "it applies")
+    if why:
+        return dense(crop_with_torch(images, size, boxes, mean, std).to(dtype), channels_last)
+    small = (t.to(images.device, non_blocking=True).contiguous() for t in (boxes, mean, std))
+    return _crop(images, list(size), *small, channels_last, dtype)
 
-    _, c, h, w = images.shape
-    packed = c > 1 and images.is_contiguous(memory_format=torch.channels_last)
-    source = images.permute(0, 2, 3, 1) if packed else images.contiguous()
-    out = new_images(len(boxes), c, *size, channels_last)
-    along_row = np.tile if channels_last else np.repeat
-    launch(
-        cpu.crop,
-        cpu.crop_threaded,
-        task_count(len(boxes) * size[0]),
-        out.numel(),
-        source.numpy().reshape(-1),
-        np.array([c, h, w, *size, packed, channels_last], np.int64),
-        boxes.numpy(),
-        along_row(mean.numpy(), size[1]),
-        along_row(std.numpy(), size[1]),
-        (out.permute(0, 2, 3, 1) if channels_last else out).numpy().reshape(-1),
-    )
+
+def _output(
+    images: Tensor,
+    size: list[int],
+    boxes: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    channels_last: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    return new(images, (len(boxes), images.shape[1], *size), dtype, channels_last)
+
+
+@torch.library.custom_op("perfnb::crop_flip_normalize", mutates_args=())
+def _crop(
+    images: Tensor,
+    size: list[int],
+    boxes: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    channels_last: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = _output(images, size, boxes, mean, std, channels_last, dtype)
+    source = dense(images, is_packed(images))
+    backends.backend("crop", images).crop_into(out, source, boxes, mean, std)
     return out
+
+
+_crop.register_fake(_output)

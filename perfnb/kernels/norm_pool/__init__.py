@@ -1,1 +1,1 @@
-"""Batch norm, ReLU and 2×2 max-pool in one op."""
+"""Batch norm, ReLU and a 2×2 max-pool in one pass over channels-last input, on the CPU."""

@@ -1,0 +1,158 @@
+"""Whether a module's `forward` can be traced without changing what it does.
+
+A trace runs the Python once, and keeps only the tensor operations. That is wrong for code that
+prints, counts, draws a random number, enters a context or reads something that later changes. So
+the code is read first, and only what is known to be harmless passes.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import inspect
+import math
+import re
+from collections.abc import Iterator
+from functools import cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+_BUILTINS = frozenset(
+    getattr(builtins, name)
+    for name in "abs dict enumerate len list max min range reversed slice sum super tuple zip".split()
+)
+_EFFECTS = re.compile(
+    r"(STORE|DELETE)_(ATTR|GLOBAL|SUBSCR|SLICE)|IMPORT_NAME|.*_WITH|WITH_.*|PUSH_EXC_INFO"
+)
+_UNSAFE_NAMES = re.compile(
+    r".*(rand|bernoulli|multinomial|gumbel|rrelu|poisson|fractional|attention|hook|backward).*"
+    r"|(normal|log_normal|uniform|exponential|geometric|cauchy)_?|retain_grad|data|grad|__\w+__"
+)
+_ALSO_TENSOR_METHODS = frozenset("bfloat16 cpu cuda double float half to type".split())
+_CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype)
+_MISSING = object()
+
+
+class Untraceable(Exception):
+    """Says what in the code rules a trace out."""
+
+
+@cache
+def _torch_functions() -> frozenset[Any]:
+    overridable = torch.overrides.get_overridable_functions()
+    return frozenset(f for space in (torch, nn.functional) for f in overridable[space])
+
+
+def is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    if isinstance(value, _CONSTANT_TYPES):
+        return True
+    return (
+        inspect.isroutine(value)
+        and (value in _torch_functions() or getattr(math, value.__name__, None) is value)
+        and not _UNSAFE_NAMES.fullmatch(value.__name__)
+    )
+
+
+def _code_within(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_within(constant)
+
+
+def names_in(function: Any) -> set[str]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return {name for part in _code_within(code) for name in part.co_names} if code else set()
+
+
+class Reading:
+    """Reads forwards, and collects the plain values that a trace of them takes for granted."""
+
+    def __init__(self) -> None:
+        self.assumed: list[tuple[dict[str, Any], str, Any]] = []
+        """(namespace, name, value), to be checked before each call."""
+        self._seen: set[tuple[Any, nn.Module]] = set()
+
+    def still_holds(self) -> bool:
+        return all(space.get(name, _MISSING) is value for space, name, value in self.assumed)
+
+    def read(self, function: Any, owner: nn.Module) -> None:
+        if not isinstance(function, FunctionType):
+            raise Untraceable(f"it calls a {type(function).__name__}")
+        if (function, owner) in self._seen:
+            return
+        self._seen.add((function, owner))
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            if name != "__class__" and not (
+                isinstance(cell.cell_contents, type) and isinstance(owner, cell.cell_contents)
+            ):
+                raise Untraceable(f"it uses {name} from an enclosing function")
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        if not is_constant(defaults):
+            raise Untraceable("an argument has a default that can change")
+        for code in _code_within(function.__code__):
+            self._read_code(code, function.__globals__, owner)
+
+    def _read_code(self, code: CodeType, scope: dict[str, Any], owner: nn.Module) -> None:
+        package: Any = None
+        for instruction in dis.get_instructions(code):
+            kind, name = instruction.opname, instruction.argval
+            is_attribute = kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+            if _EFFECTS.fullmatch(kind):
+                raise Untraceable("it assigns, imports, catches or enters a context")
+            if (
+                is_attribute
+                and _UNSAFE_NAMES.fullmatch(name)
+                and not any(name in m._modules for m in owner.modules())
+            ):
+                raise Untraceable(f"it uses {name}")
+            if package is not None and not is_attribute:
+                raise Untraceable(f"it passes {package.__name__} around")
+            if kind == "LOAD_GLOBAL" or package is not None:
+                space = scope if package is None else vars(package)
+                value = space.get(name, getattr(builtins, name, _MISSING))
+                package = value if isinstance(value, ModuleType) else None
+                self._read_value(space, name, value, owner)
+            elif is_attribute and name not in _ALSO_TENSOR_METHODS:
+                # Which object this is an attribute of is not known, so every module is suspect.
+                for module in owner.modules():
+                    self._read_attribute(module, name)
+
+    def _read_value(self, space: dict[str, Any], name: str, value: Any, owner: nn.Module) -> None:
+        if name in space:
+            self.assumed.append((space, name, value))
+        if isinstance(value, FunctionType) and not is_constant(value):
+            if value.__module__.partition(".")[0] == "torch":
+                raise Untraceable(f"it uses {name}")
+            self.read(value, owner)
+        elif not (
+            isinstance(value, ModuleType)
+            or is_constant(value)
+            or any(value is allowed for allowed in _BUILTINS)
+            or (
+                isinstance(value, type)
+                and (issubclass(value, Exception) or isinstance(owner, value))
+            )
+        ):
+            raise Untraceable(f"it uses {name}")
+
+    def _read_attribute(self, module: nn.Module, name: str) -> None:
+        if name in vars(module):
+            self._read_value(vars(module), name, vars(module)[name], module)
+            return
+        for base in type(module).__mro__:
+            # The methods of torch's containers only hand out children.
+            if name in vars(base) and not (
+                base in (nn.ModuleList, nn.ModuleDict) and name in ("items", "keys", "values")
+            ):
+                if base is nn.Module and name == "forward":
+                    continue
+                value = vars(base)[name]
+                self._read_value(vars(base), name, getattr(value, "__func__", value), module)  # type: ignore[arg-type]

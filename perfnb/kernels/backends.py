@@ -1,0 +1,62 @@
+"""Which inputs the kernels cover, and the module that serves a device."""
+
+from __future__ import annotations
+
+import importlib.util
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfnb.kernels import usage
+
+FLOATS = (torch.float32, torch.bfloat16)
+MAX_ELEMENTS = 2**31 - 1
+LOADING = "Compiling kernels, or loading them from the disk cache"
+
+_HAS_NUMBA_CUDA = importlib.util.find_spec("numba_cuda") is not None
+
+
+def refusal(
+    x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS
+) -> str | None:
+    """Why no kernel can take these tensors, or None if one may."""
+    if x.dtype not in dtypes:
+        return f"there is no kernel for {x.dtype}"
+    if x.is_cuda:
+        if not _HAS_NUMBA_CUDA or torch.version.hip:
+            return "CUDA kernels need an NVIDIA device and the `cuda` extra"
+    elif not x.is_cpu:
+        return f"there is no kernel for {x.device.type} devices"
+    if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
+        return "the input is not an ordinary tensor"
+    if not 0 < x.numel() <= MAX_ELEMENTS:
+        return "the input is empty, or has 2**31 elements or more"
+    for other in others:
+        if other is not None and (
+            other.device != x.device or other.dtype not in (torch.float32, x.dtype)
+        ):
+            return "the arguments differ in device or dtype"
+    if not torch.compiler.is_compiling() and (
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
+        return "it ran under torch.func, forward-mode autograd or torch.jit.trace"
+    return None
+
+
+def device_kind(x: Tensor) -> str:
+    return "cuda" if x.is_cuda else "cpu"
+
+
+def backend(op: str, x: Tensor) -> Any:
+    """The `cpu` or `cuda` module of an op. Both have the same functions, on dense tensors."""
+    return _module(f"perfnb.kernels.{op}.{device_kind(x)}")
+
+
+@cache
+def _module(name: str) -> Any:
+    with usage.setting_up(LOADING):
+        return importlib.import_module(name)

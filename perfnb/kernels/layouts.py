@@ -1,0 +1,46 @@
+"""The two layouts that kernels read: contiguous (NCHW), and packed (channels-last)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from perfnb.memory.cache import new_tensor
+
+
+def is_packed(x: Tensor) -> bool:
+    """Whether torch would give a channels-last result for `x`."""
+    return x.ndim == 4 and x.stride(1) < x.stride(3) and not x.is_contiguous()
+
+
+def dense(x: Tensor, packed: bool) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last if packed else torch.contiguous_format)
+
+
+def flat(x: Tensor) -> Tensor:
+    """A dense tensor's elements in memory order. NumPy has no bfloat16, so that becomes uint16."""
+    values = x.detach().as_strided((x.numel(),), (1,))
+    return values.view(torch.uint16) if x.dtype == torch.bfloat16 else values
+
+
+def new(
+    like: Tensor,
+    shape: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    packed: bool | None = None,
+) -> Tensor:
+    """An uninitialised tensor with `like`'s device and, unless given, its shape, dtype and layout."""
+    shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
+    packed = is_packed(like) if packed is None else packed
+    order = (shape[0], *shape[2:], shape[1]) if packed else shape
+    # On CUDA torch's allocator is already a cache, and one that knows about streams.
+    real = like.is_cpu and type(like) is Tensor
+    out = new_tensor(order, dtype) if real else like.new_empty(order, dtype=dtype)
+    return out.permute(0, 3, 1, 2).detach() if packed else out
+
+
+def inner_size(x: Tensor) -> int:
+    """How many elements in a row belong to one channel: 1 when packed."""
+    return 1 if is_packed(x) else x.numel() // (x.shape[0] * x.shape[1])

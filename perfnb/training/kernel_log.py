@@ -1,0 +1,78 @@
+"""Puts a job on the kernels, and writes what they did into its record."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from perfnb.acceleration.planning import accelerated
+from perfnb.kernels.usage import Use
+from perfnb.profiling.recorder import Recorder
+from perfnb.training.job import Job
+
+
+def _compile_counts() -> tuple[int, int]:
+    jit = sys.modules.get("perfnb.kernels.jit")
+    return jit.compile_counts() if hasattr(jit, "compile_counts") else (0, 0)
+
+
+class KernelLog:
+    """Observes the kernels. Compiling and trials are booked under `setup`, whenever they happen."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._thread = threading.current_thread()
+        self._counts_before = _compile_counts()
+        self._report = ""
+        self._seconds = 0.0
+        self._depth = 0
+
+    def apply(self, job: Job) -> nn.Module:
+        """The module to call in place of `job.model`."""
+        model, self._report = job.model, "Off."
+        if job.settings.kernels is not False:
+            model, self._report = accelerated(model, forced=job.settings.kernels is True)
+            for batches in job.inputs.arrays:
+                batches.use_kernel = True
+        self._note()
+        return model
+
+    def count(self, use: Use) -> None:
+        calls = self._recorder.record.kernels
+        calls[use] = calls.get(use, 0) + 1
+
+    @contextmanager
+    def setting_up(self, activity: str) -> Iterator[None]:
+        if threading.current_thread() is not self._thread:  # the loop goes on meanwhile
+            yield
+            return
+        recorder, began = self._recorder, time.perf_counter()
+        phase, before = recorder.timeline.phase, recorder.record.activity
+        recorder.timeline.switch("setup")
+        self._depth += 1
+        try:
+            recorder.announce(activity)
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._seconds += time.perf_counter() - began
+                self._note()
+            recorder.record.activity = before
+            recorder.timeline.switch(phase)
+
+    def _note(self) -> None:
+        compiled, loaded = (
+            a - b for a, b in zip(_compile_counts(), self._counts_before, strict=True)
+        )
+        note = self._report
+        if compiled:
+            note += f" Compiling and trials took {self._seconds:.1f} s, and are now cached on disk."
+        elif loaded:
+            note += f" Loaded from the disk cache; with any new trials, {self._seconds:.1f} s."
+        self._recorder.record.notes["kernels"] = note
