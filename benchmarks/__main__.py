@@ -5,12 +5,13 @@ import os
 import sys
 import tempfile
 
-NAMES = ("demo", "tuned", "prefetch", "dashboard")
+NAMES = ("demo", "tuned", "models", "prefetch", "dashboard")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {unknown.pop()!r}; use {', '.join(NAMES)}.")
 with tempfile.TemporaryDirectory() as home:
     os.environ["PERFNB_HOME"] = home
+    os.environ["PERFNB_CACHE"] = f"{home}/cache"  # so that every kernel choice is made afresh
     for name in sys.argv[1:] or NAMES:
         print(f"\n{name}", flush=True)
         importlib.import_module(f"benchmarks.{name}").main()

@@ -9,7 +9,7 @@ import psutil
 import perfnb
 from benchmarks.rounds import interleaved, ratios, spread
 from perfnb.views.snapshot import Snapshots
-from tests.support.lab import Lab, find_browser, notebook, running_lab
+from tests.support.lab import PANEL, Lab, find_browser, notebook, running_lab
 from tests.support.records import long_record
 
 ROUNDS = 5
@@ -24,7 +24,7 @@ def trial(lab: Lab, display: bool) -> tuple[float, float, float]:
     """Seconds after set-up, the share booked under `perfnb`, and the browser's share of a core."""
     source = f"import perfnb; perfnb.train(epochs=30, device='cpu', display={display});"
     lab.page.evaluate(
-        "text => jupyterapp.shell.currentWidget.content.widgets[0].model.sharedModel.setSource(text)",
+        f"text => {PANEL}.content.widgets[0].model.sharedModel.setSource(text)",
         source,
     )
     before, began = browser_seconds(), time.perf_counter()
@@ -54,7 +54,7 @@ def main() -> None:
         print("The rest needs Chromium on PATH.")
         return
     with tempfile.TemporaryDirectory() as folder, running_lab(Path(folder)) as lab:
-        lab.open("cost.ipynb", notebook("import perfnb; perfnb.train(steps=2)"))
+        lab.open("cost.ipynb", notebook("import perfnb; perfnb.train(epochs=1)"))
         lab.run_all()
         lab.wait()
         sides = {"shown": lambda: trial(lab, True), "hidden": lambda: trial(lab, False)}

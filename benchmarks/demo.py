@@ -12,10 +12,12 @@ ROUNDS = 3
 def main() -> None:
     seen: dict[str, list[tuple[float, ...]]] = {"first run": [], "second run": []}
     for _ in range(ROUNDS):
-        with tempfile.TemporaryDirectory() as empty_cache:
+        with tempfile.TemporaryDirectory() as empty:
             for results in seen.values():
                 began = time.perf_counter()
-                run = in_fresh_process(env={**os.environ, "NUMBA_CACHE_DIR": empty_cache})
+                run = in_fresh_process(
+                    env={**os.environ, "NUMBA_CACHE_DIR": empty, "PERFNB_CACHE": empty}
+                )
                 process = time.perf_counter() - began
                 accuracy, peak = run.epochs["val/accuracy"], run.gauges.peak_memory_bytes.max()
                 results.append((run.wall, process, accuracy.iloc[-1], peak / 1e6))

@@ -46,7 +46,8 @@ def main() -> None:
         job(False)
         times = interleaved({str(mode): partial(job, mode) for mode in (False, "auto", 2)}, rounds)
         print(
-            f"{name}, speed against no prefetch: auto {spread(ratios(times['False'], times['auto']))}, "
+            f"{name}, speed against no prefetch: "
+            f"auto {spread(ratios(times['False'], times['auto']))}, "
             f"a forced thread {spread(ratios(times['False'], times['2']))}",
             flush=True,
         )

@@ -15,7 +15,7 @@ JOBS = (
 
 def main() -> None:
     for job in JOBS:
-        in_fresh_process(*job, "--steps=1")  # so that no timed run compiles
+        in_fresh_process(*job)  # so that no timed run compiles or holds a trial
         runs = interleaved(
             {
                 "tuned": partial(in_fresh_process, *job),

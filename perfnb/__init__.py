@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from perfnb import kernels
+    from perfnb.analysis.comparison import Comparison
     from perfnb.api.accelerating import accelerate
+    from perfnb.api.benchmarking import bench
     from perfnb.api.stored import delete, load, runs, show
     from perfnb.api.training import train
     from perfnb.data.prefetching import prefetch
@@ -25,9 +27,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArrayCache",
+    "Comparison",
     "PerfnbError",
     "Run",
     "accelerate",
+    "bench",
     "delete",
     "kernels",
     "load",
@@ -41,9 +45,11 @@ __all__ = [
 
 _MODULES = {
     "ArrayCache": "memory.cache",
+    "Comparison": "analysis.comparison",
     "PerfnbError": "errors",
     "Run": "records.run",
     "accelerate": "api.accelerating",
+    "bench": "api.benchmarking",
     "delete": "api.stored",
     "load": "api.stored",
     "log": "profiling.user_metrics",

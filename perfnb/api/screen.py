@@ -1,17 +1,23 @@
-"""Picks the notebook or the terminal, and sees that a run is displayed once."""
+"""Picks the notebook or the terminal, and sees that a result is displayed once."""
 
 from __future__ import annotations
 
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from perfnb.analysis.comparison import Comparison, is_benchmark
+from perfnb.records.record import Record
 from perfnb.records.run import Run
 
 if TYPE_CHECKING:
     from perfnb.profiling.recorder import Listener
 
-_shown_by: weakref.WeakKeyDictionary[Run, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+Result = TypeVar("Result", Run, Comparison)
+
+_shown_by: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 def notebook() -> Any:
@@ -31,31 +37,42 @@ def live_view() -> Listener:
     return TerminalView()
 
 
-def show(run: Run) -> None:
+@contextmanager
+def quiet_interrupt(record: Record) -> Iterator[None]:
+    """An interrupt goes on, so that "Run All" stops, but IPython shows a line and no traceback."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        line = f"Interrupted; perfnb.load({record.id!r}) opens the run so far."
+        interrupt._render_traceback_ = lambda: [line]  # type: ignore[attr-defined]
+        raise
+
+
+def show(record: Record) -> None:
+    from perfnb.views import benchmark, report, terminal
+
     if notebook() is not None:
         from IPython.display import display
 
-        from perfnb.views import report
-
-        display(report.bundle(run._record), raw=True)
+        display((benchmark if is_benchmark(record) else report).bundle(record), raw=True)
+    elif is_benchmark(record):
+        benchmark.print_summary(record)
     else:
-        from perfnb.views import terminal
-
-        terminal.console().print(terminal.summary(run._record))
+        terminal.console().print(terminal.summary(record))
 
 
-def as_result(run: Run, shown: bool) -> Run:
-    """Have `run` display as its report, except as the value of the cell that has just shown it."""
+def as_result(result: Result, shown: bool) -> Result:
+    """Have `result` display as its report, except as the value of the cell that just showed it."""
     shell = notebook()
     if shell is not None:
-        shell.display_formatter.ipython_display_formatter.for_type(Run, _display)
+        shell.display_formatter.ipython_display_formatter.for_type(type(result), _display)
         if shown and shell.displayhook.exec_result is not None:
-            _shown_by[run] = weakref.ref(shell.displayhook.exec_result)
-    return run
+            _shown_by[result] = weakref.ref(shell.displayhook.exec_result)
+    return result
 
 
-def _display(run: Run) -> None:
-    hook, cell = notebook().displayhook, _shown_by.get(run)
+def _display(result: Run | Comparison) -> None:
+    hook, cell = notebook().displayhook, _shown_by.get(result)
     is_cell_value = hook.msg is not None  # and not an explicit display(run)
     if not (is_cell_value and cell is not None and cell() is hook.exec_result):
-        show(run)
+        show(result._record)

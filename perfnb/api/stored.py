@@ -55,7 +55,7 @@ def load(ref: str | Run) -> Run:
 def show(ref: str | Run = "last") -> Run:
     """Display a run's report, and return the run."""
     run = ref if isinstance(ref, Run) else load(ref)
-    screen.show(run)
+    screen.show(run._record)
     return screen.as_result(run, shown=True)
 
 
@@ -67,4 +67,4 @@ def delete(ref: str | Run) -> str:
 
 
 def _text(ref: str | Run) -> str:
-    return ref.id if isinstance(ref, Run) else ref
+    return getattr(ref, "id", ref)  # type: ignore[arg-type]

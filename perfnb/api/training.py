@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from torch.utils.data import Dataset
 
 from perfnb.api import screen
-from perfnb.errors import PerfnbError
 from perfnb.profiling.recorder import Recorder
 from perfnb.records import store
 from perfnb.records.record import Record
@@ -22,7 +20,6 @@ from perfnb.training.job import make_job
 from perfnb.training.settings import Settings
 
 Data = Iterable[Any] | Dataset[Any] | str | os.PathLike[str]
-MAX_NAME_LENGTH = 200
 
 
 def train(
@@ -74,7 +71,7 @@ def train(
         seed: Seeds torch, NumPy and `random` before anything is built.
         prefetch: `"auto"` (a thread where it is safe and faster), False, or a depth.
         cache: Reuse buffers and retain the heap.
-        kernels: Use the Numba kernels where they apply.
+        kernels: `"auto"` (where they agree with torch and are faster), True or False.
         plain: Stock PyTorch: no prefetch, cache or kernels.
         log_every: Steps between metric points.
         scheduler_interval: `"step"`, `"epoch"`, or `"auto"` to follow torch's documentation.
@@ -84,7 +81,7 @@ def train(
 
     An interrupt or an exception is raised again once the run so far is stored.
     """
-    _check_name(name)
+    store.check_name(name)
     record = Record(name or "")
     recorder = Recorder(record)
     settings = Settings(
@@ -120,29 +117,6 @@ def train(
     recorder.listen(StoreWriter(store.home()))
     if display:
         recorder.listen(screen.live_view())
-    try:
-        with recorder.running():
-            session.run(job, recorder)
-    except KeyboardInterrupt as interrupt:
-        # Raised again so that "Run All" stops, but IPython shows this line and no traceback.
-        line = (
-            f"Interrupted after {len(record.steps):,} steps; perfnb.load({record.id!r}) opens it."
-        )
-        interrupt._render_traceback_ = lambda: [line]  # type: ignore[attr-defined]
-        raise
+    with screen.quiet_interrupt(record), recorder.running():
+        session.run(job, recorder)
     return screen.as_result(Run(record, job.model), shown=display)
-
-
-def _check_name(name: Any) -> None:
-    if name is None:
-        return
-    if (
-        not isinstance(name, str)
-        or not 0 < len(name) <= MAX_NAME_LENGTH
-        or any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
-    ):
-        raise PerfnbError(
-            f"name is {name!r:.60}; give one line of text, of 1 to {MAX_NAME_LENGTH} characters."
-        )
-    if name == "last":
-        raise PerfnbError("'last' always means the newest run; choose another name.")

@@ -98,6 +98,10 @@ def _switch(keyword: str, help: str, read: Reader | None = None) -> Argument:
 _WHOLE = _number(int, "a whole number")
 _DATA = _object("digits", path=True)
 _REF_HELP = "a run's id or a prefix of it, a name, or 'last'"
+_DEVICE = Argument("device", "NAME", _text, "auto (default), cpu, cuda or cuda:N")
+_PRECISION = Argument("precision", "NAME", _text, "float32 (default) or bfloat16")
+_NAME = Argument("name", "TEXT", _text, "what to call the run")
+_DISPLAY = _switch("display", "show progress: on")
 
 _TRAIN = (
     Argument(
@@ -130,8 +134,8 @@ _TRAIN = (
     Argument("image_size", "N", _WHOLE, "scale the digits (32) or a file's images to N×N"),
     Argument("lr", "RATE", _number(float, "a number"), "learning rate: 0.001"),
     Argument("accumulate", "N", _WHOLE, "batches per optimizer step: 1"),
-    Argument("precision", "NAME", _text, "float32 (default) or bfloat16"),
-    Argument("device", "NAME", _text, "auto (default), cpu, cuda or cuda:N"),
+    _PRECISION,
+    _DEVICE,
     Argument("seed", "N", _WHOLE, "seed torch, NumPy and random"),
     Argument(
         "prefetch",
@@ -146,12 +150,23 @@ _TRAIN = (
     Argument("log_every", "N", _WHOLE, "steps between metric points: 10"),
     Argument("scheduler_interval", "WHEN", _text, "auto (default), step or epoch"),
     Argument("directions", "PAIRS", _directions, "which way is best, such as f1=max,error=min"),
-    Argument("name", "TEXT", _text, "what to call the run"),
-    _switch("display", "show progress: on"),
+    _NAME,
+    _DISPLAY,
+)
+
+_BENCH = (
+    Argument("suite", "SUITE", _text, "kernels or memory", positional=True, required=True),
+    Argument("repeats", "N", _WHOLE, "timed rounds per case: 10"),
+    _DEVICE,
+    _PRECISION,
+    _switch("compile", "also time torch.compile: off"),
+    _NAME,
+    _DISPLAY,
 )
 
 COMMANDS = {
     "train": Command("train a model under a live view, and store the run", _TRAIN),
+    "bench": Command("time the kernels or the memory cache beside stock torch", _BENCH),
     "runs": Command("list the stored runs"),
     "show": Command("show a run's report", (Argument("ref", "REF", _ref, _REF_HELP, True),)),
     "delete": Command("remove a run", (Argument("ref", "REF", _ref, _REF_HELP, True, True),)),

@@ -85,7 +85,7 @@ def _parser(name: str, program: str) -> _Parser:
         f"{program} {name}",
         usage=f"%(prog)s {usage}{' [flags]' if has_flags else ''}",
         description=f"{command.help[0].upper()}{command.help[1:]}.",
-        epilog=f"Give your own objects as {objects}." if has_flags else None,
+        epilog=f"Give your own objects as {objects}." if name == "train" else None,
         add_help=False,
         allow_abbrev=False,
     )

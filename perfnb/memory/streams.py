@@ -11,6 +11,8 @@ from perfnb.errors import PerfnbError
 
 def checked_device(device: Any) -> torch.device:
     """A CPU device, or a CUDA device that exists, with its index."""
+    if isinstance(device, str) and device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         found = torch.device(device)
     except (RuntimeError, TypeError):

@@ -4,11 +4,30 @@ from __future__ import annotations
 
 import os
 import shutil
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 from perfnb.errors import PerfnbError, nearest
 from perfnb.records import format
+
+
+MAX_NAME_LENGTH = 200
+
+
+def check_name(name: Any) -> None:
+    if name is None:
+        return
+    if (
+        not isinstance(name, str)
+        or not 0 < len(name) <= MAX_NAME_LENGTH
+        or any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
+    ):
+        raise PerfnbError(
+            f"name is {name!r:.60}; give one line of text, of 1 to {MAX_NAME_LENGTH} characters."
+        )
+    if name == "last":
+        raise PerfnbError("'last' always means the newest run; choose another name.")
 
 
 def home() -> Path:

@@ -127,7 +127,6 @@ def _device_for(model: Any, device: Any) -> torch.device:
         first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
         if first is not None and not first.is_cpu:
             return checked_device(first.device)
-        device = "cuda" if torch.cuda.is_available() else "cpu"
     return checked_device(device)
 
 

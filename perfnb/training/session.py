@@ -12,6 +12,7 @@ from perfnb.data.transfer import Transfer, transfer_to
 from perfnb.kernels import usage
 from perfnb.memory import heap
 from perfnb.memory.cache import ArrayCache, using
+from perfnb.profiling.device import describe_device, record_event
 from perfnb.profiling.recorder import Recorder
 from perfnb.records.best import Bests
 from perfnb.records.environment import describe_machine
@@ -22,15 +23,11 @@ from perfnb.training.loop import Loop
 
 def describe(job: Job, recorder: Recorder) -> None:
     """Fill in what is known before the first step."""
-    record, on_cuda = recorder.record, job.device.type == "cuda"
+    record = recorder.record
     record.config = job.config
     record.planned_steps, record.planned_epochs = job.planned_steps, job.epochs
     record.bests = Bests(job.settings.directions)
-    record.environment = {
-        **describe_machine(),
-        "device": torch.cuda.get_device_name(job.device) if on_cuda else "cpu",
-        "threads": torch.get_num_threads(),
-    }
+    record.environment = {**describe_machine(), **describe_device(job.device)}
 
 
 def run(job: Job, recorder: Recorder) -> None:
@@ -51,7 +48,7 @@ def run(job: Job, recorder: Recorder) -> None:
         if job.device.type == "cuda":
             stack.enter_context(torch.cuda.device(job.device))
             transfer = Transfer(job.device) if settings.plain else transfer_to(job.device)
-            recorder.follow_device(_record_event)
+            recorder.follow_device(record_event)
         explain = partial(notes.__setitem__, "prefetch")
         train = Feed(job.inputs.train, settings.prefetch, transfer, job.model, explain)
         val = job.inputs.val
@@ -66,12 +63,6 @@ def run(job: Job, recorder: Recorder) -> None:
 def _restore_modes(modes: dict[torch.nn.Module, bool]) -> None:
     for module, training in modes.items():
         module.training = training
-
-
-def _record_event() -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
 
 
 def _manage_memory(use_cache: bool, recorder: Recorder, stack: ExitStack) -> None:

@@ -18,18 +18,19 @@ class Tile:
     detail: str = ""
 
 
+def hardware(record: Record) -> str:
+    device, threads = record.environment.get("device", ""), record.environment.get("threads")
+    return f"CPU, {threads} thread{'' if threads == 1 else 's'}" if device == "cpu" else str(device)
+
+
 def subtitle(record: Record) -> str:
-    config, environment = record.config, record.environment
-    where = environment.get("device")
-    if where == "cpu":
-        threads = environment.get("threads")
-        where = f"CPU, {threads} thread{'' if threads == 1 else 's'}"
+    config = record.config
     parts = [
         f"{config.get('model')} on {config.get('data')}",
         config.get("batch_size") and f"batch {config['batch_size']}",
         config.get("precision"),
         config.get("plain") and "plain",
-        where,
+        hardware(record),
         f"run {record.id}",
     ]
     return " · ".join(str(part) for part in parts if part)

@@ -72,8 +72,12 @@ def summary(record: Record) -> Group:
 
 
 def as_text(record: Record) -> str:
+    return plain_text(summary(record), 100)
+
+
+def plain_text(content: Group, width: int) -> str:
     buffer = io.StringIO()
-    console(buffer, width=100, color_system=None).print(summary(record))
+    console(buffer, width=width, color_system=None).print(content)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 

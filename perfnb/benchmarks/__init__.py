@@ -1,0 +1,1 @@
+"""Benchmark suites, and the interleaved timing that runs them."""

@@ -1,0 +1,19 @@
+"""What the recorder needs from torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def describe_device(device: torch.device) -> dict[str, Any]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    return {"device": name, "threads": torch.get_num_threads()}
+
+
+def record_event() -> torch.cuda.Event:
+    """A timing event on the current stream."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
