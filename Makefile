@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lab test lint benchmark
+.PHONY: demo lab test test-gpu lint benchmark
 
 demo: .venv/installed
 	$(BIN)/perfnb train
@@ -11,6 +11,10 @@ lab: .venv/installed
 
 test: .venv/installed
 	$(BIN)/python -m pytest
+
+# In the Python of a machine with a GPU, after: pip install '.[cuda]' pytest pytest-timeout hypothesis
+test-gpu:
+	$(PYTHON) -m pytest -m gpu tests/acceleration tests/data tests/kernels tests/memory
 
 lint: .venv/installed
 	$(BIN)/ruff check .

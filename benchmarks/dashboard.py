@@ -22,7 +22,7 @@ def browser_seconds() -> float:
 
 def trial(lab: Lab, display: bool) -> tuple[float, float, float]:
     """Seconds after set-up, the share booked under `perfnb`, and the browser's share of a core."""
-    source = f"import perfnb; perfnb.train(epochs=30, device='cpu', display={display});"
+    source = f"import perfnb; perfnb.train(epochs=25, device='cpu', display={display});"
     lab.page.evaluate(
         f"text => {PANEL}.content.widgets[0].model.sharedModel.setSource(text)",
         source,

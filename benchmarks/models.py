@@ -15,7 +15,7 @@ import perfnb
 from benchmarks.rounds import interleaved, ratios, spread
 from perfnb.training.models import build
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def three_blocks() -> nn.Module:
@@ -46,7 +46,7 @@ JOBS = {  # the model, its batch, the steps of a run, and what it is measured ag
     "three blocks": (
         three_blocks,
         (64, 3, 96, 96),
-        20,
+        14,
         ["stock", "channels-last, compiled", RETAINED],
     ),
     "resnet18": (

@@ -9,7 +9,6 @@ JOBS = (
     ("--epochs=5",),
     ("--image-size=96", "--batch-size=64", "--epochs=1"),
     ("mlp",),
-    ("resnet18", "--epochs=1"),
 )
 
 

@@ -1,1 +1,1 @@
-"""`accelerate`: finds the kernels' patterns in a model, and uses them where they are right and win."""
+"""`accelerate`: finds the kernels' patterns in a model, and uses them where they win."""

@@ -118,7 +118,7 @@ class Plan:
         return region if region is not None and region.changes else None
 
     def survey(self, changes: Counter[str], untraced: dict[str, str]) -> None:
-        """Add what this module and those in it will do differently, and what could not be traced."""
+        """Add what this module and those in it will do differently, and what was not traced."""
         variant = (
             None if isinstance(self.original, nn.ModuleList | nn.ModuleDict) else self._variant()
         )

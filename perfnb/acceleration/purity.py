@@ -20,10 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_BUILTINS = frozenset(
-    getattr(builtins, name)
-    for name in "abs dict enumerate len list max min range reversed slice sum super tuple zip".split()
-)
+_BUILTINS = (abs, dict, enumerate, len, list, max, min, range, reversed, sum, super, tuple, zip)
 _EFFECTS = re.compile(
     r"(STORE|DELETE)_(ATTR|GLOBAL|SUBSCR|SLICE)|IMPORT_NAME|.*_WITH|WITH_.*|PUSH_EXC_INFO"
 )

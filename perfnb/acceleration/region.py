@@ -23,7 +23,7 @@ _MIN_PIXELS = 1 << 9
 
 
 def _function(graph: fx.Graph) -> Callable[..., Any]:
-    """The graph as `forward(modules, *inputs)`. A GraphModule would hold stale copies of buffers."""
+    """The graph as `forward(modules, *inputs)`. A GraphModule would hold on to old buffers."""
     code = graph.python_code("self")
     scope = dict(code.globals)
     exec(compile(code.src, "<perfnb: accelerated forward>", "exec"), scope)
@@ -44,6 +44,7 @@ class Region:
         # For one convolution alone, converting there and back costs more than it saves.
         if convolutions > 1 or (convolutions and self.changes):
             self.changes[LAYOUT] = convolutions
+            rewriting.use_convolution_kernel(graph, trace.modules, forced)
             self._channels_last = _function(graph)
             called = [trace.modules[n.target] for n in trace.graph.nodes if n.op == "call_module"]
             text = trace.graph.python_code("self").src + repr(called)
@@ -120,7 +121,7 @@ def _tensors(result: Any) -> list[Tensor]:
 
 
 def _without_dropout(graph: fx.Graph) -> fx.Graph:
-    """A trial must not draw from the global generator, which even a prefetch thread may be using."""
+    """A trial must not draw from the global generator, which a prefetch thread may be using."""
     graph = rewriting.copied(graph)
     for node in list(graph.nodes):
         if node.op == "call_function" and "dropout" in node.target.__name__:

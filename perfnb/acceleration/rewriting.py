@@ -110,6 +110,16 @@ def use_kernels(graph: fx.Graph, modules: Modules, forced: bool) -> Counter[str]
     return found
 
 
+def use_convolution_kernel(graph: fx.Graph, modules: Modules, forced: bool) -> None:
+    """For a graph that is channels-last."""
+    for node in list(graph.nodes):
+        if kind_of(node, modules) is nn.Conv2d and node.args:
+            with graph.inserting_before(node):
+                arguments = node.args[0], graph.get_attr(node.target), forced
+                node.replace_all_uses_with(graph.call_function(sites.convolution, arguments))
+            graph.erase_node(node)
+
+
 def is_plain(x: Any, weight: Tensor) -> bool:
     """Whether a convolution of these would give a contiguous result if left alone."""
     return all(

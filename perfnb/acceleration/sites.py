@@ -1,7 +1,8 @@
-"""What an accelerated model calls in place of torch: the kernel or torch, as chosen for the input."""
+"""What an accelerated model calls in place of an op: the kernel or torch, as chosen."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from perfnb.acceleration import trials
 from perfnb.acceleration.choices import Choice, choose
 from perfnb.kernels import usage
-from perfnb.kernels.layouts import dense, is_packed
+from perfnb.kernels.conv import op as conv_op
+from perfnb.kernels.layouts import is_packed
 from perfnb.kernels.norm import op as norm_op
 from perfnb.kernels.norm.op import Norm
 from perfnb.kernels.pool import op as pool_op
@@ -64,7 +66,7 @@ def batch_norm(x: Tensor, norm: Any, relu: bool, pooling: Any, forced: bool) -> 
         def run(op: Callable[..., Tensor], dtype: torch.dtype | None) -> list[Tensor]:
             inputs = [None if t is None else _copy(t, dtype) for t in vectors]
             leaves = [sample if dtype is None else _copy(sample, dtype), *inputs]
-            out = op(leaves[0], Norm(*inputs, *norm[4:]), relu, pooling)
+            out = op(leaves[0], Norm._make([*inputs, *norm[4:]]), relu, pooling)
             present = [t for t in leaves if t is not None]
             return trials.with_gradients([out, *(t for t in inputs[:2] if t is not None)], present)
 
@@ -89,13 +91,43 @@ def max_pool(x: Tensor, pooling: Any, forced: bool) -> Tensor:
     return (pool_op.with_kernels if use else _pool_with_torch)(x, pooling)
 
 
+def convolution(x: Tensor, layer: nn.Conv2d, forced: bool) -> Tensor:
+    weight, bias, geometry = layer.weight, layer.bias, (layer.stride, layer.padding)
+    ordinary = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
+    if not (ordinary and x.is_cpu and weight.requires_grad and torch.is_grad_enabled()):
+        return layer.forward(x)
+    if isinstance(layer.padding, str):
+        odd = all(size % 2 for size in layer.kernel_size)
+        if layer.padding != "same" or not odd:
+            return layer.forward(x)
+        geometry = layer.stride, tuple(size // 2 for size in layer.kernel_size)
+
+    def trial(sample: Tensor, generator: torch.Generator) -> Choice:
+        def made(like: Tensor) -> Tensor:
+            return torch.randn(like.shape, generator=generator, device="cpu").requires_grad_()
+
+        leaves = [sample, made(weight), *([] if bias is None else [made(bias)])]
+
+        def run(op: Callable[..., Tensor], _: torch.dtype | None) -> list[Tensor]:
+            return trials.with_gradients([op(*[*leaves, None][:3], *geometry)], leaves)
+
+        return _contest(run, conv_op.with_kernels, conv_op.with_torch, sample)
+
+    variant, refusal = (weight.shape, bias is None, geometry), conv_op.refusal(x, weight, bias)
+    growth = len(weight) / (weight.shape[1] * math.prod(layer.stride))
+    use = _decide(
+        "conv2d_weight_gradient", x, refusal, forced, variant, trial, max(1, round(growth))
+    )
+    return conv_op.with_kernels(x, weight, bias, *geometry) if use else layer.forward(x)
+
+
 def _pool_with_torch(x: Tensor, pooling: Pooling) -> Any:
     return F.max_pool2d(x, *pooling)
 
 
 def _pooling(given: Any) -> Pooling:
     arguments = pooling_of(given) if isinstance(given, nn.MaxPool2d) else given
-    return Pooling(*(tuple(v) if isinstance(v, list | tuple) else v for v in arguments))
+    return Pooling._make(tuple(v) if isinstance(v, list | tuple) else v for v in arguments)
 
 
 def _copy(t: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -109,15 +141,17 @@ def _decide(
     forced: bool,
     variant: Any,
     trial: Callable[[Tensor, torch.Generator], Choice],
+    growth: int = 1,
 ) -> bool:
+    """`growth` is how many times larger than `x` the op's output is."""
     if refusal:
         choice = Choice(False, refusal)
-    elif forced or x.numel() < MIN_ELEMENTS:
+    elif forced or x.numel() * growth < MIN_ELEMENTS:
         choice = _FORCED if forced else _SMALL
     else:
         # Sizes within a factor of two share a trial, and so do all above the trial's own size,
         # which bounds the trials of a model whose shapes keep changing.
-        limit = _TRIAL_ELEMENTS[x.device.type]
+        limit = _TRIAL_ELEMENTS[x.device.type] // growth
         size = min(x.numel(), limit).bit_length(), min(x.shape[-1], 32).bit_length()
         gradients = torch.is_grad_enabled(), x.requires_grad
         channels = x.shape[1] if x.ndim != 3 or name != "max_pool2d" else None
@@ -131,7 +165,8 @@ def _try(trial: Callable[[Tensor, torch.Generator], Choice], x: Tensor, limit: i
     generator = torch.Generator().manual_seed(0)
     rows = min(len(x), max(2, limit * len(x) // x.numel()))
     values = torch.randn(rows, *x.shape[1:], generator=generator, device="cpu") + 0.5
-    sample = dense(values.to(x.device, x.dtype), is_packed(x)).requires_grad_(x.requires_grad)
+    layout = torch.channels_last if x.ndim == 4 and x.stride(1) == 1 else torch.contiguous_format
+    sample = values.to(x.device, x.dtype, memory_format=layout).requires_grad_(x.requires_grad)
     with trials.apart():
         return trial(sample, generator)
 

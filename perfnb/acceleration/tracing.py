@@ -1,7 +1,7 @@
 """A module's forward as a torch.fx graph, down to stock layers.
 
 fx's own tracer patches `nn.Module` for the whole process while it runs, which would catch a
-prefetch thread's transforms. Here the forward runs on stand-ins instead, and the model is untouched.
+prefetch thread's transforms. Here the forward runs on stand-ins, and the model is untouched.
 """
 
 from __future__ import annotations
@@ -115,7 +115,7 @@ class _NoRealTensors(torch.overrides.TorchFunctionMode):
 
 
 @cache
-def _stand_in_class(kind: type[nn.Module]) -> type[nn.Module]:
+def _stand_in_class(kind: Any) -> Any:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         tracer, original = self.__dict__["_perfnb"]
         return tracer.call(original, self, args, kwargs)
@@ -135,17 +135,18 @@ class _Tracer(GraphAppendingTracer):
         return _Proxy(node, self)
 
     def stand_in(self, module: nn.Module) -> Any:
-        """A copy of `module` whose parameters and buffers are proxies, and whose calls are traced."""
+        """A copy of `module` with proxies for parameters and buffers, whose calls are traced."""
         if module not in self._stand_ins:
             key = self._keys[module] = f"m{len(self._keys)}"
             self._trace.modules[key] = module
-            copy = self._stand_ins[module] = object.__new__(_stand_in_class(type(module)))
+            kind: Any = type(module)
+            copy = self._stand_ins[module] = object.__new__(_stand_in_class(kind))
             state = copy.__dict__
             state.update(module.__dict__, _perfnb=(self, module))
-            for kind in ("_parameters", "_buffers"):
-                state[kind] = {
+            for table in ("_parameters", "_buffers"):
+                state[table] = {
                     name: None if value is None else self._tensor(f"{key}.{name}")
-                    for name, value in state[kind].items()
+                    for name, value in state[table].items()
                 }
             state["_modules"] = {
                 name: None if child is None else self.stand_in(child)

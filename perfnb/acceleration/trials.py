@@ -1,4 +1,4 @@
-"""Checks a candidate against torch and times both. A trial sees only copies and its own generator."""
+"""Checks a candidate against torch and times both. A trial sees only copies."""
 
 from __future__ import annotations
 

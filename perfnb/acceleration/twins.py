@@ -90,7 +90,8 @@ def _twin_class(kind: Any) -> type[nn.Module]:
 
 
 def make_twin(plan: Plan) -> nn.Module:
-    twin = object.__new__(_twin_class(type(plan.original)))
+    kind: Any = type(plan.original)
+    twin = object.__new__(_twin_class(kind))
     object.__setattr__(twin, "__dict__", plan.original.__dict__)
     object.__setattr__(twin, "_perfnb_plan", plan)
     return twin

@@ -21,7 +21,7 @@ def is_benchmark(record: Record) -> bool:
 
 
 def interval(log_ratios: Floats, comparisons: int = 1) -> tuple[float, float, float]:
-    """The geometric mean of paired ratios, with a t interval that holds for all comparisons at 95%."""
+    """The geometric mean of paired ratios, with a t interval at 95% over all comparisons."""
     from scipy.stats import t
 
     count, mean = len(log_ratios), float(log_ratios.mean())

@@ -31,5 +31,6 @@ def _candidates(nbytes: int, device: torch.device) -> list[Candidate]:
         Candidate("ArrayCache", "candidate", nbytes, lambda: cache.empty(count).fill_(1)),
     ]
     if device.type == "cpu":
-        found.append(Candidate("retain_heap", "candidate", nbytes, stock, retain_heap))
+        # glibc takes some calls to start reusing an aligned block, and the heap grows until then.
+        found.append(Candidate("retain_heap", "candidate", nbytes, stock, retain_heap, 12))
     return [*found, Candidate("plain copy", "copy", 2 * nbytes, lambda: target.copy_(source))]

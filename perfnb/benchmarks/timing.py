@@ -22,11 +22,12 @@ _ROUND_SECONDS = 0.02
 class Candidate:
     name: str
     role: str
-    """`baseline` (the fastest of them counts), `candidate`, or `copy` (the bandwidth to hope for)."""
+    """`baseline` (the fastest of them counts), `candidate`, or `copy` (the best bandwidth)."""
     nbytes: int
     """What one call cannot avoid reading and writing."""
     call: Callable[[], Any]
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    settling_calls: int = 1
 
 
 def refuse_emulation() -> None:
@@ -81,7 +82,7 @@ def time_case(
         for candidate in shuffler.sample(candidates, len(candidates)):
             with candidate.context():
                 # Untimed: it faults in what the context has just let go, and evens out the caches.
-                candidate.call()
+                seconds_per_call(candidate, candidate.settling_calls)
                 note(candidate, turn, seconds_per_call(candidate, calls[candidate]))
         recorder.tick()
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 if not hasattr(np, "row_stack"):  # numba-cuda 0.30 still looks it up under NumPy 2.5
-    np.row_stack = np.vstack  # type: ignore[attr-defined]
+    np.row_stack = np.vstack
 
 from numba import config, cuda
 
@@ -36,7 +36,7 @@ class Grid:
     threads: int = MAX_THREADS
     """Per block: a power of two."""
     blocks: int = 1024
-    """Enough to fill any current device. It is fixed, so that sums have one order on all of them."""
+    """Enough to fill any current device. It is fixed, so that sums have the same order on all."""
 
 
 GRID = Grid()

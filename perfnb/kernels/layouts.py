@@ -31,7 +31,7 @@ def new(
     dtype: torch.dtype | None = None,
     packed: bool | None = None,
 ) -> Tensor:
-    """An uninitialised tensor with `like`'s device and, unless given, its shape, dtype and layout."""
+    """An uninitialised tensor on `like`'s device, by default with its shape, dtype and layout."""
     shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
     packed = is_packed(like) if packed is None else packed
     order = (shape[0], *shape[2:], shape[1]) if packed else shape

@@ -144,7 +144,7 @@ class ArrayCache:
         if elements == 0:
             return torch.empty(shape, dtype=dtype, device=self._allocator.device)
         storage = self._lend(math.prod(shape) * dtype.itemsize, elements < SMALL_ELEMENTS)
-        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape)
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape, ())
 
     def _lend(self, nbytes: int, small: bool) -> torch.UntypedStorage:
         with self._settled():

@@ -34,7 +34,7 @@ class Allocator:
         self.device, self.pinned = checked_device(device), pinned
         if pinned and (self.device.type != "cpu" or not torch.cuda.is_available()):
             raise PerfnbError(
-                "pinned memory is CPU memory for copies to a CUDA device, and needs both; leave it out."
+                "pinned needs device='cpu' on a machine with a CUDA device; leave it out."
             )
 
     def allocate(self, nbytes: int) -> torch.Tensor:

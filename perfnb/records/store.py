@@ -11,7 +11,6 @@ from typing import Any
 from perfnb.errors import PerfnbError, nearest
 from perfnb.records import format
 
-
 MAX_NAME_LENGTH = 200
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -17,7 +18,7 @@ from perfnb.training.job import Job
 
 
 def _compile_counts() -> tuple[int, int]:
-    jit = sys.modules.get("perfnb.kernels.jit")
+    jit: Any = sys.modules.get("perfnb.kernels.jit")
     return jit.compile_counts() if hasattr(jit, "compile_counts") else (0, 0)
 
 

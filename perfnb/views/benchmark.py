@@ -64,7 +64,8 @@ def html(record: Record) -> str:
 
     state = f"{record.activity}…" if record.activity else record.status
     parts = [
-        f'<div><b style="font-size:16px">{markup.text(record.name)}</b> <span style="{markup.MUTED}">'
+        f'<div><b style="font-size:16px">{markup.text(record.name)}</b> '
+        f'<span style="{markup.MUTED}">'
         f"{markup.text(_subtitle(record))} · {markup.text(record.error or state)}</span></div>",
         f'<div style="{markup.MUTED};margin-top:6px">{line("", "time", _HEADINGS)}</div>',
     ]
@@ -74,7 +75,8 @@ def html(record: Record) -> str:
             f"<b>{markup.text(case)}</b></div>"
         )
         for name, share, cells in rows:
-            bar = f'<div style="height:10px;width:{max(share, 0.005):.1%};background-color:{_color(name)}"></div>'
+            style = f"height:10px;width:{max(share, 0.005):.1%};background-color:{_color(name)}"
+            bar = f'<div style="{style}"></div>'
             parts.append(line(markup.text(name), bar, cells))
     return markup.frame(
         "report", *parts, f'<div style="{markup.MUTED};margin-top:8px">{_LEGEND}</div>'

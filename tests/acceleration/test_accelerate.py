@@ -289,10 +289,25 @@ def test_it_can_be_compiled_and_traced():
         assert_close([other(x)], [model(x)], torch.float32)
 
 
+@pytest.mark.parametrize(
+    ("options", "used"),
+    [
+        ({"padding": "same"}, True),
+        ({"stride": (2, 1), "bias": False}, True),
+        ({"groups": 2}, False),
+        ({"dilation": 2}, False),
+        ({"padding": 1, "padding_mode": "reflect"}, False),
+    ],
+)
+def test_the_weight_gradient_kernel_takes_only_ordinary_convolutions(options, used):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 16, 3, **options))
+    assert ("conv2d_weight_gradient" in check_accelerated(model)) == used
+
+
 def test_resnet18():
     model = built_in.build("resnet18", (3, 48, 48), 10)
     ran = check_accelerated(model, values((8, 3, 48, 48)), tolerance=2e-2)
-    assert ran == {*FUSED, "batch_norm", "batch_norm_relu"}
+    assert ran == {*FUSED, "batch_norm", "batch_norm_relu", "conv2d_weight_gradient"}
 
 
 def test_a_resnet_from_transformers():

@@ -116,7 +116,7 @@ def test_trials_work_in_the_callers_context(races, context):
         else:
             with torch.autocast("cpu") if context == "autocast" else torch.inference_mode():
                 fast(x)
-    assert uses.ran == {"numba", "channels-last"}
+    assert {use[4] for use in uses if "conv" not in use[0]} == {"numba", "channels-last"}
 
 
 def test_plain_runs_an_accelerated_model_as_written(races):

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perfnb import kernels
-from perfnb.kernels import usage
+from perfnb.kernels import streaming, usage
 from perfnb.memory.cache import ArrayCache, using
 from tests.support import kernel_checks as checks
 from tests.support.kernel_checks import RESNET_POOL, check_norm, our_block, stock_block, values
@@ -129,3 +129,10 @@ def test_other_dtypes_devices_transforms_and_mistakes_go_to_torch_with_a_reason(
             kernels.batch_norm(x[:1, :, :1, :1], **options)
     assert uses.ran == {"torch"}
     assert "float64" in uses[0][5] and "meta" in uses[1][5] and "torch.func" in uses[2][5]
+
+
+@layouts
+def test_an_output_large_enough_to_be_streamed(layout):
+    x = values((7, 9, 259, 261), layout)
+    assert x.nbytes > streaming.LARGE_BYTES
+    check_norm(x, training=True, relu=False)

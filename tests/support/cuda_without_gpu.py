@@ -58,7 +58,7 @@ def _control(x):
 
 
 def assemble(ptxas):
-    """What ptxas says of each kernel on each architecture, after a control that does use float64."""
+    """What ptxas says of each kernel on each architecture, after a control that uses float64."""
     from numba.cuda import dispatcher
     from numba.cuda.typing.typeof import typeof
 

@@ -82,7 +82,7 @@ def our_block(x, *args, pooling=None, relu=True, **options):
 
 
 def norm_outcome(op, x, affine=True, exact=False, **options):
-    """The output, the running statistics and every gradient. One weight is zero, about half negative."""
+    """The output, the running statistics and every gradient. One weight is zero, some negative."""
     generator = torch.Generator().manual_seed(1)
     vectors = torch.randn(4, x.shape[1], generator=generator)
     vectors[1] = vectors[1].abs() + 0.5

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from perfnb.kernels.jit import Array, jit, launch, load, store, task_count
 from perfnb.kernels.layouts import is_packed
+from perfnb.kernels.streaming import fence, flush
 
 
 @jit(exact=True)
@@ -31,7 +32,7 @@ def _crop(
     packed_in, packed_out = shape[5] != 0, shape[6] != 0
     in_channel, in_row, in_column = (1, w * c, c) if packed_in else (h * w, w, 1)
     line_channel, line_column = (1, c) if packed_out else (width, 1)
-    line = np.empty(c * width, images.dtype)
+    line, done = np.empty(c * width, np.float32), np.empty(c * width, out.dtype)
     runs, run = (1, c * width) if packed_out else (c, width)
     total = len(boxes) * height
     for row in range(task * total // tasks, (task + 1) * total // tasks):
@@ -48,15 +49,20 @@ def _crop(
         target = (width - 1 - first if flip else first) * line_column
         if packed_in and packed_out and not flip:
             _copy(images, source, 1, line, target, 1, count * c)
+        elif packed_in and packed_out and c == 3:
+            for i in range(count):
+                for k in range(3):
+                    line[uint64(target - 3 * i + k)] = load(images, uint64(source + 3 * i + k))
         else:
             step = -line_column if flip else line_column
             for k in range(c):
                 at, to = source + k * in_channel, target + k * line_channel
                 _copy(images, at, in_column, line, to, step, count)
+        for j in range(uint64(line.size)):
+            store(done, j, (line[j] - mean[j]) / std[j])
         for k in range(runs):
-            begin, start = uint64(k * run), uint64(((n * runs + k) * height + y) * run)
-            for j in range(uint64(run)):
-                store(out, start + j, (load(line, begin + j) - mean[begin + j]) / std[begin + j])
+            flush(done, k * run, run, out, ((n * runs + k) * height + y) * run)
+    fence()
 
 
 @jit()
@@ -64,19 +70,19 @@ def _copy(source: Array, at: int, stride: int, line: Array, to: int, step: int, 
     # The common strides are spelt out, because only a constant stride vectorises.
     if stride == 1 and step == 1:
         for i in range(n):
-            line[uint64(to + i)] = source[uint64(at + i)]
+            line[uint64(to + i)] = load(source, uint64(at + i))
     elif stride == 1 and step == -1:
         for i in range(n):
-            line[uint64(to - i)] = source[uint64(at + i)]
+            line[uint64(to - i)] = load(source, uint64(at + i))
     elif stride == 3 and step == 1:
         for i in range(n):
-            line[uint64(to + i)] = source[uint64(at + 3 * i)]
+            line[uint64(to + i)] = load(source, uint64(at + 3 * i))
     elif stride == 3 and step == -1:
         for i in range(n):
-            line[uint64(to - i)] = source[uint64(at + 3 * i)]
+            line[uint64(to - i)] = load(source, uint64(at + 3 * i))
     else:
         for i in range(n):
-            line[uint64(to + step * i)] = source[uint64(at + stride * i)]
+            line[uint64(to + step * i)] = load(source, uint64(at + stride * i))
 
 
 @jit(parallel=True)

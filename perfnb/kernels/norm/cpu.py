@@ -1,9 +1,10 @@
 """CPU kernels of batch norm.
 
 Each has two loops. With `inner` above 1 (NCHW) a run of that many elements shares one channel's
-terms. With `inner` 1 (channels-last) the terms are repeated to a few hundred columns, so that the
+terms. With `inner` 1 (channels-last) the terms are repeated to over a hundred columns, so that the
 loop is long enough to vectorise with few channels. Offsets are unsigned, which spares the check for
 negative indices. Sums are float32 over a short stretch, and float64 across stretches.
+A pass that follows a reduction takes its bands backwards, as the last read are still cached.
 """
 
 from __future__ import annotations
@@ -18,10 +19,12 @@ from torch import Tensor
 from perfnb.kernels.jit import ZERO, Array, jit, launch, load, store, task_count
 from perfnb.kernels.layouts import inner_size, new
 from perfnb.kernels.norm import formulas
+from perfnb.kernels.streaming import fence, fetch_ahead, flush
 
-_COLUMNS = 256
+_COLUMNS = 128
+_PIECE = 256
 _STRETCH = 2048
-_ROWS = 32
+_ROWS = 128
 
 activated = jit(exact=True)(formulas.activated)
 passed = jit(exact=True)(formulas.passed)
@@ -63,6 +66,7 @@ def _moments(task: int, tasks: int, x: Array, inner: int, terms: Array, sums: Ar
             pivots[i] = load(x, top * width + i)
         for start in range(0, size, width):
             at = uint64(top * width + start)
+            fetch_ahead(x, at, width)
             for j in range(uint64(min(width, size - start))):
                 d = load(x, at + j) - pivots[j]
                 totals[j] += d
@@ -86,18 +90,24 @@ def _normalize(
     task: int, tasks: int, x: Array, inner: int, terms: Array, mode: int, out: Array
 ) -> None:
     width = terms.shape[1]
-    first, last = _band(task, tasks, x.size, inner if inner > 1 else width)
+    length, piece = (inner, _PIECE) if inner > 1 else (width, width)
+    buffer = np.empty(piece, out.dtype)
+    first, last = _band(tasks - 1 - task, tasks, x.size, length)
     for run in range(first, last):
-        if inner > 1:
-            at, k = uint64(run * inner), run % width
-            mean, scale, bias = terms[0, k], terms[1, k], terms[2, k]
-            for i in range(uint64(inner)):
-                store(out, at + i, activated(load(x, at + i), mean, scale, bias, mode))
-        else:
-            at = uint64(run * width)
-            for i in range(uint64(min(width, x.size - run * width))):
-                y = activated(load(x, at + i), terms[0, i], terms[1, i], terms[2, i], mode)
-                store(out, at + i, y)
+        end, k = min((run + 1) * length, x.size), run % width
+        for start in range(run * length, end, piece):
+            at, count = uint64(start), uint64(min(piece, end - start))
+            if inner > 1:
+                mean, scale, bias = terms[0, k], terms[1, k], terms[2, k]
+                for i in range(count):
+                    store(buffer, i, activated(load(x, at + i), mean, scale, bias, mode))
+            else:
+                fetch_ahead(x, at, width)
+                for i in range(count):
+                    y = activated(load(x, at + i), terms[0, i], terms[1, i], terms[2, i], mode)
+                    store(buffer, i, y)
+            flush(buffer, 0, count, out, at)
+    fence()
 
 
 @jit()
@@ -126,6 +136,8 @@ def _gradient_sums(
         totals, moments = np.zeros(width, np.float32), np.zeros(width, np.float32)
         for run in range(top, min(top + _ROWS, last)):
             at = uint64(run * width)
+            fetch_ahead(x, at, width)
+            fetch_ahead(grad, at, width)
             for i in range(uint64(min(width, x.size - run * width))):
                 v = load(x, at + i)
                 g = passed(load(grad, at + i), v, terms[0, i], terms[1, i], terms[2, i], mode)
@@ -141,22 +153,27 @@ def _input_gradient(
     task: int, tasks: int, x: Array, inner: int, terms: Array, mode: int, grad: Array, dx: Array
 ) -> None:
     width = terms.shape[1]
-    first, last = _band(task, tasks, x.size, inner if inner > 1 else width)
+    length, piece = (inner, _PIECE) if inner > 1 else (width, width)
+    buffer = np.empty(piece, dx.dtype)
+    first, last = _band(tasks - 1 - task, tasks, x.size, length)
     for run in range(first, last):
-        if inner > 1:
-            at, k = uint64(run * inner), run % width
-            mean, scale, bias = terms[0, k], terms[1, k], terms[2, k]
-            offset, slope = terms[3, k], terms[4, k]
-            for i in range(uint64(inner)):
-                v = load(x, at + i)
-                g = passed(load(grad, at + i), v, mean, scale, bias, mode)
-                store(dx, at + i, g * scale + spread(v, mean, offset, slope))
-        else:
-            at = uint64(run * width)
-            for i in range(uint64(min(width, x.size - run * width))):
-                v, mean, scale = load(x, at + i), terms[0, i], terms[1, i]
-                g = passed(load(grad, at + i), v, mean, scale, terms[2, i], mode)
-                store(dx, at + i, g * scale + spread(v, mean, terms[3, i], terms[4, i]))
+        end, k = min((run + 1) * length, x.size), run % width
+        for start in range(run * length, end, piece):
+            at, count = uint64(start), uint64(min(piece, end - start))
+            if inner > 1:
+                mean, scale, bias = terms[0, k], terms[1, k], terms[2, k]
+                offset, slope = terms[3, k], terms[4, k]
+                for i in range(count):
+                    v = load(x, at + i)
+                    g = passed(load(grad, at + i), v, mean, scale, bias, mode)
+                    store(buffer, i, g * scale + spread(v, mean, offset, slope))
+            else:
+                for i in range(count):
+                    v, mean, scale = load(x, at + i), terms[0, i], terms[1, i]
+                    g = passed(load(grad, at + i), v, mean, scale, terms[2, i], mode)
+                    store(buffer, i, g * scale + spread(v, mean, terms[3, i], terms[4, i]))
+            flush(buffer, 0, count, dx, at)
+    fence()
 
 
 @jit(parallel=True)

@@ -58,7 +58,7 @@ def batch_norm_relu_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """`max_pool2d(relu(batch_norm(input, ...)), kernel_size, ...)`, with no full-size result between.
+    """`max_pool2d(relu(batch_norm(input, ...)), kernel_size, ...)`, with nothing full-size between.
 
     `kernel_size=None` leaves the pool out. ResNet's is `kernel_size=3, stride=2, padding=1`.
     """

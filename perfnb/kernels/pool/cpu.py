@@ -3,6 +3,8 @@
 A maximum is separable. Each output row takes the maximum down its window's rows into a padded line,
 and then across that line. Both passes are long contiguous loops in either layout. The second runs
 at every column whatever the stride, since vectorised waste is cheaper than a strided loop.
+
+No pass updates a line in place: LLVM would use masked stores, which are ten times slower on AMD.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from perfnb.kernels.layouts import new
 from perfnb.kernels.pool.window import geometry, pooled_shape
 
 _LOWEST: Any = np.float32(-np.inf)
+_SLACK = 32
 _NOWHERE: Any = np.int32(2**31 - 1)
 
 
@@ -29,96 +32,141 @@ def _larger(value: Any, best: Any) -> Any:
 
 
 @jit()
+def _line_size(shape: Any) -> Any:
+    _, w, depth, _, _, _, _, _, kw, sw, pw, dw, ow = shape
+    return uint64(max(w + pw, (ow - 1) * sw + (kw - 1) * dw + 1) * depth + _SLACK)
+
+
+@jit()
+def _whole_turns(count: int) -> Any:
+    """Across a line there is room to overshoot, which spares the scalar end of the loop."""
+    return uint64((count + _SLACK - 1) // _SLACK * _SLACK)
+
+
+@jit()
 def _maxima(task: int, tasks: int, x: Array, shape: Any, out: Array) -> None:
     h, w, depth, kh, sh, ph, dh, oh, kw, sw, pw, dw, ow = shape
-    row, pad, span = uint64(w * depth), uint64(pw * depth), uint64(((ow - 1) * sw + 1) * depth)
-    line = np.full(max(w + pw, (ow - 1) * sw + (kw - 1) * dw + 1) * depth, _LOWEST)
-    best = np.empty(span, np.float32)
+    row, pad, size = uint64(w * depth), uint64(pw * depth), _line_size(shape)
+    span = _whole_turns(((ow - 1) * sw + 1) * depth)
+    lines = np.full(uint64(4) * size, _LOWEST)
     rows = out.size // (ow * depth)
     for y in range(task * rows // tasks, (task + 1) * rows // tasks):
-        fresh = True
+        held, spare, fresh = uint64(0), size, True
         for source in range(y % oh * sh - ph, min(h, y % oh * sh - ph + kh * dh), dh):
             at = uint64(y // oh * h + source) * row
             if source < 0:
                 continue
             if fresh:
                 for i in range(row):
-                    line[pad + i] = load(x, at + i)
+                    lines[spare + pad + i] = load(x, at + i)
             else:
                 for i in range(row):
-                    line[pad + i] = _larger(load(x, at + i), line[pad + i])
-            fresh = False
-        for i in range(span):
-            best[i] = line[i]
+                    lines[spare + pad + i] = _larger(load(x, at + i), lines[held + pad + i])
+            held, spare, fresh = spare, held, False
+        line = held
         for kx in range(1, kw):
-            at = uint64(kx * dw * depth)
+            at, spare = line + uint64(kx * dw * depth), uint64(2 + kx % 2) * size
             for i in range(span):
-                best[i] = _larger(line[at + i], best[i])
+                lines[spare + i] = _larger(lines[at + i], lines[held + i])
+            held = spare
         to = uint64(y * ow * depth)
         if sw == 1:
-            for i in range(span):
-                store(out, to + i, best[i])
+            for i in range(uint64(ow * depth)):
+                store(out, to + i, lines[held + i])
         elif depth == 1:
             for i in range(uint64(ow)):
-                store(out, to + i, best[i * uint64(sw)])
+                store(out, to + i, lines[held + i * uint64(sw)])
         else:
             for column in range(ow):
-                at, into = uint64(column * sw * depth), to + uint64(column * depth)
+                at, into = held + uint64(column * sw * depth), to + uint64(column * depth)
                 for i in range(uint64(depth)):
-                    store(out, into + i, best[at + i])
+                    store(out, into + i, lines[at + i])
+
+
+@jit()
+def _challenge(keys: Array, places: Array, rival: Any, held: Any, count: Any, to: Any) -> None:
+    """As in torch, the first of equal values wins, and the last NaN."""
+    for i in range(count):
+        v, v_at, u, u_at = keys[rival + i], places[rival + i], keys[held + i], places[held + i]
+        wins = (v > u) | ((v == u) & (v_at < u_at)) | ((v != v) & ((u == u) | (v_at > u_at)))
+        keys[to + i] = v if wins else u
+        places[to + i] = v_at if wins else u_at
 
 
 @jit()
 def _winners(
     task: int, tasks: int, x: Array, shape: Any, sign: Array, out: Array, places: Array
 ) -> None:
-    """As in torch, the first of equal values wins, and the last NaN."""
     h, w, depth, kh, sh, ph, dh, oh, kw, sw, pw, dw, ow = shape
-    row, pad, span = uint64(w * depth), uint64(pw * depth), uint64(((ow - 1) * sw + 1) * depth)
-    size = max(w + pw, (ow - 1) * sw + (kw - 1) * dw + 1) * depth
-    line, line_at = np.full(size, _LOWEST), np.full(size, _NOWHERE)
-    best, best_at = np.empty(span, np.float32), np.empty(span, np.int32)
+    row, pad, size = uint64(w * depth), uint64(pw * depth), _line_size(shape)
+    keys, keys_at = np.full(uint64(4) * size, _LOWEST), np.full(uint64(4) * size, _NOWHERE)
     signs, columns = np.empty(row, np.float32), np.empty(row, np.int32)
-    rows, plane = out.size // (ow * depth), -1
+    for column in range(w):
+        for k in range(depth):
+            signs[column * depth + k], columns[column * depth + k] = sign[k], column
+    # With many channels, each window is a long enough loop by itself, and nothing is wasted.
+    by_window = sw > 1 and depth >= _SLACK
+    turns, span = (
+        (ow, uint64(depth)) if by_window else (1, _whole_turns(((ow - 1) * sw + 1) * depth))
+    )
+    rows = out.size // (ow * depth)
     for y in range(task * rows // tasks, (task + 1) * rows // tasks):
-        if plane != y // oh:
-            plane = y // oh
-            for column in range(w):
-                for k in range(depth):
-                    signs[column * depth + k] = sign[k if depth > 1 else plane % sign.size]
-                    columns[column * depth + k] = column
-        fresh = True
-        for source in range(y % oh * sh - ph, min(h, y % oh * sh - ph + kh * dh), dh):
-            at, above = uint64(plane * h + source) * row, np.int32(source * w)
-            if source < 0:
-                continue
+        plane = y // oh
+        if depth == 1 and signs[0] != sign[plane % sign.size]:
             for i in range(row):
-                v, held, held_at = load(x, at + i) * signs[i], line[pad + i], line_at[pad + i]
-                wins = fresh | (v > held) | (v != v)
-                line[pad + i] = v if wins else held
-                line_at[pad + i] = np.int32(above + columns[i]) if wins else held_at
-            fresh = False
-        for i in range(span):
-            best[i], best_at[i] = line[i], line_at[i]
+                signs[i] = sign[plane % sign.size]
+        held, spare, fresh = uint64(0), size, True
+        for source in range(y % oh * sh - ph, min(h, y % oh * sh - ph + kh * dh), dh):
+            if source >= 0:
+                at, above = uint64(plane * h + source) * row, np.int32(source * w)
+                _descend(
+                    x, at, signs, above, columns, keys, keys_at, held + pad, spare + pad, fresh
+                )
+                held, spare, fresh = spare, held, False
+        line = held
         for kx in range(1, kw):
-            at = uint64(kx * dw * depth)
-            for i in range(span):
-                v, v_at, held, held_at = line[at + i], line_at[at + i], best[i], best_at[i]
-                earlier = v_at < held_at
-                wins = (v > held) | ((v == held) & earlier)
-                wins |= (v != v) & ((held == held) | (not earlier))
-                best[i], best_at[i] = (v if wins else held), (v_at if wins else held_at)
+            at, spare = line + uint64(kx * dw * depth), uint64(2 + kx % 2) * size
+            for turn in range(turns):
+                start = uint64(turn * sw * depth)
+                _challenge(keys, keys_at, at + start, held + start, span, spare + start)
+            held = spare
         origin, to = uint64(plane * h) * row, uint64(y * ow * depth)
         if depth == 1:
             for i in range(uint64(ow)):
-                place = best_at[i * uint64(sw)]
+                place = keys_at[held + i * uint64(sw)]
                 places[to + i], out[to + i] = place, x[origin + uint64(place)]
         else:
             for column in range(ow):
-                at, into = uint64(column * sw * depth), to + uint64(column * depth)
+                at, into = held + uint64(column * sw * depth), to + uint64(column * depth)
                 for i in range(uint64(depth)):
-                    place = best_at[at + i]
+                    place = keys_at[at + i]
                     places[into + i], out[into + i] = place, x[origin + uint64(place * depth) + i]
+
+
+@jit()
+def _descend(
+    x: Array,
+    at: Any,
+    signs: Array,
+    above: Any,
+    columns: Array,
+    keys: Array,
+    places: Array,
+    held: Any,
+    to: Any,
+    fresh: bool,
+) -> None:
+    """Take one more row of the input into the line at `held`, and write the result at `to`."""
+    if fresh:
+        for i in range(uint64(signs.size)):
+            keys[to + i], places[to + i] = load(x, at + i) * signs[i], above + columns[i]
+        return
+    for i in range(uint64(signs.size)):
+        v, v_at = load(x, at + i) * signs[i], np.int32(above + columns[i])
+        u, u_at = keys[held + i], places[held + i]
+        wins = (v > u) | (v != v)
+        keys[to + i] = v if wins else u
+        places[to + i] = v_at if wins else u_at
 
 
 @jit()

@@ -31,7 +31,8 @@ def max_pool2d(
     why = refusal(input, pooling)
     usage.count("max_pool2d", input, "torch" if why else "numba", why or "called directly")
     if why:
-        return F.max_pool2d(input, *pooling, return_indices=return_indices)
+        arguments: list[Any] = [*pooling, return_indices]
+        return F.max_pool2d(input, *arguments)
     return with_kernels(input, pooling, return_indices)
 
 
