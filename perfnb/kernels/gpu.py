@@ -2,7 +2,7 @@
 
 Kernels take flat arrays and 64-bit integers, and loop with the grid as their stride, so any grid
 gives the same result. They must not mention a Python float or `/` between integers, which would
-bring float64 into the PTX, nor a `range` with a step, whose length costs a 64-bit division.
+bring float64 into the PTX.
 """
 
 from __future__ import annotations

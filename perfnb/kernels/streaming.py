@@ -70,13 +70,11 @@ def flush(buffer: Array, start: Any, count: Any, out: Array, at: Any) -> None:
 def _prefetch(_: Any, array: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(signature.args[0])(context, builder, args[0]).data
-        address, number = (
-            builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t),
-            ir.IntType(32),
-        )
+        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        number = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, number(0), number(2), number(1)])  # read, to keep, as data
+        builder.call(function, [address, number(0), number(2), number(1)])  # read, keep, data
         return context.get_dummy_value()
 
     return types.none(array, types.uint64), generate

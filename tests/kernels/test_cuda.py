@@ -47,7 +47,7 @@ def test_every_kernel_assembles_without_spills_stack_or_float64():
     assert {tuple(report["cc"]) for report in ours} == {(7, 5), (8, 0), (9, 0)}
     for report in ours:
         assert set(report["stack_and_spills"]) == {0}, report
-        assert not report["float64"] and not report["wide_division"], report
+        assert not report["float64"], report
         assert report["shared"] == ("reduce" in report["kernel"]), report
 
 

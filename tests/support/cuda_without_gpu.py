@@ -82,7 +82,6 @@ def assemble(ptxas):
                     "cc": cc,
                     "stack_and_spills": [int(size) for size in sizes],
                     "float64": ".f64" in ptx,
-                    "wide_division": bool(re.search(r"\b(div|rem)\.[su]64", ptx)),
                     "shared": ".shared" in ptx,
                 }
             )

@@ -20,8 +20,7 @@ def _kernel(source: torch.dtype, target: torch.dtype) -> Any:
     @gpu.kernel
     def crop(images: Any, shape: Any, boxes: Any, mean: Any, std: Any, out: Any) -> None:
         c, h, w, height, width, packed_in, packed_out = shape
-        at = cuda.grid(1)
-        while at < out.size:
+        for at in range(cuda.grid(1), out.size, cuda.gridsize(1)):
             n, within = split(at, c * height * width)
             if packed_out:
                 pixel, k = split(within, c)
@@ -35,7 +34,6 @@ def _kernel(source: torch.dtype, target: torch.dtype) -> Any:
                 inside = (y * w + x) * c + k if packed_in else (k * h + y) * w + x
                 value = load(images, boxes[4 * n] * c * h * w + inside)
             store(out, at, (value - mean[k]) / std[k])
-            at += cuda.gridsize(1)
 
     return crop
 

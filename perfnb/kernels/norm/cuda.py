@@ -77,8 +77,7 @@ def _slice_kernel(dtype: torch.dtype, as_moments: bool) -> Any:
         shared = cuda.shared.array(_SHARED, np.float32)
         walker, lane = split(cuda.threadIdx.x, tile)
         walkers, count = split(cuda.blockDim.x, tile)[0], split(x.size, c)[0]
-        work = np.int64(cuda.blockIdx.x)
-        while work < split(c + tile - 1, tile)[0] * slices:
+        for work in range(cuda.blockIdx.x, split(c + tile - 1, tile)[0] * slices, cuda.gridDim.x):
             group, piece = split(work, slices)
             k = group * tile + lane
             n = a = b = pivot = ZERO
@@ -104,7 +103,6 @@ def _slice_kernel(dtype: torch.dtype, as_moments: bool) -> Any:
             if walker == 0 and k < c:
                 at = k * slices + piece
                 parts[at], parts[c * slices + at], parts[2 * c * slices + at] = n, a, b
-            work += cuda.gridDim.x
 
     return reduce_slices
 
@@ -112,19 +110,15 @@ def _slice_kernel(dtype: torch.dtype, as_moments: bool) -> Any:
 @gpu.kernel
 def _reduce_channels(parts: Any, c: int, slices: int, as_moments: bool, out: Any) -> None:
     shared = cuda.shared.array(_SHARED, np.float32)
-    k = np.int64(cuda.blockIdx.x)
-    while k < c:
+    for k in range(cuda.blockIdx.x, c, cuda.gridDim.x):
         n = a = b = ZERO
-        at = k * slices + cuda.threadIdx.x
-        while at < (k + 1) * slices:
+        for at in range(k * slices + cuda.threadIdx.x, (k + 1) * slices, cuda.blockDim.x):
             m, e, f = parts[at], parts[c * slices + at], parts[2 * c * slices + at]
             n, a, b = _merged(n, a, b, m, e, f, as_moments)
-            at += cuda.blockDim.x
         n, a, b = _reduce_block(shared, n, a, b, 1, as_moments)
         if cuda.threadIdx.x == 0:
             out[k] = a
             out[c + k] = (ZERO if b < ZERO else b / n) if as_moments else b
-        k += cuda.gridDim.x
 
 
 @cache
@@ -133,8 +127,7 @@ def _elementwise_kernel(dtype: torch.dtype, backward: bool) -> Any:
 
     @gpu.kernel
     def apply(x: Any, grad: Any, terms: Any, mode: int, c: int, inner: int, out: Any) -> None:
-        at = cuda.grid(1)
-        while at < x.size:
+        for at in range(cuda.grid(1), x.size, cuda.gridsize(1)):
             k = split(split(at, inner)[0], c)[1]
             v, mean, scale, bias = load(x, at), terms[k], terms[c + k], terms[2 * c + k]
             if backward:
@@ -142,7 +135,6 @@ def _elementwise_kernel(dtype: torch.dtype, backward: bool) -> Any:
                 store(out, at, g * scale + spread(v, mean, terms[3 * c + k], terms[4 * c + k]))
             else:
                 store(out, at, activated(v, mean, scale, bias, mode))
-            at += cuda.gridsize(1)
 
     return apply
 

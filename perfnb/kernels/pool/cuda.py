@@ -38,8 +38,7 @@ def _forward_kernel(dtype: torch.dtype, track: bool) -> Any:
     @gpu.kernel
     def pool(x: Any, shape: Any, sign: Any, out: Any, places: Any) -> None:
         h, w, depth, kh, sh, ph, dh, oh, kw, sw, pw, dw, ow = shape
-        at = cuda.grid(1)
-        while at < out.size:
+        for at in range(cuda.grid(1), out.size, cuda.gridsize(1)):
             plane, row, column, k = _locate(at, oh, ow, depth)
             origin, factor = plane * h * w * depth + k, _ONE
             if track:
@@ -56,7 +55,6 @@ def _forward_kernel(dtype: torch.dtype, track: bool) -> Any:
             out[at] = x[origin + place * depth]
             if track:
                 places[at] = place
-            at += cuda.gridsize(1)
 
     return pool
 
@@ -75,8 +73,7 @@ def _backward_kernel(dtype: torch.dtype) -> Any:
     @gpu.kernel
     def gather(grad: Any, places: Any, shape: Any, add: bool, dx: Any) -> None:
         h, w, depth, kh, sh, ph, dh, oh, kw, sw, pw, dw, ow = shape
-        at = cuda.grid(1)
-        while at < dx.size:
+        for at in range(cuda.grid(1), dx.size, cuda.gridsize(1)):
             plane, y, across, k = _locate(at, h, w, depth)
             top, bottom = _windows_over(y + ph, (kh - 1) * dh, sh, oh)
             left, right = _windows_over(across + pw, (kw - 1) * dw, sw, ow)
@@ -87,7 +84,6 @@ def _backward_kernel(dtype: torch.dtype) -> Any:
                     if places[window] == y * w + across:
                         total += load(grad, window)
             store(dx, at, total)
-            at += cuda.gridsize(1)
 
     return gather
 
