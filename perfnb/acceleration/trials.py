@@ -15,7 +15,7 @@ Attempt = Callable[[], Sequence[Tensor]]
 
 REQUIRED_GAIN = 1.05
 _DECISIVE_GAIN = 1.5
-_ROUNDS = 7
+_ROUNDS = 15
 _SECONDS = 1.0
 
 
@@ -59,7 +59,7 @@ def race(ours: Attempt, theirs: Attempt, device: torch.device) -> Choice:
         for side in (turn % 2, 1 - turn % 2):
             best[side] = min(best[side], _seconds((ours, theirs)[side], device))
         gain = best[1] / best[0]
-        if turn and (max(gain, 1 / gain) > _DECISIVE_GAIN or time.perf_counter() > deadline):
+        if turn >= 2 and (max(gain, 1 / gain) > _DECISIVE_GAIN or time.perf_counter() > deadline):
             break
     return Choice(gain >= REQUIRED_GAIN, f"it ran at {gain:.2f}× torch's speed in a trial")
 

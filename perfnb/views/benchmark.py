@@ -36,6 +36,12 @@ def _color(name: str) -> str:
     return BLUE if name.startswith("torch") else GREY if name == "plain copy" else GREEN
 
 
+def _interval(low: float, high: float) -> str:
+    if not low < high:
+        return ""
+    return "too noisy" if high > 100 * low else f"{units.number(low)} to {units.number(high)}"
+
+
 def _cases(record: Record) -> Iterator[tuple[str, list[tuple[str, float, list[str]]]]]:
     """For each case, its rows: the candidate, its time as a share of the longest, and its cells."""
     for case, frame in Comparison(record).cases.groupby("case", sort=False):
@@ -48,9 +54,7 @@ def _cases(record: Record) -> Iterator[tuple[str, list[tuple[str, float, list[st
                 f"{row['of_copy']:.0%}",
                 units.duration(row["warm_up"]),
                 "" if math.isnan(row["speedup"]) else f"{units.number(row['speedup'])}×",
-                f"{units.number(row['low'])} to {units.number(row['high'])}"
-                if row["low"] < row["high"]
-                else "",
+                _interval(row["low"], row["high"]),
             ]
             rows.append((row["candidate"], row["median"] / frame["median"].max(), cells))
         yield str(case), rows
@@ -59,8 +63,8 @@ def _cases(record: Record) -> Iterator[tuple[str, list[tuple[str, float, list[st
 def html(record: Record) -> str:
     def line(first: str, bar: str, cells: Any) -> str:
         box = '<div style="display:inline-block;vertical-align:middle;white-space:nowrap;width:'
-        numbers = "".join(f'{box}8.7%;text-align:right">{cell}</div>' for cell in cells)
-        return f'<div>{box}19%">{first}</div>{box}20%">{bar}</div>{numbers}</div>'
+        numbers = "".join(f'{box}9.4%;text-align:right">{cell}</div>' for cell in cells)
+        return f'<div>{box}18%">{first}</div>{box}16%">{bar}</div>{numbers}</div>'
 
     state = f"{record.activity}…" if record.activity else record.status
     parts = [

@@ -75,6 +75,7 @@ function render({ model, el }) {
     // The browser often shares its cores with the training. The longer a run has lasted, the less
     // a moment changes its charts, so they are redrawn more and more seldom.
     const now = performance.now();
+    if (snapshot.steps === 0 && drawnAt > 0) return; // set-up may be timing kernels
     if (snapshot.steps > 0) firstStepAt ??= now;
     if (now - drawnAt < Math.min(SLOWEST_REDRAW_MS, (now - (firstStepAt ?? now)) / 3)) return;
     drawnAt = now;
