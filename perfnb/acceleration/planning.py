@@ -50,6 +50,8 @@ class Plan:
         self, original: nn.Module, forced: bool, known: dict[nn.Module, nn.Module]
     ) -> None:
         self.original = original
+        self.slices: dict[tuple[Any, ...], nn.Module] = {}
+        self._keeps_children = purity.minds_identity(type(original))
         self._forced = forced
         self._known = known
         self._variants: list[_Variant] = []
@@ -77,8 +79,9 @@ class Plan:
             if variant.stretches and len(args) == 1:
                 return self._run_stretches(variant, args[0])
             if problem := variant.traces[0].problem:
-                self.step_aside(args, f"{problem}, so only the modules in it are swapped")
-        return type(self.original).forward(twin, *args, **kwargs)
+                self.step_aside(args, problem)
+        owner = self.original if self._keeps_children else twin
+        return type(self.original).forward(owner, *args, **kwargs)
 
     def _run_stretches(self, variant: _Variant, x: Any) -> Any:
         for children, region in variant.stretches:
@@ -134,7 +137,7 @@ class Plan:
                 changes += region.changes if region else Counter()
         elif variant is not None and variant.traces[0].problem:
             untraced.setdefault(type(self.original).__name__, variant.traces[0].problem)
-        for child in inner:
+        for child in () if self._keeps_children else inner:
             if (twin := self.twin_of(child)) is not child:
                 twin._perfnb_plan.survey(changes, untraced)
 

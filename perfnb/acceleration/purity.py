@@ -26,7 +26,7 @@ _EFFECTS = re.compile(
 )
 _UNSAFE_NAMES = re.compile(
     r".*(rand|bernoulli|multinomial|gumbel|rrelu|poisson|fractional|attention|hook|backward).*"
-    r"|(normal|log_normal|uniform|exponential|geometric|cauchy)_?|retain_grad|data|grad|__\w+__"
+    r"|(normal|log_normal|uniform|exponential|geometric|cauchy)_?|retain_grad|data|grad|grad_fn|__\w+__"
 )
 _ALSO_TENSOR_METHODS = frozenset("bfloat16 cpu cuda double float half to type".split())
 _CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype)
@@ -65,6 +65,38 @@ def _code_within(code: CodeType) -> Iterator[CodeType]:
 def names_in(function: Any) -> set[str]:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return {name for part in _code_within(code) for name in part.co_names} if code else set()
+
+
+def _follows_a_constant(code: CodeType, instruction: dis.Instruction) -> bool:
+    earlier = [i for i in dis.get_instructions(code) if i.offset < instruction.offset]
+    return earlier[-1].opname == "LOAD_CONST"
+
+
+def minds_identity(kind: type) -> bool:
+    """Whether `kind.forward`, or what it calls by name, could tell a twin from its original."""
+    waiting, seen = [base.__dict__.get("forward") for base in kind.__mro__], set()
+    while waiting:
+        function = waiting.pop()
+        function = inspect.unwrap(function) if isinstance(function, FunctionType) else None
+        if not isinstance(function, FunctionType) or function in seen:
+            continue
+        if (function.__module__ or "").partition(".")[0] == "torch":
+            continue
+        seen.add(function)
+        for code in _code_within(function.__code__):
+            for i in dis.get_instructions(code):
+                if (
+                    (i.opname == "LOAD_GLOBAL" and i.argval in ("type", "id"))
+                    or (i.opname == "LOAD_ATTR" and i.argval == "__class__")
+                    or (i.opname == "IS_OP" and not _follows_a_constant(code, i))
+                ):
+                    return True
+            for name in code.co_names:
+                waiting += [
+                    inspect.getattr_static(kind, name, None),
+                    function.__globals__.get(name),
+                ]
+    return False
 
 
 class Reading:
@@ -110,6 +142,8 @@ class Reading:
                 and not any(name in m._modules for m in owner.modules())
             ):
                 raise Untraceable(f"it uses {name}")
+            if kind == "IS_OP" and not _follows_a_constant(code, instruction):
+                raise Untraceable("it compares objects by identity")
             if package is not None and not is_attribute:
                 raise Untraceable(f"it passes {package.__name__} around")
             if kind == "LOAD_GLOBAL" or package is not None:
@@ -117,7 +151,7 @@ class Reading:
                 value = space.get(name, getattr(builtins, name, _MISSING))
                 package = value if isinstance(value, ModuleType) else None
                 self._read_value(space, name, value, owner)
-            elif is_attribute and name not in _ALSO_TENSOR_METHODS:
+            elif is_attribute:
                 # Which object this is an attribute of is not known, so every module is suspect.
                 for module in owner.modules():
                     self._read_attribute(module, name)
@@ -144,12 +178,13 @@ class Reading:
         if name in vars(module):
             self._read_value(vars(module), name, vars(module)[name], module)
             return
-        for base in type(module).__mro__:
+        for base in () if name in _ALSO_TENSOR_METHODS else type(module).__mro__:
             # The methods of torch's containers only hand out children.
             if name in vars(base) and not (
                 base in (nn.ModuleList, nn.ModuleDict) and name in ("items", "keys", "values")
             ):
                 if base is nn.Module and name == "forward":
                     continue
+                self.assumed.append((vars(module), name, _MISSING))  # which would hide this one
                 value = vars(base)[name]
                 self._read_value(vars(base), name, getattr(value, "__func__", value), module)  # type: ignore[arg-type]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from perfnb.acceleration import rewriting, trials
 from perfnb.acceleration.choices import Choice, choose
+from perfnb.acceleration.purity import is_constant
 from perfnb.acceleration.tracing import Trace
 from perfnb.kernels import backends, usage
 
@@ -47,7 +47,9 @@ class Region:
             rewriting.use_convolution_kernel(graph, trace.modules, forced)
             self._channels_last = _function(graph)
             called = [trace.modules[n.target] for n in trace.graph.nodes if n.op == "call_module"]
-            text = trace.graph.python_code("self").src + repr(called)
+            text = trace.graph.python_code("self").src + repr(
+                [_described(module) for module in called]
+            )
             self._identity = hashlib.sha256(text.encode()).hexdigest()
 
     def accepts(self, args: tuple[Any, ...]) -> bool:
@@ -105,13 +107,24 @@ class Region:
             except (RuntimeError, IndexError, ValueError):  # the model may need its whole batch
                 count = None
                 expected = (stock := attempt(theirs, count))()
-            found = (candidate := attempt(ours, count))()
+            try:
+                found = (candidate := attempt(ours, count))()
+            except RuntimeError as error:
+                return Choice(False, f"it failed in a trial ({error!s:.100})")
             coarse = (
                 autocast or any(t.dtype != torch.float32 for t in expected) or inputs[0].is_cuda
             )
             if not trials.agree(found, expected, coarse):
                 return Choice(False, "it disagreed with the model's own layout in a trial")
             return trials.race(candidate, stock, inputs[0].device)
+
+
+def _described(module: nn.Module) -> Any:
+    settings = {name: value for name, value in vars(module).items() if is_constant(value)}
+    settings.pop("training")
+    return type(module).__name__, {
+        name: value for name, value in settings.items() if not callable(value)
+    }
 
 
 def _tensors(result: Any) -> list[Tensor]:
@@ -134,7 +147,8 @@ def _sandbox(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     """Copies with their own parameters and buffers, in eval mode unless they are batch norms."""
     copies = {}
     for key, module in modules.items():
-        twin = copies[key] = copy.copy(module)
+        twin = copies[key] = object.__new__(type(module))
+        twin.__dict__.update(module.__dict__)
         twin.training = module.training and isinstance(module, nn.modules.batchnorm._BatchNorm)
         twin._modules = {}
         twin._parameters = {

@@ -9,16 +9,34 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from perfnb.acceleration import sites
+from perfnb.acceleration import layout, sites
+from perfnb.acceleration.tracing import IN_PLACE
 from perfnb.kernels.norm.op import Norm, name_of
 from perfnb.kernels.pool.window import Pooling
 
 Modules = Mapping[str, nn.Module]
 
 _RELUS = {nn.ReLU, F.relu, torch.relu, torch.relu_, "relu", "relu_"}
-_RETURN_THEIR_ARGUMENT = {nn.Identity, operator.iadd, operator.imul, torch.relu_, "add_", "relu_"}
+_RETURN_THEIR_ARGUMENT = {
+    nn.Identity,
+    IN_PLACE["iadd"],
+    IN_PLACE["imul"],
+    torch.relu_,
+    "add_",
+    "relu_",
+}
+_JOINS = {
+    operator.add,
+    operator.mul,
+    torch.add,
+    torch.cat,
+    "add",
+    "add_",
+    IN_PLACE["iadd"],
+    IN_PLACE["imul"],
+}
 _CONVOLUTIONS = {nn.Conv2d, F.conv2d}
 # These give the same values in either layout, and keep it. Dropout is not among them: it fills its
 # mask in memory order, so a seeded run would drop other elements.
@@ -29,16 +47,6 @@ _LAYOUT_BLIND = {
     *(nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Hardswish, nn.Sigmoid, nn.Tanh),
     *(F.batch_norm, F.max_pool2d, torch.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
     *(F.relu6, F.leaky_relu, F.elu, F.gelu, F.silu, F.hardswish, torch.sigmoid, torch.tanh),
-    *(
-        operator.add,
-        operator.iadd,
-        operator.mul,
-        operator.imul,
-        torch.add,
-        torch.cat,
-        "add",
-        "add_",
-    ),
     *(nn.Dropout2d, sites.batch_norm, sites.max_pool),
 }
 
@@ -120,31 +128,19 @@ def use_convolution_kernel(graph: fx.Graph, modules: Modules, forced: bool) -> N
             graph.erase_node(node)
 
 
-def is_plain(x: Any, weight: Tensor) -> bool:
-    """Whether a convolution of these would give a contiguous result if left alone."""
-    return all(
-        isinstance(t, Tensor) and t.ndim == 4 and t.is_contiguous() and t.stride(1) >= t.stride(2)
-        for t in (x, weight)
-    )
-
-
-def enter_channels_last(x: Tensor, plain: bool) -> Tensor:
-    # Not .contiguous(), which leaves the strides of a single channel as they are.
-    return x.to(memory_format=torch.channels_last) if plain else x
-
-
-def leave_channels_last(x: Any, *plain: bool) -> Any:
-    return x.clone(memory_format=torch.contiguous_format) if any(plain) and _is_changed(x) else x
-
-
-def _is_changed(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.ndim == 4 and x.stride(1) < x.stride(2)
-
-
 def _asks_only_size(node: fx.Node) -> bool:
     if node.target is getattr:
         return node.args[1] in ("shape", "ndim", "dtype", "device")
     return node.op == "call_method" and node.target in ("size", "dim", "numel")
+
+
+def _keeps_layout(node: fx.Node, modules: Modules, converted: list[fx.Node]) -> bool:
+    kind = kind_of(node, modules)
+    if kind in _JOINS:  # beside an operand of unknown layout, the result's own layout is unknown
+        return all(
+            source in converted or source.op == "get_attr" for source in node.all_input_nodes
+        )
+    return kind in _LAYOUT_BLIND and not getattr(modules.get(str(node.target)), "return_indices", 0)
 
 
 def _origin(node: fx.Node, modules: Modules) -> fx.Node:
@@ -173,23 +169,26 @@ def use_channels_last(graph: fx.Graph, modules: Modules) -> int:
         with graph.inserting_before(node):
             if kind in _CONVOLUTIONS and len(node.args) > (kind is F.conv2d):
                 convolutions += 1
+                if kind is F.conv2d:
+                    weight = graph.call_function(layout.with_plain_gradient, (node.args[1],))
+                    node.update_arg(1, weight)
                 if node.args[0] not in entries:
                     is_module = kind is nn.Conv2d
                     weight = graph.get_attr(f"{node.target}.weight") if is_module else node.args[1]
-                    plain = graph.call_function(is_plain, (node.args[0], weight))
+                    plain = graph.call_function(layout.are_plain, (node.args[0], weight))
                     node.update_arg(
-                        0, graph.call_function(enter_channels_last, (node.args[0], plain))
+                        0, graph.call_function(layout.enter_channels_last, (node.args[0], plain))
                     )
                     entries[node] = [plain]
                     continue
-            if kind in _LAYOUT_BLIND and not getattr(
-                modules.get(str(node.target)), "return_indices", 0
-            ):
+            if _keeps_layout(node, modules, converted):
                 if converted:
                     entries[node] = list(dict.fromkeys(p for s in converted for p in entries[s]))
             elif not _asks_only_size(node):
                 for source in converted:
-                    left = graph.call_function(leave_channels_last, (source, *entries[source]))
+                    left = graph.call_function(
+                        layout.leave_channels_last, (source, *entries[source])
+                    )
                     # For later users too, under any name: this node may change the copy in place.
                     same = _origin(source, modules)
                     for alias in [n for n in entries if _origin(n, modules) is same]:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from perfnb.acceleration import trials
+from perfnb.acceleration import layout, trials
 from perfnb.acceleration.choices import Choice, choose
 from perfnb.kernels import usage
 from perfnb.kernels.conv import op as conv_op
@@ -93,14 +93,16 @@ def max_pool(x: Tensor, pooling: Any, forced: bool) -> Tensor:
 
 def convolution(x: Tensor, layer: nn.Conv2d, forced: bool) -> Tensor:
     weight, bias, geometry = layer.weight, layer.bias, (layer.stride, layer.padding)
+
+    def as_usual() -> Tensor:
+        return layer._conv_forward(x, layout.with_plain_gradient(weight), bias)
+
+    if layer.padding == "same" and all(size % 2 for size in weight.shape[2:]):
+        geometry = layer.stride, tuple(size // 2 for size in weight.shape[2:])
     ordinary = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
+    ordinary &= all(isinstance(pair, tuple) and len(pair) == 2 for pair in geometry)
     if not (ordinary and x.is_cpu and weight.requires_grad and torch.is_grad_enabled()):
-        return layer.forward(x)
-    if isinstance(layer.padding, str):
-        odd = all(size % 2 for size in layer.kernel_size)
-        if layer.padding != "same" or not odd:
-            return layer.forward(x)
-        geometry = layer.stride, tuple(size // 2 for size in layer.kernel_size)
+        return as_usual()
 
     def trial(sample: Tensor, generator: torch.Generator) -> Choice:
         def made(like: Tensor) -> Tensor:
@@ -118,7 +120,7 @@ def convolution(x: Tensor, layer: nn.Conv2d, forced: bool) -> Tensor:
     use = _decide(
         "conv2d_weight_gradient", x, refusal, forced, variant, trial, max(1, round(growth))
     )
-    return conv_op.with_kernels(x, weight, bias, *geometry) if use else layer.forward(x)
+    return conv_op.with_kernels(x, weight, bias, *geometry) if use else as_usual()
 
 
 def _pool_with_torch(x: Tensor, pooling: Pooling) -> Any:

@@ -17,6 +17,7 @@ from torch import fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
 from perfnb.acceleration.purity import Reading, Untraceable
+from perfnb.acceleration.subclassing import subclass
 
 _STOCK_FILES = frozenset(
     f"torch.nn.modules.{name}"
@@ -67,7 +68,7 @@ class Trace:
 
 def _shape(module: nn.Module) -> tuple[Any, ...]:
     state = module.__dict__
-    absent = [v is None for kind in ("_parameters", "_buffers") for v in state[kind].values()]
+    absent = [v is None for table in ("_parameters", "_buffers") for v in state[table].values()]
     return type(module), is_watched(module), list(state["_modules"].items()), absent
 
 
@@ -82,25 +83,23 @@ class _Attribute(fx.proxy.Attribute, _Proxy):
     pass
 
 
-def _in_place(function: Any) -> Any:
-    return lambda self, other: self.tracer.create_proxy(
-        "call_function", function, (self, other), {}
-    )
+def _in_place(name: str) -> Any:
+    # Not the operator itself, for which fx would write `size *= 2` and so change other users' size.
+    def apply(a: Any, b: Any) -> Any:
+        return getattr(operator, name)(a, b)
+
+    def record(self: fx.Proxy, other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", apply, (self, other), {})
+
+    apply.__name__ = apply.__qualname__ = f"in_place_{name}"
+    setattr(_Proxy, f"__{name}__", record)
+    return apply
 
 
-for _name in (
-    "iadd",
-    "isub",
-    "imul",
-    "itruediv",
-    "ifloordiv",
-    "imod",
-    "ipow",
-    "iand",
-    "ior",
-    "ixor",
-):
-    setattr(_Proxy, f"__{_name}__", _in_place(getattr(operator, _name)))
+IN_PLACE = {
+    name: _in_place(name)
+    for name in "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor".split()
+}
 
 
 class _NoRealTensors(torch.overrides.TorchFunctionMode):
@@ -120,7 +119,7 @@ def _stand_in_class(kind: Any) -> Any:
         tracer, original = self.__dict__["_perfnb"]
         return tracer.call(original, self, args, kwargs)
 
-    return type(kind)(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
+    return subclass(kind, {"__call__": call})
 
 
 class _Tracer(GraphAppendingTracer):
@@ -139,6 +138,7 @@ class _Tracer(GraphAppendingTracer):
         if module not in self._stand_ins:
             key = self._keys[module] = f"m{len(self._keys)}"
             self._trace.modules[key] = module
+            self._trace.shapes.append((module, _shape(module)))
             kind: Any = type(module)
             copy = self._stand_ins[module] = object.__new__(_stand_in_class(kind))
             state = copy.__dict__
@@ -159,15 +159,11 @@ class _Tracer(GraphAppendingTracer):
         return self.proxy(self.tensors[-1])
 
     def call(self, module: nn.Module, copy: Any, args: Any, kwargs: Any) -> Any:
-        self._trace.shapes.append((module, _shape(module)))
         kind = type(module)
         if is_watched(module) or kind.__call__ is not nn.Module.__call__:
             raise Untraceable(f"a {kind.__name__} in it has hooks")
         if _is_stock(module):
             return self.create_proxy("call_module", self._keys[module], args, kwargs)
-        for part in module.children():  # a forward can loop over these without calling them
-            if isinstance(part, nn.ModuleList | nn.ModuleDict | nn.Sequential):
-                self._trace.shapes.append((part, _shape(part)))
         self._trace.reading.read(kind.forward, module)
         return kind.forward(copy, *args, **kwargs)
 
@@ -182,6 +178,8 @@ def trace(module: nn.Module) -> Trace:
             p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
         ]
         inputs = [tracer.proxy(tracer.graph.placeholder(f"x{i}")) for i in range(len(required))]
+        if not _is_stock(module):  # first, so that a hopeless module costs no checks later
+            result.reading.read(type(module).forward, module)
         copy = tracer.stand_in(module)
         with _NoRealTensors():
             output = copy(*inputs)
@@ -195,5 +193,11 @@ def trace(module: nn.Module) -> Trace:
         for node in tracer.tensors:
             if not node.users:
                 tracer.graph.erase_node(node)
+        used = {
+            n.target.partition(".")[0]
+            for n in tracer.graph.nodes
+            if n.op in ("get_attr", "call_module")
+        }
+        result.modules = {key: module for key, module in result.modules.items() if key in used}
         result.graph, result.inputs = tracer.graph, len(inputs)
     return result

@@ -16,11 +16,14 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from perfnb.acceleration.subclassing import subclass
 from perfnb.acceleration.tracing import is_watched
 
 
 class Plan(Protocol):
     original: nn.Module
+    slices: dict[tuple[Any, ...], nn.Module]
+    """Each slice of a container is a new one, which would be traced anew at every call."""
 
     def forward(self, twin: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def twin_of(self, value: Any) -> Any: ...
@@ -42,7 +45,7 @@ def _reason_to_step_aside(original: nn.Module, kind: type) -> str | None:
 
 
 @functools.cache
-def _twin_class(kind: Any) -> type[nn.Module]:
+def _twin_class(kind: Any) -> Any:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         plan = self._perfnb_plan
         if torch.compiler.is_compiling():  # the compiler does its own fusing
@@ -62,6 +65,8 @@ def _twin_class(kind: Any) -> type[nn.Module]:
         def method(self: Any, key: Any) -> Any:
             plan = self._perfnb_plan
             found = getattr(kind, name)(plan.original, key)
+            if isinstance(key, slice):
+                found = plan.slices.setdefault(tuple(found._modules.values()), found)
             return found if torch.compiler.is_compiling() else plan.twin_of(found)
 
         return method
@@ -71,14 +76,12 @@ def _twin_class(kind: Any) -> type[nn.Module]:
 
     members = {
         "__slots__": ("_perfnb_plan",),
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-        "__doc__": kind.__doc__,
         "__call__": call,
         "forward": forward,
         "__getattr__": handing_out_twins("__getattr__"),
+        "__eq__": lambda self, other: original_of(self) is original_of(other),
+        "__hash__": lambda self: hash(original_of(self)),
         # Whatever is made from a twin is the model as written, and so loads without perfnb.
-        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
         "__reduce_ex__": lambda self, _: (copy.copy, (self._perfnb_plan.original,)),
         "_replicate_for_data_parallel": lambda self: original_of(
             self
@@ -86,7 +89,7 @@ def _twin_class(kind: Any) -> type[nn.Module]:
     }
     if issubclass(kind, nn.Sequential | nn.ModuleList | nn.ModuleDict):
         members.update(__getitem__=handing_out_twins("__getitem__"), __iter__=iterate)
-    return type(kind)(kind.__name__, (kind,), members)
+    return subclass(kind, members)
 
 
 def make_twin(plan: Plan) -> nn.Module:

@@ -40,7 +40,7 @@ class _Convolution(torch.autograd.Function):
         (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad[:3]
         ours = needed[1] and not torch.is_grad_enabled()  # double backward is left to torch
         asked = [needed[0], False, False] if ours else needed
-        found = [None] * 3
+        found: list[Any] = [None] * 3
         if any(asked):
             rest = [1, 1], False, [0, 0], 1, asked
             found = list(
@@ -51,6 +51,8 @@ class _Convolution(torch.autograd.Function):
         if ours:
             kernels = backends.backend("conv", x)
             found[1:] = kernels.gradients(dense(grad, True), dense(x, True), weight, *ctx.geometry)
+        if needed[1] and weight.is_contiguous():
+            found[1] = found[1].contiguous()
         return (*(g if need else None for g, need in zip(found, needed, strict=True)), None, None)
 
 

@@ -1,0 +1,44 @@
+"""Run-time steps into and out of channels-last. Gradients, too, go back to their own layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _is_plain(t: Any) -> bool:
+    return (
+        isinstance(t, Tensor) and t.ndim == 4 and t.is_contiguous() and t.stride(1) >= t.stride(2)
+    )
+
+
+def are_plain(x: Any, weight: Tensor) -> bool:
+    """Whether a convolution of these would give a contiguous result if left alone."""
+    return _is_plain(x) and _is_plain(weight)
+
+
+class _PlainGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, t: Tensor, convert: bool) -> Tensor:
+        # Not .contiguous(), which leaves the strides of a single channel as they are.
+        return t.to(memory_format=torch.channels_last) if convert else t.view_as(t)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.contiguous(), None
+
+
+def enter_channels_last(x: Tensor, plain: bool) -> Tensor:
+    return _PlainGradient.apply(x, True) if plain else x
+
+
+def with_plain_gradient(weight: Tensor) -> Tensor:
+    needed = weight.requires_grad and torch.is_grad_enabled() and _is_plain(weight)
+    return _PlainGradient.apply(weight, False) if needed else weight
+
+
+def leave_channels_last(x: Any, *plain: bool) -> Any:
+    changed = any(plain) and isinstance(x, Tensor) and x.ndim == 4 and x.stride(1) < x.stride(2)
+    return x.clone(memory_format=torch.contiguous_format) if changed else x
