@@ -18,7 +18,7 @@ def main(argv: list[str] | None = None) -> int:
             print(f"Deleted run {result}.")
     except PerfnbError as error:
         print(f"perfnb: {error}", file=sys.stderr)
-        return 2
+        return error.exit_status
     except KeyboardInterrupt:
         return 130
     return 0

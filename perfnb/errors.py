@@ -11,6 +11,8 @@ from typing import Any
 class PerfnbError(Exception):
     """A mistake in how perfnb was called. The message is one line: the cause, then the remedy."""
 
+    exit_status = 2
+
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.splitlines()))
 

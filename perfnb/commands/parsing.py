@@ -7,7 +7,8 @@ import re
 from typing import Any, NoReturn
 
 import perfnb
-from perfnb.commands.grammar import COMMANDS, TRUTH, Command, Namespace, Unreadable
+from perfnb.commands.arguments import TRUTH, Cell, Command, Namespace, Unreadable
+from perfnb.commands.grammar import COMMANDS
 from perfnb.errors import PerfnbError, nearest
 
 _FLAG = re.compile(r"--?[^\W\d][\w-]*(?==|$)")
@@ -18,7 +19,9 @@ class _Parser(argparse.ArgumentParser):
         raise PerfnbError(f"{message[:1].upper()}{message[1:]}; see `{self.prog} --help`.")
 
 
-def execute(words: list[str], program: str, namespace: Namespace = None) -> Any:
+def execute(
+    words: list[str], program: str, namespace: Namespace = None, cell: Cell | None = None
+) -> Any:
     """Run a command and return its result, or print help and return None."""
     if not words or words[0] in ("-h", "--help", "help"):
         print(_overview(program))
@@ -34,8 +37,13 @@ def execute(words: list[str], program: str, namespace: Namespace = None) -> Any:
     if {"-h", "--help"} & set(rest):
         print(_parser(name, program).format_help())
         return None
+    command = COMMANDS[name]
+    if cell is not None and command.call_cell is None:
+        raise PerfnbError(f"{name} takes no cell; write %perfnb {name}, with one percent sign.")
     keywords = parse(name, rest, program, namespace)  # first: a mistake should not wait for torch
-    return getattr(perfnb, name)(**keywords)
+    if cell is not None and command.call_cell is not None:
+        return command.call_cell(keywords, cell)
+    return command.call(keywords) if command.call else getattr(perfnb, name)(**keywords)
 
 
 def parse(name: str, words: list[str], program: str, namespace: Namespace) -> dict[str, Any]:
@@ -44,12 +52,15 @@ def parse(name: str, words: list[str], program: str, namespace: Namespace) -> di
     given = vars(parser.parse_intermixed_args(_spelt_out(command, words, parser.prog)))
     keywords = {}
     for argument in command.arguments:
-        if (word := given[argument.keyword]) is None:
+        found, values = given.get(argument.keyword), []
+        if found is None or found == []:
             continue
-        try:
-            keywords[argument.keyword] = argument.read(word, namespace)
-        except Unreadable as expected:
-            raise PerfnbError(f"{argument.flag} is {word!r}; give {expected}.") from None
+        for word in found if argument.many else [found]:
+            try:
+                values.append(argument.read(word, namespace))
+            except Unreadable as expected:
+                raise PerfnbError(f"{argument.flag} is {word!r}; give {expected}.") from None
+        keywords[argument.keyword] = values if argument.many else values[0]
     return keywords
 
 
@@ -77,31 +88,32 @@ def _spelt_out(command: Command, words: list[str], program: str) -> list[str]:
 def _parser(name: str, program: str) -> _Parser:
     command = COMMANDS[name]
     objects = "a variable's name" if program[0] == "%" else "file.py:name or package.module:name"
+    positionals = [a for a in command.arguments if a.positional and program[:2] != "%%"]
     usage = " ".join(
-        a.metavar if a.required else f"[{a.metavar}]" for a in command.arguments if a.positional
+        a.metavar if a.required else f"[{a.metavar}{' ...' if a.many else ''}]" for a in positionals
     )
     has_flags = any(not a.positional for a in command.arguments)
     parser = _Parser(
         f"{program} {name}",
         usage=f"%(prog)s {usage}{' [flags]' if has_flags else ''}",
         description=f"{command.help[0].upper()}{command.help[1:]}.",
-        epilog=f"Give your own objects as {objects}." if name == "train" else None,
+        epilog=command.epilog and command.epilog.replace("{objects}", objects),
         add_help=False,
         allow_abbrev=False,
     )
     for a in command.arguments:
-        if a.positional:
-            count = None if a.required else "?"
-            parser.add_argument(a.keyword, metavar=a.metavar, help=a.help, nargs=count)
-        else:
-            parser.add_argument(
-                a.flag, metavar=a.metavar, help=a.help, nargs="?" if a.switch else None
-            )
+        about: dict[str, Any] = {"metavar": a.metavar, "help": a.help.replace("%", "%%")}
+        if a in positionals:
+            count = "*" if a.many else None if a.required else "?"
+            parser.add_argument(a.keyword, nargs=count, **about)
+        elif not a.positional:
+            action = "append" if a.many else "store"
+            parser.add_argument(a.flag, action=action, nargs="?" if a.switch else None, **about)
     return parser
 
 
 def _overview(program: str) -> str:
-    lines = (f"  {name:<8}{command.help}" for name, command in COMMANDS.items())
+    lines = (f"  {name:<9}{command.help}" for name, command in COMMANDS.items())
     return "\n".join(
         [f"usage: {program} COMMAND ...", "", *lines, "", f"`{program} COMMAND --help` says more."]
     )

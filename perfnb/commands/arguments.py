@@ -1,0 +1,103 @@
+"""What a command is made of: arguments, and the readers that turn words into values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from perfnb.commands.objects import resolve
+from perfnb.commands.words import Word
+
+Namespace = dict[str, Any] | None
+Reader = Callable[[str, Namespace], Any]
+Cell = Callable[[], Any]
+"""Runs a magic's cell in the notebook's namespace, and returns its last expression's value."""
+
+TRUTH = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
+
+
+class Unreadable(Exception):
+    """A reader's complaint: the kind of word that it expected."""
+
+
+@dataclass(frozen=True)
+class Argument:
+    keyword: str
+    metavar: str
+    read: Reader
+    help: str
+    positional: bool = False
+    required: bool = False
+    switch: bool = False
+    """The bare flag means on."""
+    negatable: bool = False
+    """`--no-flag` means off."""
+    many: bool = False
+    """A flag that may be repeated, or a positional that takes any number of words: a list."""
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.keyword.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    arguments: tuple[Argument, ...] = ()
+    epilog: str | None = None
+    call: Callable[[dict[str, Any]], Any] | None = None
+    """Runs it from its keywords, where that is more than passing them to its function."""
+    call_cell: Callable[[dict[str, Any], Cell], Any] | None = None
+    """Runs it as a cell magic, which takes no positional arguments."""
+
+
+def text(word: str, _: Namespace) -> str:
+    return str(word)
+
+
+def number(kind: Callable[[str], Any], expected: str) -> Reader:
+    def read(word: str, namespace: Namespace) -> Any:
+        if isinstance(word, Word) and word.value is None:
+            return None
+        try:
+            return kind(word)
+        except ValueError:
+            is_variable = namespace is not None and word in namespace
+            raise Unreadable(f"{{{word}}} for that variable" if is_variable else expected) from None
+
+    return read
+
+
+def truth_or(other: Reader | None, expected: str, *words: str) -> Reader:
+    def read(word: str, namespace: Namespace) -> Any:
+        if word.lower() in TRUTH:
+            return TRUTH[word.lower()]
+        if word in words:
+            return str(word)
+        if other is None:
+            raise Unreadable(expected)
+        return other(word, namespace)
+
+    return read
+
+
+def object_or(*built_in: str, path: bool = False) -> Reader:
+    return lambda word, namespace: resolve(word, namespace, built_in, path)
+
+
+def ref(word: str, _: Namespace) -> Any:
+    return getattr(getattr(word, "value", None), "id", None) or str(word)
+
+
+def switch(keyword: str, help: str, read: Reader | None = None) -> Argument:
+    read = read or truth_or(None, "on or off")
+    return Argument(keyword, "on|off", read, help, switch=True, negatable=True)
+
+
+WHOLE = number(int, "a whole number")
+REF_HELP = "a run's id or a prefix of it, a name, or 'last'"
+DEVICE = Argument("device", "NAME", text, "auto (default), cpu, cuda or cuda:N")
+PRECISION = Argument("precision", "NAME", text, "float32 (default) or bfloat16")
+NAME = Argument("name", "TEXT", text, "what to call the run")
+DISPLAY = switch("display", "show progress: on")

@@ -1,0 +1,53 @@
+"""Runs the body of a cell magic as IPython would run the cell.
+
+`run_cell` would report success after an error, so that "Run All" went on.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from functools import cache
+from types import CodeType
+from typing import Any
+
+from perfnb.commands.arguments import Cell
+from perfnb.errors import PerfnbError
+
+
+def runner(shell: Any, source: str) -> Cell:
+    """The cell is compiled at the first call, so that a mistake on the magic's line comes first."""
+    compiled = cache(lambda: _compile(shell, source))
+
+    def run() -> Any:
+        value = None
+        with shell.builtin_trap:
+            for code in compiled():
+                value = eval(code, shell.user_global_ns, shell.user_ns)
+        return value
+
+    return run
+
+
+def _compile(shell: Any, source: str) -> list[CodeType]:
+    """The statements, and then the last expression unless a semicolon hides its value."""
+    # A first line stands in for the magic's, so that line numbers are those that the user sees.
+    blank = "\n" * (1 + len(source) - len(source.lstrip("\n")))
+    python = blank + shell.transform_cell(source).lstrip("\n")
+    name = shell.compile.cache(python, _execution_number(shell), raw_code="\n" + source)
+    tree = shell.transform_ast(shell.compile.ast_parse(python, filename=name))
+    parts: list[tuple[Any, str]] = [(tree, "exec")]
+    hidden = shell.displayhook.semicolon_at_end_of_expression(python)
+    if tree.body and isinstance(tree.body[-1], ast.Expr) and not hidden:
+        parts.append((ast.Expression(tree.body.pop().value), "eval"))
+    with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+        codes = [shell.compile(part, name, mode) for part, mode in parts]
+    if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
+        raise PerfnbError("A cell magic cannot await; use `with perfnb.profile():` in this cell.")
+    return codes
+
+
+def _execution_number(shell: Any) -> int:
+    """The number beside the running cell. IPython 9.6 and later count up before a cell runs."""
+    running = shell.displayhook.exec_result
+    return int(getattr(running, "execution_count", None) or shell.execution_count)

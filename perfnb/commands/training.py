@@ -1,0 +1,93 @@
+"""The arguments of `train`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from perfnb.commands.arguments import (
+    DEVICE,
+    DISPLAY,
+    NAME,
+    PRECISION,
+    WHOLE,
+    Argument,
+    Command,
+    Namespace,
+    Unreadable,
+    number,
+    object_or,
+    switch,
+    text,
+    truth_or,
+)
+from perfnb.commands.objects import resolve
+from perfnb.commands.words import Word
+
+
+def _directions(word: str, namespace: Namespace) -> Any:
+    if isinstance(word, Word) or word in (namespace or ()):
+        return resolve(word, namespace)
+    pairs = [pair.partition("=") for pair in word.split(",")]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise Unreadable("pairs such as f1=max,error=min")
+    return {name.strip(): direction.strip() for name, _, direction in pairs}
+
+
+_DATA = object_or("digits", path=True)
+
+_TRAIN = (
+    Argument(
+        "model",
+        "MODEL",
+        object_or("convnet", "mlp", "resnet18"),
+        "your nn.Module, or convnet (default), mlp or resnet18",
+        positional=True,
+    ),
+    Argument(
+        "data",
+        "DATA",
+        _DATA,
+        "your loader or Dataset, digits (default), an IDX folder or an .npz file",
+        positional=True,
+    ),
+    Argument("val", "DATA", truth_or(_DATA, ""), "validation data, or off", negatable=True),
+    Argument("loss", "OBJECT", object_or(), "loss(output, target); cross-entropy by default"),
+    Argument(
+        "optimizer",
+        "OBJECT",
+        object_or("adam", "adamw", "sgd"),
+        "yours, adam (default), adamw or sgd",
+    ),
+    Argument("scheduler", "OBJECT", object_or(), "a learning-rate scheduler"),
+    Argument("step", "OBJECT", object_or(), "step(model, batch) that returns the loss"),
+    Argument("epochs", "N", WHOLE, "passes over the data: 1, or 10 on the digits"),
+    Argument("steps", "N", WHOLE, "stop after this many optimizer steps"),
+    Argument("batch_size", "N", WHOLE, "for a Dataset, a file or the digits: 128"),
+    Argument("image_size", "N", WHOLE, "scale the digits (32) or a file's images to N×N"),
+    Argument("lr", "RATE", number(float, "a number"), "learning rate: 0.001"),
+    Argument("accumulate", "N", WHOLE, "batches per optimizer step: 1"),
+    PRECISION,
+    DEVICE,
+    Argument("seed", "N", WHOLE, "seed torch, NumPy and random"),
+    Argument(
+        "prefetch",
+        "auto|off|N",
+        truth_or(number(int, "auto, off or a depth"), "", "auto"),
+        "load batches ahead on a thread: auto",
+        negatable=True,
+    ),
+    switch("cache", "reuse buffers and retain the heap: on"),
+    switch("kernels", "Numba kernels: auto", truth_or(None, "auto, on or off", "auto")),
+    switch("plain", "stock PyTorch: no prefetch, cache or kernels"),
+    Argument("log_every", "N", WHOLE, "steps between metric points: 10"),
+    Argument("scheduler_interval", "WHEN", text, "auto (default), step or epoch"),
+    Argument("directions", "PAIRS", _directions, "which way is best, such as f1=max,error=min"),
+    NAME,
+    DISPLAY,
+)
+
+TRAIN = Command(
+    "train a model under a live view, and store the run",
+    _TRAIN,
+    epilog="Give your own objects as {objects}.",
+)
