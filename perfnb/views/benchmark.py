@@ -4,111 +4,168 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from perfnb.analysis.comparison import Comparison
+from perfnb.analysis import rounds
+from perfnb.analysis.rounds import Timed
+from perfnb.analysis.statistics import FAILED, MARGIN, Verdict
 from perfnb.records.record import Record
-from perfnb.views import headlines, markup, terminal, units
-from perfnb.views.charts import BLUE, GREEN, GREY, PURPLE
+from perfnb.views import headlines, markup, terminal, units, verdicts
+from perfnb.views.charts import BLUE, GREEN, GREY, PURPLE, RED
 
-WIDTH = 125
-_HEADINGS = ("median", "spread", "bandwidth", "of a copy", "warm-up", "speed-up", "95% interval")
-_LEGEND = (
-    "Times are per call, and spread is the interquartile range. Bandwidth counts only the inputs "
-    "and outputs. Speed-up is against torch's fastest in that case."
-)
+WIDTH = 140
+
+
+@dataclass(frozen=True)
+class _Row:
+    timed: Timed
+    share: float
+    """Its time as a share of the case's longest."""
+    cells: dict[str, str]
 
 
 def _subtitle(record: Record) -> str:
     config = record.config
-    parts = (headlines.hardware(record), config["precision"], f"{config['repeats']} rounds")
-    return " · ".join([*parts, f"run {record.id}"])
+    parts = (headlines.hardware(record), config.get("precision"), f"{config['repeats']} rounds")
+    return " · ".join([*filter(None, parts), f"run {record.id}"])
 
 
-def _color(name: str) -> str:
-    if name.startswith("torch.compile"):
+def _legend(record: Record, headings: list[str]) -> str:
+    against_torch = record.config["suite"] in rounds.AGAINST_TORCH
+    against = "torch's fastest in that case" if against_torch else "the baseline"
+    sentences = {
+        "median": "Times are per call, and spread is the interquartile range.",
+        "bandwidth": "Bandwidth counts only the inputs and outputs.",
+        "speed-up": f"Speed-up is against {against}, round by round.",
+        "cost": "Cost is the time over the baseline's, round by round.",
+    }
+    return " ".join(sentence for heading, sentence in sentences.items() if heading in headings)
+
+
+def _color(timed: Timed) -> str:
+    if timed.name.startswith("torch.compile"):
         return PURPLE
-    return BLUE if name.startswith("torch") else GREY if name == "plain copy" else GREEN
+    return {"baseline": BLUE, "copy": GREY}.get(timed.role, GREEN)
 
 
-def _interval(low: float, high: float) -> str:
-    if not low < high:
-        return ""
-    return "too noisy" if high > 100 * low else f"{units.number(low)} to {units.number(high)}"
+def _cells(timed: Timed, copy: float, verdict: Verdict, as_cost: bool) -> dict[str, str]:
+    median, speed = timed.median, timed.nbytes / timed.median if timed.nbytes else math.nan
+    spread = (timed.percentile(75) - timed.percentile(25)) / median if median else math.nan
+    if as_cost:
+        low, high = 1 / verdict.high, 1 / verdict.low if verdict.low else math.inf
+        verdict = replace(verdict, speedup=1 / verdict.speedup, low=low, high=high)
+    decimals = 3 if as_cost else None
+    return {
+        "median": "" if math.isnan(median) else verdicts.time(median),
+        "spread": "" if math.isnan(spread) else f"{spread:.0%}",
+        "bandwidth": "" if math.isnan(speed) else f"{units.number(speed / 1e9)} GB/s",
+        "of a copy": "" if math.isnan(speed / copy) else f"{speed / copy:.0%}",
+        "warm-up": "" if math.isnan(timed.warm_up) else verdicts.time(timed.warm_up),
+        "cost" if as_cost else "speed-up": verdicts.speedup(verdict, decimals),
+        "95% interval": verdicts.interval(verdict, decimals),
+        "verdict": verdict.verdict,
+    }
 
 
-def _cases(record: Record) -> Iterator[tuple[str, list[tuple[str, float, list[str]]]]]:
-    """For each case, its rows: the candidate, its time as a share of the longest, and its cells."""
-    for case, frame in Comparison(record).cases.groupby("case", sort=False):
-        rows = []
-        for row in frame.to_dict("records"):
-            cells = [
-                units.duration(row["median"]),
-                f"{row['spread'] / row['median']:.0%}",
-                f"{units.number(row['bandwidth'] / 1e9)} GB/s",
-                f"{row['of_copy']:.0%}",
-                units.duration(row["warm_up"]),
-                "" if math.isnan(row["speedup"]) else f"{units.number(row['speedup'])}×",
-                _interval(row["low"], row["high"]),
-            ]
-            rows.append((row["candidate"], row["median"] / frame["median"].max(), cells))
-        yield str(case), rows
+def _table(record: Record, margin: float) -> tuple[list[str], dict[str, list[_Row]]]:
+    """The headings of the columns that apply, and the rows under each case's title."""
+    cases, table = rounds.read_cases(record), {}
+    judged, unjudged = rounds.by_case(cases, margin), replace(FAILED, verdict="")
+    as_cost = record.config["suite"] == "overhead"
+    for case, members in cases.items():
+        copy = next((t.nbytes / t.median for t in members if t.role == "copy"), math.nan)
+        longest = max((t.median for t in members if t.median > 0), default=math.nan)
+        alone = len(members) == 1 and not members[0].error
+        table["" if list(cases) == ["call"] else case] = [
+            _Row(
+                timed,
+                timed.median / longest if timed.median > 0 else 0,
+                _cells(timed, copy, unjudged if alone else judged.get(timed, unjudged), as_cost),
+            )
+            for timed in members
+        ]
+    cells = [row.cells for rows in table.values() for row in rows]
+    return [h for h in (cells[0] if cells else ()) if any(row[h] for row in cells)], table
 
 
-def html(record: Record) -> str:
-    def line(first: str, bar: str, cells: Any) -> str:
-        box = '<div style="display:inline-block;vertical-align:middle;white-space:nowrap;width:'
-        numbers = "".join(f'{box}9.4%;text-align:right">{cell}</div>' for cell in cells)
-        return f'<div>{box}18%">{first}</div>{box}16%">{bar}</div>{numbers}</div>'
+def html(record: Record, margin: float = MARGIN) -> str:
+    headings, table = _table(record, margin)
+    widths = [11 if heading in ("95% interval", "verdict") else 7.5 for heading in headings]
+    rest = 99.8 - sum(widths)
+
+    def line(first: str, bar: str, cells: list[str]) -> str:
+        box = '<div style="display:inline-block;vertical-align:middle;margin:1px 0;width:'
+        numbers = "".join(
+            f'{box}{width}%;text-align:right;white-space:nowrap">{cell}</div>'
+            for width, cell in zip(widths, cells, strict=True)
+        )
+        start = f'{box}{0.55 * rest:.1f}%">{first}</div>{box}{0.45 * rest:.1f}%">{bar}</div>'
+        return f"<div>{start}{numbers}</div>"
 
     state = f"{record.activity}…" if record.activity else record.status
     parts = [
         f'<div><b style="font-size:16px">{markup.text(record.name)}</b> '
         f'<span style="{markup.MUTED}">'
-        f"{markup.text(_subtitle(record))} · {markup.text(record.error or state)}</span></div>",
-        f'<div style="{markup.MUTED};margin-top:6px">{line("", "time", _HEADINGS)}</div>',
+        f"{markup.text(_subtitle(record))} · {markup.text(record.error or state)}</span></div>"
     ]
-    for case, rows in _cases(record):
+    if table:
+        parts.append(
+            f'<div style="{markup.MUTED};margin-top:6px">{line("", "time", headings)}</div>'
+        )
+    for case, rows in table.items():
         parts.append(
             f'<div style="margin-top:6px;padding-top:4px;border-top:1px solid {markup.RULE}">'
             f"<b>{markup.text(case)}</b></div>"
         )
-        for name, share, cells in rows:
-            style = f"height:10px;width:{max(share, 0.005):.1%};background-color:{_color(name)}"
-            bar = f'<div style="{style}"></div>'
-            parts.append(line(markup.text(name), bar, cells))
-    return markup.frame(
-        "report", *parts, f'<div style="{markup.MUTED};margin-top:8px">{_LEGEND}</div>'
-    )
+        for row in rows:
+            width = f"{max(row.share, 0.005) if row.share else 0:.1%}"
+            bar = f'<div style="height:10px;width:{width};background-color:{_color(row.timed)}">'
+            cells = row.cells | {"verdict": verdicts.badge(row.cells["verdict"])}
+            name = markup.text(row.timed.name)
+            parts.append(line(name, f"{bar}</div>", [cells[heading] for heading in headings]))
+            if row.timed.error:
+                parts.append(f'<div style="color:{RED}">{markup.text(row.timed.error)}</div>')
+    legend = f'<div style="{markup.MUTED};margin-top:8px">{_legend(record, headings)}</div>'
+    return markup.frame("report", *parts, legend)
 
 
-def summary(record: Record) -> Group:
+def summary(record: Record, margin: float = MARGIN) -> Group:
+    headings, cases = _table(record, margin)
     parts: list[Any] = [
         Text.assemble(
             (record.name, "bold"), f": {record.error or record.status} · {_subtitle(record)}"
         )
     ]
-    for case, rows in _cases(record):
-        table = Table("", "time", box=None, pad_edge=False, header_style="dim")
-        for heading in _HEADINGS:
-            table.add_column(heading, justify="right", no_wrap=True)
-        for name, share, cells in rows:
-            table.add_row(f"{name:<28}", Text("█" * math.ceil(10 * share), _color(name)), *cells)
-        parts += ["", Text(case, "bold"), table]
-    return Group(*parts, "", _LEGEND)
+    longest = max((len(row.timed.name) for rows in cases.values() for row in rows), default=0)
+    for case, rows in cases.items():
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        table.add_column(min_width=min(longest, 28), overflow="fold")
+        table.add_column("time", width=10)
+        for heading in headings:
+            table.add_column(
+                heading, justify="left" if heading == "verdict" else "right", no_wrap=True
+            )
+        for row in rows:
+            bar = Text("█" * math.ceil(10 * row.share), _color(row.timed))
+            shown: dict[str, Any] = {**row.cells, "verdict": verdicts.colored(row.cells["verdict"])}
+            table.add_row(row.timed.name, bar, *(shown[heading] for heading in headings))
+        errors = [Text(f"{r.timed.name}: {r.timed.error}", "red") for r in rows if r.timed.error]
+        parts += ["", *([Text(case, "bold")] if case else []), table, *errors]
+    return Group(*parts, "", _legend(record, headings))
 
 
-def bundle(record: Record) -> dict[str, str]:
-    return {"text/html": html(record), "text/plain": terminal.plain_text(summary(record), WIDTH)}
+def bundle(record: Record, margin: float = MARGIN) -> dict[str, str]:
+    plain = terminal.plain_text(summary(record, margin), WIDTH)
+    return {"text/html": html(record, margin), "text/plain": plain}
 
 
-def print_summary(record: Record) -> None:
-    terminal.console(width=WIDTH).print(summary(record))
+def print_summary(record: Record, margin: float = MARGIN) -> None:
+    terminal.console(width=WIDTH).print(summary(record, margin))
 
 
 class BenchmarkView:
