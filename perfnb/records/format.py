@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from perfnb.errors import PerfnbError
-from perfnb.records import owner
+from perfnb.records import diagnosis_file, owner
 from perfnb.records.best import Bests
 from perfnb.records.record import GAUGE_COLUMNS, METRIC_COLUMNS, PHASES, STEP_COLUMNS, Record
 
@@ -64,6 +64,9 @@ def encode_header(record: Record) -> bytes:
         "started": record.started.isoformat(),
         **{name: getattr(record, name) for name in _PLAIN_FIELDS},
         "kernels": [[*use, calls] for use, calls in record.kernels.copy().items()],
+        "sampled": record.sampled,
+        "sections": record.sections.copy(),
+        "diagnosed": bool(record.facts),
         "directions": record.bests.directions,
         "rows": {stream: len(getattr(record, stream)) for stream in SCHEMAS},
         "throughput": finite(record.throughput),
@@ -90,7 +93,7 @@ def encode_rows(record: Record, stream: str, start: int) -> bytes:
 def _naming_damage(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+    except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
         raise PerfnbError(
             f"The run folder {folder} is damaged ({type(error).__name__}: {error}); "
             f"restore it, or remove it with `perfnb delete {folder.name}`."
@@ -134,11 +137,13 @@ def read_record(folder: Path) -> Record:
                     record.metric_names, column = encoded.dictionary.to_pylist(), encoded.indices
                 columns.append(column.to_numpy(zero_copy_only=False))
             getattr(record, stream).extend(np.column_stack(columns))
-        steps = record.steps.read()
-        record.samples, record.step_seconds = (
-            int(steps["samples"].sum()),
-            float(steps["wall"].sum()),
-        )
+        for _, steps in record.steps.chunks():
+            record.samples += int(steps["samples"].sum())
+            record.step_seconds += float(steps["wall"].sum())
+        record.sampled = [int(step) for step in header.get("sampled", ())]
+        record.sections = dict(header.get("sections", {}))
+        if header.get("diagnosed"):
+            diagnosis_file.decode((folder / diagnosis_file.NAME).read_bytes(), record)
         record.kernels = {tuple(use): calls for *use, calls in header.get("kernels", ())}
         record.bests = Bests(header["directions"])
         for mean in record.phase_means():

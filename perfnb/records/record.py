@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
+
 from perfnb.records.best import Bests
-from perfnb.records.rows import Rows
+from perfnb.records.diagnosis import Finding, Stack
+from perfnb.records.rows import Floats, Rows
 
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
 PHASES = ("setup", "data", "forward", "backward", "optimizer", "validation", "other", "perfnb")
@@ -64,6 +67,17 @@ class Record:
     kernels: dict[tuple[str, ...], int] = field(default_factory=dict)
     """Calls, by the other KERNEL_COLUMNS."""
     bests: Bests = field(default_factory=lambda: Bests({}))
+    sampled: list[int] = field(default_factory=list)
+    """The steps that were slowed by timing their modules or operators, in order."""
+    sections: dict[str, list[float]] = field(default_factory=dict)
+    """Seconds and calls, by the name given to `perfnb.section`."""
+    modules: list[dict[str, Any]] = field(default_factory=list)
+    """MODULE_COLUMNS, and what the `module` rule needs. Parents come before their children."""
+    ops: list[dict[str, Any]] = field(default_factory=list)
+    stacks: list[Stack] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What else the findings rest on. Empty until the run has been diagnosed."""
+    findings: list[Finding] = field(default_factory=list)
 
     @property
     def wall(self) -> float:
@@ -71,13 +85,24 @@ class Record:
 
     @property
     def throughput(self) -> float:
-        """Samples a second over the steps after warm-up; NaN until there is such a step."""
-        if len(self.steps) < 2:
+        """Samples a second over the steady steps; NaN until there is such a step."""
+        unsteady = self.unsteady_steps()
+        if len(unsteady) == len(self.steps):
             return math.nan
-        warm_up = self.steps.read(0, warm_up_steps(len(self.steps)))
-        seconds = self.step_seconds - float(warm_up["wall"].sum())
-        samples = self.samples - float(warm_up["samples"].sum())
+        left_out = self.steps.pick(unsteady)
+        seconds = self.step_seconds - float(left_out["wall"].sum())
+        samples = self.samples - float(left_out["samples"].sum())
         return samples / seconds if seconds > 0 else math.nan
+
+    def unsteady_steps(self) -> list[int]:
+        """The steps of the warm-up, and the sampled ones."""
+        steps = len(self.steps)
+        return sorted(s for s in {*range(warm_up_steps(steps)), *self.sampled} if s < steps)
+
+    def steady_steps(self) -> dict[str, Floats]:
+        """The other steps, by column."""
+        unsteady = self.unsteady_steps()
+        return {name: np.delete(values, unsteady) for name, values in self.steps.read().items()}
 
     def add_step(self, epoch: int, samples: int, *phase_seconds: float) -> None:
         wall = sum(phase_seconds)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from perfnb.records.diagnosis import MODULE_COLUMNS, OP_COLUMNS, Finding
 from perfnb.records.record import KERNEL_COLUMNS, Record
 
 
@@ -119,6 +120,35 @@ class Run:
             index=pd.Index(list(bests), name="name"),
             columns=["value", "step", "epoch", "direction"],
         )
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is worth fixing, largest first. Empty for a healthy run, and until a run ends."""
+        return list(self._record.findings)
+
+    @property
+    def modules(self) -> pd.DataFrame:
+        """Seconds a step by module. `forward` and `backward` include children; `own_` do not."""
+        return pd.DataFrame(self._record.modules, columns=MODULE_COLUMNS)
+
+    @property
+    def ops(self) -> pd.DataFrame:
+        """A row per operator and input shapes, over the steps that `ops=True` sampled."""
+        return pd.DataFrame(self._record.ops, columns=OP_COLUMNS)
+
+    @property
+    def functions(self) -> pd.DataFrame:
+        """`function where phase seconds share`: sampled time by line of the user's code."""
+        from perfnb.analysis.sites import FUNCTION_COLUMNS, functions
+
+        return pd.DataFrame(functions(self._record), columns=FUNCTION_COLUMNS)
+
+    @property
+    def sections(self) -> pd.DataFrame:
+        """`seconds` and `calls` by the name given to `perfnb.section`."""
+        sections = self._record.sections.copy()
+        names = pd.Index(list(sections), name="name")
+        return pd.DataFrame(list(sections.values()), names, ["seconds", "calls"])
 
     @property
     def kernels(self) -> pd.DataFrame:

@@ -6,7 +6,7 @@ import os
 import warnings
 from pathlib import Path
 
-from perfnb.records import format
+from perfnb.records import diagnosis_file, format
 from perfnb.records.record import Record
 
 
@@ -54,6 +54,8 @@ class StoreWriter:
                 file.seek(offset)  # over whatever a failed write left
                 file.write(data)
             self._written[stream] = total, offset + len(data)
+        if record.facts:
+            (folder / diagnosis_file.NAME).write_bytes(diagnosis_file.encode(record))
         draft = folder / f"{format.HEADER}.new"
         draft.write_bytes(format.encode_header(record))
         os.replace(draft, folder / format.HEADER)

@@ -1,0 +1,68 @@
+"""Findings, and the sampled stacks that they rest on, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+MODULE_COLUMNS = (
+    "path",
+    "type",
+    "depth",
+    "calls",
+    "forward",
+    "backward",
+    "own_forward",
+    "own_backward",
+)
+OP_COLUMNS = ("name", "shapes", "count", "total", "own", "mean", "spread", "min", "max")
+USER = "user"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing worth fixing."""
+
+    kind: str
+    where: str
+    """A function with its cell or file and line, a module's path, or a variable's name."""
+    share: float
+    """Of the run's wall time."""
+    message: str
+    fix: str
+    """Code to paste."""
+    cause: str = ""
+    """For `input`: `blocked`, `python` or `native`, where that could be told."""
+    gain: float = 1.0
+    """The most that the fix could speed the whole run up by."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    function: str
+    origin: str
+    """USER for the user's own code, or else the module that holds it."""
+    file: str
+    """A cell's number, as in `cell 4`, or a file's name."""
+    line: int
+    source: str = ""
+    """The line's text, for the user's own code."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+@dataclass
+class Stack:
+    """The samples that found the training thread at one point of the code, in one phase."""
+
+    phase: str
+    frames: tuple[Frame, ...]
+    """Outermost first. While the thread waits for a producer, the producer's frames follow."""
+    seconds: float = 0.0
+    collecting: bool = False
+    """Whether the garbage collector was running."""
+    states: dict[str, int] = field(default_factory=dict)
+    """How often the thread was found `blocked`, in `native` code or running `python`."""
+    slow_steps: dict[int, float] = field(default_factory=dict)
+    """The part of `seconds` that fell in each unusually slow step, or after the last step."""
