@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 from perfnb.analysis.comparison import Comparison
 from perfnb.api import screen
-from perfnb.benchmarks import kernel_suite, memory_suite, timing
+from perfnb.api.reporting import progress
+from perfnb.benchmarks import timing
 from perfnb.errors import PerfnbError, nearest, one_of, whole_number
-from perfnb.memory.heap import retain_heap
+from perfnb.memory import heap
 from perfnb.memory.streams import checked_device
 from perfnb.profiling.device import describe_device
 from perfnb.profiling.recorder import Recorder
@@ -20,11 +25,15 @@ from perfnb.records.record import Record
 from perfnb.records.writer import StoreWriter
 from perfnb.views.benchmark import BenchmarkView
 
-SUITES = ("kernels", "memory")
+SUITES = ("kernels", "memory", "overhead")
+
+Callables = Mapping[str, Callable[[], Any]]
+
+_LAZY = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 
 
 def bench(
-    suite: str,
+    suite: str | Callables,
     *,
     repeats: int = 10,
     device: str | torch.device = "auto",
@@ -33,43 +42,115 @@ def bench(
     name: str | None = None,
     display: bool = True,
 ) -> Comparison:
-    """Time perfnb beside stock torch on this machine, and store the result like a run.
+    """Time candidates in turns on this machine, and store the result like a run.
 
     Args:
-        suite: `"kernels"` or `"memory"`.
+        suite: Your own callables by name, which take no arguments; the first is the baseline. Or
+            `"kernels"`, `"memory"` or `"overhead"`, to time perfnb beside stock torch.
         repeats: Timed rounds per case, after a warm-up that is reported apart.
-        device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Timing waits for it.
         precision: The dtype of the kernels' input: `"float32"` or `"bfloat16"`.
         compile: Also time torch's ops under `torch.compile`, which takes minutes to set up.
         name: What to call the stored run.
-        display: Show the results.
+        display: Show progress and the results.
+
+    An exception in the first callable is raised again. Any other that raises is marked `failed`.
     """
-    if not isinstance(suite, str) or suite not in SUITES:
-        hint = nearest(str(suite), SUITES)
-        raise PerfnbError(f"There is no suite {suite!r:.40}; use {' or '.join(SUITES)}.{hint}")
     store.check_name(name)
+    if isinstance(suite, Mapping):
+        _check_callables(suite)
+    elif not isinstance(suite, str) or suite not in SUITES:
+        raise PerfnbError(
+            f"There is no suite {suite!r:.40}; use {', '.join(SUITES)} or a dict of callables."
+            + nearest(str(suite), SUITES)
+        )
     repeats = whole_number("repeats", repeats)
     one_of("precision", precision, ("float32", "bfloat16"))
-    if suite == "memory" and (compile or precision != "float32"):
+    if suite != "kernels" and (compile or precision != "float32"):
         raise PerfnbError("compile and precision apply to the kernels suite; leave them out.")
-    timing.refuse_emulation()
     device = checked_device(device)
-    if suite == "kernels":
-        cases = kernel_suite.cases(device, getattr(torch, precision), compile)
+    config: dict[str, Any] = {"repeats": repeats, "device": str(device), "candidates": []}
+    if isinstance(suite, str):
+        timing.refuse_emulation()
+        cases = _cases(suite, device, precision, compile)
+        config.update(suite=suite, precision=precision)
+        recorder = _recorder(name or f"bench {suite}", config, device)
+        _time_suite(cases, recorder, device, display)
     else:
-        cases = memory_suite.cases(device)
+        default = f"bench {' vs '.join(suite)}"[: store.MAX_NAME_LENGTH]
+        recorder = _recorder(name or default, {"suite": "callables", **config}, device)
+        _time_callables(suite, recorder, device, display)
+    return screen.as_result(Comparison(recorder.record), shown=display)
 
-    config = {"suite": suite, "repeats": repeats, "precision": precision, "device": str(device)}
-    record = Record(name or f"bench {suite}", config={**config, "candidates": []})
+
+def _check_callables(callables: Mapping[Any, Any]) -> None:
+    if not callables:
+        raise PerfnbError("There is nothing to time; give a dict such as {'old': f, 'new': g}.")
+    for name, call in callables.items():
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise PerfnbError(f"A callable is named {name!r:.40}; give each one line of text.")
+        if not callable(call):
+            raise PerfnbError(
+                f"{name!r} is a {type(call).__name__}, not a callable; write lambda: ... around it."
+            )
+        if any(is_lazy(call) for is_lazy in _LAZY):
+            raise PerfnbError(
+                f"Calling {name!r} does not run its body; wrap it, as in lambda: list(f())."
+            )
+
+
+def _recorder(name: str, config: dict[str, Any], device: torch.device) -> Recorder:
+    record = Record(name, config=config)
     record.environment = {**describe_machine(), **describe_device(device)}
     recorder = Recorder(record)
     recorder.listen(StoreWriter(store.home()))
+    return recorder
+
+
+def _cases(
+    suite: str, device: torch.device, precision: str, compile: bool
+) -> Iterator[tuple[str, list[timing.Candidate]]]:
+    if suite == "kernels":
+        from perfnb.benchmarks import kernel_suite
+
+        return kernel_suite.cases(device, getattr(torch, precision), compile)
+    if suite == "memory":
+        from perfnb.benchmarks import memory_suite
+
+        return memory_suite.cases(device)
+    from perfnb.benchmarks import overhead_suite
+
+    return overhead_suite.cases(device)
+
+
+def _time_suite(
+    cases: Iterator[tuple[str, list[timing.Candidate]]],
+    recorder: Recorder,
+    device: torch.device,
+    display: bool,
+) -> None:
+    config = recorder.record.config
     if display:
         recorder.listen(BenchmarkView(screen.notebook() is not None))
-    with screen.quiet_interrupt(record), recorder.running(), ExitStack() as stack:
-        if suite == "kernels":  # for both sides, or page faults would decide
-            stack.enter_context(retain_heap())
+    with screen.quiet_interrupt(recorder.record), recorder.running(), ExitStack() as stack:
+        if config["suite"] == "kernels":  # for both sides, or page faults would decide
+            stack.enter_context(heap.retain_heap())
         stack.enter_context(torch.enable_grad())
         for case, candidates in cases:
-            timing.time_case(case, candidates, repeats, device, recorder)
-    return screen.as_result(Comparison(record), shown=display)
+            timing.time_case(case, candidates, config["repeats"], device, recorder)
+
+
+def _time_callables(
+    callables: Callables, recorder: Recorder, device: torch.device, display: bool
+) -> None:
+    record, retentions = recorder.record, heap.retentions()
+    with screen.quiet_interrupt(record), progress(record.name, display) as bar, recorder.running():
+        timing.time_callables(callables, record.config["repeats"], device, recorder, bar)
+    if display:
+        screen.show_comparison(Comparison(record))
+    if heap.retentions() > retentions and len(callables) > 1:
+        warnings.warn(
+            "A callable retained the heap, which also speeds up the others in this process; "
+            "compare retention with a sweep over cache, or with tune.",
+            stacklevel=3,
+        )

@@ -10,16 +10,18 @@ import torch
 from torch.utils.data import Dataset
 
 from perfnb.api import screen
+from perfnb.errors import PerfnbError
 from perfnb.profiling.recorder import Recorder
 from perfnb.records import store
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 from perfnb.records.writer import StoreWriter
 from perfnb.training import session
-from perfnb.training.job import make_job
-from perfnb.training.settings import Settings
+from perfnb.training.job import job_from
 
 Data = Iterable[Any] | Dataset[Any] | str | os.PathLike[str]
+
+_NOT_OF_THE_JOB = ("sweep", "repeats", "name", "display")
 
 
 def train(
@@ -44,12 +46,20 @@ def train(
     cache: bool = True,
     kernels: str | bool = "auto",
     plain: bool = False,
+    workers: int | None = None,
+    threads: int | None = None,
+    channels_last: bool = False,
+    fused: bool = False,
+    freeze_gc: bool = False,
+    compile: bool = False,
     log_every: int = 10,
     scheduler_interval: str = "auto",
     directions: Mapping[str, str] | None = None,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    repeats: int | None = None,
     name: str | None = None,
     display: bool = True,
-) -> Run:
+) -> Run | Any:
     """Train `model` in place on `data`, under a live view, and store and return the run.
 
     Args:
@@ -73,50 +83,40 @@ def train(
         cache: Reuse buffers and retain the heap.
         kernels: `"auto"` (where they agree with torch and are faster), True or False.
         plain: Stock PyTorch: no prefetch, cache or kernels.
+        workers: Loader processes for a `Dataset` or `DataLoader`, in place of its own number.
+        threads: Torch's CPU threads during the run.
+        channels_last: Keep the convolutions' weights channels-last during the run.
+        fused: Step Adam, AdamW or SGD with torch's fused kernel.
+        freeze_gc: Keep the garbage collector off the objects that exist before the run.
+        compile: Run the model under `torch.compile`, in place of the kernels.
         log_every: Steps between metric points.
         scheduler_interval: `"step"`, `"epoch"`, or `"auto"` to follow torch's documentation.
         directions: `"min"` or `"max"` by name, for metrics given to `perfnb.log`.
+        sweep: Values to try, by keyword. Each combination trains copies of the model, in turns
+            with the others, and the result is a `Comparison` against the first.
+        repeats: Runs of each combination in a sweep; 5 by default.
         name: What to call the run; the model's name by default.
         display: Show the dashboard in a notebook, or progress in a terminal.
 
+    The result is a `Run`, but for a sweep.
     An interrupt or an exception is raised again once the run so far is stored.
     """
+    keywords = {key: value for key, value in locals().items() if key not in _NOT_OF_THE_JOB}
     store.check_name(name)
+    if sweep is not None:
+        from perfnb.api.sweeping import run_sweep
+
+        return run_sweep(keywords, sweep, repeats, name, display)
+    if repeats is not None:
+        raise PerfnbError("repeats applies to a sweep; give sweep too, or leave it out.")
     record = Record(name or "")
     recorder = Recorder(record)
-    settings = Settings(
-        epochs=epochs,
-        steps=steps,
-        batch_size=batch_size,
-        image_size=image_size,
-        lr=lr,
-        accumulate=accumulate,
-        precision=precision,
-        seed=seed,
-        prefetch=prefetch,
-        cache=cache,
-        kernels=kernels,
-        plain=plain,
-        log_every=log_every,
-        scheduler_interval=scheduler_interval,
-        directions={} if directions is None else directions,
-    )
-    job = make_job(
-        settings,
-        model,
-        data,
-        val=val,
-        loss=loss,
-        optimizer=optimizer,
-        scheduler=scheduler,
-        step=step,
-        device=device,
-    )
+    job = job_from(keywords)
     record.name = name or job.config["model"]
     session.describe(job, recorder)
     recorder.listen(StoreWriter(store.home()))
     if display:
         recorder.listen(screen.live_view())
     with screen.quiet_interrupt(record), recorder.running():
-        session.run(job, recorder)
+        session.run(job, recorder, diagnose=True)
     return screen.as_result(Run(record, job.model), shown=display)

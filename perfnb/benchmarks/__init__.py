@@ -1,1 +1,1 @@
-"""Benchmark suites, and the interleaved timing that runs them."""
+"""The engine of interleaved trials, and what runs on it: suites, callables, sweeps and `tune`."""

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from perfnb.benchmarks.engine import Report, Trials, describe
+from perfnb.benchmarks.state import State
 from perfnb.errors import PerfnbError
+from perfnb.profiling.interrupts import interrupts_deferred
 from perfnb.profiling.recorder import Recorder
 
 _ROUND_SECONDS = 0.02
+_TURN_SECONDS = 0.005
+_CALLABLE_SECONDS = 0.12
+"""What each round gives a callable, in turns. Shorter rounds miss a 10% change on a shared CPU."""
+_SETTLING_SHARE = 5
+_MAX_CALLS = 10**6
 
 
 @dataclass(frozen=True)
@@ -50,43 +58,109 @@ def time_case(
     clock: Callable[[], float] = time.perf_counter,
 ) -> None:
     """Round 0 is each candidate's first call. In the others, all run once in a shuffled order."""
-
-    def seconds_per_call(candidate: Candidate, calls: int) -> float:
-        _wait(device)
-        began = clock()
-        for _ in range(calls):
-            candidate.call()
-        _wait(device)
-        return (clock() - began) / calls
-
-    def note(candidate: Candidate, turn: int, seconds: float) -> None:
-        recorder.record.add_metric(f"{case} | {candidate.name}", seconds, turn, 1, False)
-
-    recorder.timeline.switch("setup")
-    recorder.announce(case)
-    calls = {}
-    for candidate in candidates:
-        entry = {
-            "case": case,
-            "name": candidate.name,
-            "role": candidate.role,
-            "bytes": candidate.nbytes,
-        }
-        recorder.record.config["candidates"].append(entry)
-        with candidate.context():
-            note(candidate, 0, seconds_per_call(candidate, 1))
-            calls[candidate] = math.ceil(_ROUND_SECONDS / max(1e-6, seconds_per_call(candidate, 1)))
-    recorder.timeline.switch("other")
-    shuffler = random.Random(case)
+    timer = _Timer(case, candidates, _ROUND_SECONDS, device, recorder, clock)
+    trials = Trials(timer.candidates, State())
+    timer.warm_up(trials)
     for turn in range(1, repeats + 1):
-        for candidate in shuffler.sample(candidates, len(candidates)):
-            with candidate.context():
-                # Untimed: it faults in what the context has just let go, and evens out the caches.
-                seconds_per_call(candidate, candidate.settling_calls)
-                note(candidate, turn, seconds_per_call(candidate, calls[candidate]))
+        timer.note(turn, trials.round(timer.trial))
         recorder.tick()
 
 
+def time_callables(
+    callables: Mapping[str, Callable[[], Any]],
+    repeats: int,
+    device: torch.device,
+    recorder: Recorder,
+    report: Report,
+    clock: Callable[[], float] = time.perf_counter,
+) -> None:
+    """As `time_case`, in rounds of many short turns. All but the first callable may fail."""
+    candidates = [
+        Candidate(name, "candidate" if at else "baseline", 0, call, settling_calls=0)
+        for at, (name, call) in enumerate(callables.items())
+    ]
+    timer = _Timer("call", candidates, _TURN_SECONDS, device, recorder, clock)
+    trials = Trials(callables, State(), may_fail=list(callables)[1:])
+    try:
+        report(0, "warming up")
+        timer.warm_up(trials)
+        longest = max(timer.trial_seconds[name] for name in trials.running)
+        passes = math.ceil(_CALLABLE_SECONDS / max(longest, _TURN_SECONDS))
+        for turn in range(1, repeats + 1):
+            report((turn - 1) / repeats, f"round {turn} of {repeats}")
+            timer.note(turn, trials.round(timer.trial, passes))
+            recorder.tick()
+    finally:
+        for name, error in trials.errors.items():
+            timer.entries[name]["error"] = describe(error)
+
+
+class _Timer:
+    """Calls each candidate often enough for a trial to last `seconds`."""
+
+    def __init__(
+        self,
+        case: str,
+        candidates: list[Candidate],
+        seconds: float,
+        device: torch.device,
+        recorder: Recorder,
+        clock: Callable[[], float],
+    ) -> None:
+        self.candidates = {candidate.name: candidate for candidate in candidates}
+        self.entries: dict[str, dict[str, Any]] = {
+            c.name: {"case": case, "name": c.name, "role": c.role, "bytes": c.nbytes}
+            for c in candidates
+        }
+        self.trial_seconds: dict[str, float] = {}
+        self._case, self._seconds, self._device = case, seconds, device
+        self._recorder, self._clock = recorder, clock
+        self._calls: dict[str, int] = {}
+
+    def warm_up(self, trials: Trials) -> None:
+        self._recorder.timeline.switch("setup")
+        self._recorder.announce(self._case)
+        self._recorder.record.config["candidates"].extend(self.entries.values())
+        first = trials.warm_up(self._calibrate)
+        self.note(0, {name: first[name] for name in trials.running})
+        self._recorder.timeline.switch("other")
+
+    def note(self, turn: int, times: Mapping[str, float]) -> None:
+        with interrupts_deferred():
+            for name, seconds in times.items():
+                self._recorder.record.add_metric(f"{self._case} | {name}", seconds, turn, 1, False)
+
+    def trial(self, name: str) -> float:
+        candidate, calls = self.candidates[name], self._calls[name]
+        with candidate.context():
+            # Untimed: it faults in what the context has just let go, and evens out the caches.
+            if settling := max(candidate.settling_calls, calls // _SETTLING_SHARE):
+                self._per_call(candidate, settling)
+            return self._per_call(candidate, calls)
+
+    def _calibrate(self, name: str) -> float:
+        candidate, calls = self.candidates[name], 1
+        with candidate.context():
+            first = self._per_call(candidate, 1)
+            # A single short call is mostly the clock's own time, and cold caches.
+            while (each := self._per_call(candidate, calls)) * calls < self._seconds / 10:
+                if calls >= _MAX_CALLS:
+                    break
+                calls *= 10
+        self._calls[name] = min(_MAX_CALLS, math.ceil(self._seconds / max(1e-9, each)))
+        self.trial_seconds[name] = self._calls[name] * each
+        return first
+
+    def _per_call(self, candidate: Candidate, calls: int) -> float:
+        call = candidate.call
+        _wait(self._device)
+        began = self._clock()
+        for _ in itertools.repeat(None, calls):
+            call()
+        _wait(self._device)
+        return (self._clock() - began) / calls
+
+
 def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
+    if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.synchronize(device)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+import perfnb
 from perfnb.commands.arguments import (
     DEVICE,
     DISPLAY,
@@ -22,6 +24,7 @@ from perfnb.commands.arguments import (
 )
 from perfnb.commands.objects import resolve
 from perfnb.commands.words import Word
+from perfnb.errors import PerfnbError, nearest
 
 
 def _directions(word: str, namespace: Namespace) -> Any:
@@ -33,9 +36,36 @@ def _directions(word: str, namespace: Namespace) -> Any:
     return {name.strip(): direction.strip() for name, _, direction in pairs}
 
 
+def _sweep(word: str, namespace: Namespace) -> Any:
+    """`key=a,b`, each value read as that key's flag would read it; or a dict."""
+    if isinstance(word, Word) or word in (namespace or ()):
+        given = resolve(word, namespace)
+        if not isinstance(given, Mapping):
+            raise Unreadable("a dict of lists, or a setting and its values, as in prefetch=off,2,8")
+        return given
+    flag, _, values = word.partition("=")
+    words = [value.strip() for value in values.removeprefix("[").removesuffix("]").split(",")]
+    if not all(words):
+        raise Unreadable("a setting and its values, such as prefetch=off,2,8")
+    settings, key = {argument.keyword: argument for argument in JOB}, flag.replace("-", "_")
+    if key not in settings:
+        hint = nearest(flag, (name.replace("_", "-") for name in settings))
+        raise PerfnbError(f"{flag!r} cannot be swept; name one of train's settings.{hint}")
+    return {key: [settings[key].read(value, namespace) for value in words]}
+
+
+def _call(keywords: dict[str, Any]) -> Any:
+    if "sweep" in keywords:
+        pairs = [pair for part in keywords["sweep"] for pair in part.items()]
+        keywords["sweep"] = dict(pairs)
+        if len(keywords["sweep"]) < len(pairs):
+            raise PerfnbError("A setting is swept twice; give all its values in one --sweep.")
+    return perfnb.train(**keywords)
+
+
 _DATA = object_or("digits", path=True)
 
-_TRAIN = (
+JOB = (
     Argument(
         "model",
         "MODEL",
@@ -79,9 +109,28 @@ _TRAIN = (
     switch("cache", "reuse buffers and retain the heap: on"),
     switch("kernels", "Numba kernels: auto", truth_or(None, "auto, on or off", "auto")),
     switch("plain", "stock PyTorch: no prefetch, cache or kernels"),
+    Argument("workers", "N", WHOLE, "loader processes, in place of the loader's own number"),
+    Argument("threads", "N", WHOLE, "torch's CPU threads"),
+    switch("channels_last", "convolutions' weights in channels-last: off"),
+    switch("fused", "torch's fused Adam, AdamW or SGD: off"),
+    switch("freeze_gc", "keep the garbage collector off existing objects: off"),
+    switch("compile", "torch.compile, in place of the kernels: off"),
     Argument("log_every", "N", WHOLE, "steps between metric points: 10"),
     Argument("scheduler_interval", "WHEN", text, "auto (default), step or epoch"),
     Argument("directions", "PAIRS", _directions, "which way is best, such as f1=max,error=min"),
+)
+"""What describes a job, for `train` and `tune` alike."""
+
+_TRAIN = (
+    *JOB,
+    Argument(
+        "sweep",
+        "FLAG=A,B",
+        _sweep,
+        "compare these values of a flag on copies of the model; repeat it to combine flags",
+        many=True,
+    ),
+    Argument("repeats", "N", WHOLE, "runs of each combination in a sweep: 5"),
     NAME,
     DISPLAY,
 )
@@ -90,4 +139,5 @@ TRAIN = Command(
     "train a model under a live view, and store the run",
     _TRAIN,
     epilog="Give your own objects as {objects}.",
+    call=_call,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,18 @@ def loader_for(
         )
     collate_fn = _collate_into_cache if cached else None
     return DataLoader(dataset, batch_size, shuffle=shuffle and not is_stream, collate_fn=collate_fn)
+
+
+def with_workers(loader: DataLoader[Any], workers: int) -> DataLoader[Any]:
+    """A loader of the same class over the same dataset and sampler, with workers of its own."""
+    other = copy.copy(loader)
+    # Past __setattr__, which refuses persistent_workers once a loader is made.
+    vars(other).update(num_workers=workers, _iterator=None)
+    if workers:
+        other.prefetch_factor = loader.prefetch_factor or 2
+    else:
+        vars(other).update(prefetch_factor=None, persistent_workers=False, timeout=0)
+    return other
 
 
 def _collate_into_cache(samples: list[Any]) -> Any:

@@ -47,14 +47,15 @@ class HeapRetention:
         return "<heap retained>" if self.active else f"<heap not retained: {self.reason}>"
 
     def _start(self) -> None:
-        global _ever_retained
+        global _retentions
         libc = _glibc()
         if libc is None:
             self.reason = "this system's C library is not glibc"
         elif _near_limit():
             self.reason = "memory is nearly full"
         else:
-            self.active = _ever_retained = True
+            self.active = True
+            _retentions += 1
             libc.mallopt(_M_MMAP_MAX, 0)
             libc.mallopt(_M_TRIM_THRESHOLD, -1)
             self._watcher = threading.Thread(target=self._watch, name="perfnb-heap", daemon=True)
@@ -90,7 +91,7 @@ class HeapRetention:
 
 _lock = threading.Lock()
 _current: HeapRetention | None = None
-_ever_retained = False
+_retentions = 0
 
 
 @contextmanager
@@ -118,9 +119,18 @@ def retain_heap() -> Iterator[HeapRetention]:
                 state._finish()
 
 
+def possible() -> bool:
+    return _glibc() is not None
+
+
 def ever_retained() -> bool:
     """Whether this process's allocator has been changed, and so differs from a fresh one's."""
-    return _ever_retained
+    return _retentions > 0
+
+
+def retentions() -> int:
+    """How often retention has started in this process."""
+    return _retentions
 
 
 def _forget_in_child() -> None:

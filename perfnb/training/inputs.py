@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from perfnb.data.arrays import ArrayBatches, array_batches
-from perfnb.data.datasets import loader_for, shape_and_classes
+from perfnb.data.datasets import loader_for, shape_and_classes, with_workers
 from perfnb.data.iterables import check_source, length
 from perfnb.errors import PerfnbError
 from perfnb.training.settings import Settings
@@ -49,6 +49,15 @@ def _stored(source: Any) -> str | Path | None:
     return source if isinstance(source, str) else None
 
 
+def why_no_workers(source: Any) -> str | None:
+    dataset = source.dataset if isinstance(source, DataLoader) else source
+    if isinstance(dataset, IterableDataset):
+        return "the number of workers changes what an IterableDataset gives"
+    if not isinstance(source, DataLoader | Dataset):
+        return "the data is not a Dataset or a DataLoader"
+    return None
+
+
 def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool) -> Inputs:
     val = None if val is True else val
     batch_size = settings.batch_size or DEFAULT_BATCH_SIZE
@@ -56,11 +65,16 @@ def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool) -> In
     def batches(name: str, source: Any, shuffle: bool) -> Iterable[Any]:
         if length(source) == 0:
             raise PerfnbError(f"{name} is empty; check its path, its filters and drop_last.")
-        if isinstance(source, Dataset):
-            return loader_for(source, batch_size, shuffle, settings.cache)
+        if isinstance(source, Dataset):  # a worker's batches cannot come from this process's cache
+            cached = settings.cache and not settings.workers
+            source = loader_for(source, batch_size, shuffle, cached)
+        if settings.workers is not None and why_no_workers(source) is None:
+            source = with_workers(source, settings.workers)
         check_source(name, source)
         return source
 
+    if settings.workers and (why := why_no_workers(data)):
+        raise PerfnbError(f"workers cannot be set, since {why}; leave it out, or use prefetch.")
     data_path, val_path = _stored(data), _stored(val)
     own_val = None
     if val is not None and val is not False and val_path is None:

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import os
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from perfnb.data.arrays import ArrayBatches
 from perfnb.data.iterables import is_one_shot, length
 from perfnb.errors import PerfnbError
 from perfnb.memory.streams import checked_device
-from perfnb.training import models
+from perfnb.training import models, speedups
 from perfnb.training.inputs import Inputs, open_inputs
 from perfnb.training.objective import Objective
 from perfnb.training.optimizing import Schedule, cosine_decay, make_optimizer
@@ -43,6 +44,12 @@ class Job:
     config: dict[str, Any]
 
 
+def job_from(keywords: Mapping[str, Any]) -> Job:
+    """From all of `train`'s keywords."""
+    objects = ("model", "data", "val", "loss", "optimizer", "scheduler", "step", "device")
+    return make_job(Settings.among(keywords), **{name: keywords[name] for name in objects})
+
+
 def make_job(
     settings: Settings,
     model: Any,
@@ -64,7 +71,7 @@ def make_job(
     else:
         model = original_of(model)  # `kernels` decides, also for a model from `accelerate`
     objective = Objective(loss, step)
-    device = _device_for(model, device)
+    device = device_for(model, device)
     if settings.seed is not None:
         random.seed(settings.seed)
         np.random.seed(settings.seed)
@@ -84,25 +91,27 @@ def make_job(
         schedule = cosine_decay(made, planned_steps)
     else:
         schedule = Schedule(scheduler, made, settings.scheduler_interval)
+    if settings.fused and (why := speedups.why_not_fused(made)):
+        raise PerfnbError(f"The optimizer cannot be fused ({why}); leave fused out.")
     _move(model, made, loss, device)
 
     group = made.param_groups[0]  # a scheduler has already changed "lr", and noted what it was
     base_lr = group.get("max_lr", group.get("initial_lr", group.get("lr")))
     config = {
         **dataclasses.asdict(settings),
-        "model": built_in or _label(model),
+        "model": built_in or label(model),
         "parameters": sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p)),
-        "data": _label(data),
+        "data": label(data),
         "val": None
         if inputs.val is None
         else "held out"
         if val is None or val is True
-        else _label(val),
-        "loss": None if step is not None else _label(loss) or "cross_entropy",
-        "step": _label(step),
-        "optimizer": _label(made),
+        else label(val),
+        "loss": None if step is not None else label(loss) or "cross_entropy",
+        "step": label(step),
+        "optimizer": label(made),
         "lr": None if base_lr is None else float(base_lr),
-        "scheduler": "cosine" if default_schedule and planned_steps else _label(schedule.scheduler),
+        "scheduler": "cosine" if default_schedule and planned_steps else label(schedule.scheduler),
         "scheduler_interval": schedule.scheduler and ("step" if schedule.per_step else "epoch"),
         "epochs": epochs,
         "device": str(device),
@@ -122,7 +131,7 @@ def make_job(
     )
 
 
-def _device_for(model: Any, device: Any) -> torch.device:
+def device_for(model: Any, device: Any) -> torch.device:
     if isinstance(device, str) and device == "auto":
         first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
         if first is not None and not first.is_cpu:
@@ -161,7 +170,7 @@ def _plan(inputs: Inputs, settings: Settings, default_epochs: int) -> tuple[int 
     return epochs, steps
 
 
-def _label(value: Any) -> str | None:
+def label(value: Any) -> str | None:
     if value is None:
         return None
     if isinstance(value, str | os.PathLike):

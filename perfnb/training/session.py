@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
+from typing import cast
 
 import torch
 
 from perfnb.data.feed import Feed
 from perfnb.data.transfer import Transfer, transfer_to
+from perfnb.diagnosis.watching import diagnosed
 from perfnb.kernels import usage
 from perfnb.memory import heap
 from perfnb.memory.cache import ArrayCache, using
@@ -16,6 +18,7 @@ from perfnb.profiling.device import describe_device, record_event
 from perfnb.profiling.recorder import Recorder
 from perfnb.records.best import Bests
 from perfnb.records.environment import describe_machine
+from perfnb.training import speedups
 from perfnb.training.job import Job
 from perfnb.training.kernel_log import KernelLog
 from perfnb.training.loop import Loop
@@ -28,15 +31,22 @@ def describe(job: Job, recorder: Recorder) -> None:
     record.planned_steps, record.planned_epochs = job.planned_steps, job.epochs
     record.bests = Bests(job.settings.directions)
     record.environment = {**describe_machine(), **describe_device(job.device)}
+    if job.settings.threads is not None:
+        record.environment["threads"] = job.settings.threads
 
 
-def run(job: Job, recorder: Recorder) -> None:
+def run(job: Job, recorder: Recorder, diagnose: bool = False) -> None:
+    """`diagnose` makes findings, at the price of a few slower steps."""
     settings, notes = job.settings, recorder.record.notes
     with ExitStack() as stack:
         stack.callback(_restore_modes, {module: module.training for module in job.model.modules()})
+        _apply_speedups(job, stack)
         kernel_log = KernelLog(recorder)
         stack.enter_context(usage.observed_by(kernel_log))
         model = kernel_log.apply(job)
+        if settings.compile:
+            model = cast(torch.nn.Module, torch.compile(model))
+            notes["compile"] = "The first step includes the time that torch.compile takes."
         _manage_memory(settings.cache, recorder, stack)
         if job.schedule.scheduler is not None and job.config["scheduler"] != "cosine":
             notes["scheduler"] = (
@@ -57,7 +67,20 @@ def run(job: Job, recorder: Recorder) -> None:
         stack.callback(recorder.sample_gauges)  # the last sample, while the cache is still full
 
         recorder.announce("")
-        Loop(job, model, train, val_feed, recorder).run()
+        with diagnosed(recorder, job.model) if diagnose else nullcontext():
+            Loop(job, model, train, val_feed, recorder).run()
+
+
+def _apply_speedups(job: Job, stack: ExitStack) -> None:
+    settings = job.settings
+    if settings.threads is not None:
+        stack.enter_context(speedups.thread_count(settings.threads))
+    if settings.channels_last:
+        stack.enter_context(speedups.channels_last(job.model, job.optimizer))
+    if settings.fused:
+        stack.enter_context(speedups.fused(job.optimizer))
+    if settings.freeze_gc:
+        stack.enter_context(speedups.frozen_objects())
 
 
 def _restore_modes(modes: dict[torch.nn.Module, bool]) -> None:

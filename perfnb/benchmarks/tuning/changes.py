@@ -1,0 +1,181 @@
+"""What `tune` can try next, given what it has kept and where a step's time now goes."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from perfnb.acceleration.planning import could_gain
+from perfnb.benchmarks.tuning.measuring import Measure
+from perfnb.benchmarks.tuning.workbench import Options, Workbench
+from perfnb.data.prefetching import Prefetcher
+from perfnb.memory import heap
+from perfnb.training.inputs import why_no_workers
+from perfnb.training.speedups import why_not_fused
+
+SAME, ROUNDING, COARSE = 1e-5, 1e-3, 5e-2
+"""How far a candidate's losses may be from those without it, as a share of the largest."""
+_NEGLIGIBLE = 0.03
+_MOST_WAITING_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    options: dict[str, Any]
+    tolerance: float = SAME
+    caveat: str = ""
+
+
+Proposal = list[Change] | str
+"""The changes to try, or why there are none."""
+
+
+def _cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, psutil.cpu_count(logical=False) or usable or 1)
+
+
+class Changes:
+    """`held` are the keywords that the user has set; `asked` those to be tried on request."""
+
+    def __init__(self, bench: Workbench, held: Collection[str], asked: Collection[str]) -> None:
+        self._bench, self._job = bench, bench.job
+        self._held, self._asked = held, asked
+        self._rounding = ROUNDING if self._job.device.type == "cpu" else 10 * ROUNDING  # TF32
+
+    def propose(self, options: Options, now: Measure) -> dict[str, Proposal]:
+        """By topic, with what the findings point at first."""
+        topics: list[tuple[str, str, str, Callable[[Options, Measure], Proposal]]] = [
+            ("prefetch", "prefetch", "input", self._prefetch),
+            ("workers", "workers", "input", self._workers),
+            ("heap retention", "cache", "page-faults", self._heap),
+            ("channels-last", "channels_last", "", self._channels_last),
+            ("fused optimizer", "fused", "", self._fused),
+            ("kernels", "kernels", "", self._kernels),
+            ("threads", "threads", "threads", self._threads),
+            ("gc.freeze", "freeze_gc", "gc", self._freeze),
+        ]
+        if now.shares["data"] > 0.5:  # one thread can hide no more loading than the step takes
+            topics[:2] = topics[1::-1]
+        found = [(finding.kind, finding.share) for finding in self._bench.findings]
+        topics.sort(key=lambda topic: -sum(share for kind, share in found if kind == topic[2]))
+        proposals = {
+            topic: f"you set {keyword}" if keyword in self._held else propose(options, now)
+            for topic, keyword, _, propose in topics
+        }
+        return {**proposals, **self._on_request()}
+
+    def _little_input(self, now: Measure) -> str | None:
+        share = now.shares["data"]
+        return f"waiting for data is {share:.1%} of a step" if share < _NEGLIGIBLE else None
+
+    def _prefetch(self, options: Options, now: Measure) -> Proposal:
+        if isinstance(self._job.inputs.train, Prefetcher):
+            return "the data has its own prefetch stage"
+        if why := self._little_input(now):
+            return why
+        if self._bench.hazard:
+            return self._bench.hazard
+        depth = 8 if options["prefetch"] else 2
+        return [Change(f"prefetch={depth}", {"prefetch": depth})]
+
+    def _workers(self, options: Options, now: Measure) -> Proposal:
+        loader = self._job.inputs.train
+        if why := why_no_workers(loader):
+            return why
+        if why := self._little_input(now):
+            return why
+        if "calls the model" in (self._bench.hazard or ""):
+            return "loading calls the model, and a worker would keep its old weights"
+        causes = {finding.cause for finding in self._bench.findings if finding.kind == "input"}
+        # Workers that mostly wait need no core of their own.
+        most = _cores() if causes & {"python", "native"} else max(_cores(), _MOST_WAITING_WORKERS)
+        most = min(most, self._bench.epoch_steps or most)
+        current = options.get("workers", getattr(loader, "num_workers", 0))
+        if current:
+            counts = [min(2 * current, max(most, current)), current // 2]
+            if "workers" not in options:
+                counts.append(0)  # on data that is in memory, the user's workers only cost
+        else:
+            needed = now.shares["data"] / max(1 - now.shares["data"], 1e-3)
+            first = min(most, 8, 2 ** math.ceil(math.log2(max(2, needed))))
+            counts = [first] if first <= 2 else [first, first // 2]
+        return [
+            Change(f"workers={count}", {"workers": count})
+            for count in dict.fromkeys(counts)
+            if count != current and (count or "workers" not in options)
+        ]
+
+    def _heap(self, options: Options, now: Measure) -> Proposal:
+        if not heap.possible():
+            return "this system's C library is not glibc"
+        if self._job.device.type != "cpu":
+            return "the activations are on the GPU"
+        return [Change("heap retention", {"cache": True})]
+
+    def _channels_last(self, options: Options, now: Measure) -> Proposal:
+        tensors = (*self._job.model.parameters(), *self._job.model.buffers())
+        ranks = {tensor.ndim for tensor in tensors if not nn.parameter.is_lazy(tensor)}
+        if 5 in ranks or 4 not in ranks:
+            return "the model has 3-D convolutions" if 5 in ranks else "there is no 2-D convolution"
+        return [Change("channels-last", {"channels_last": True}, self._rounding)]
+
+    def _kernels(self, options: Options, now: Measure) -> Proposal:
+        crops = any(batches.inputs.ndim == 4 for batches in self._job.inputs.arrays)
+        if not (could_gain(self._job.model) or crops):
+            return "the model has nothing that they replace"
+        if options.get("compile"):
+            return "torch.compile brings its own"
+        # They choose the layout of each stretch of convolutions themselves.
+        undo = {} if "channels_last" in self._held else {"channels_last": False}
+        return [Change("kernels", {"kernels": "auto", **undo}, self._rounding)]
+
+    def _fused(self, options: Options, now: Measure) -> Proposal:
+        optimizer = self._job.optimizer
+        if all(group.get("fused") for group in optimizer.param_groups):
+            return "it is fused already"
+        if (share := now.shares["optimizer"]) < _NEGLIGIBLE:
+            return f"the optimizer is {share:.1%} of a step"
+        change = Change("fused optimizer", {"fused": True}, self._rounding)
+        return why_not_fused(optimizer) or [change]
+
+    def _threads(self, options: Options, now: Measure) -> Proposal:
+        if self._job.device.type != "cpu" and self._little_input(now):
+            return "the work is on the GPU"
+        cores, current = _cores(), options.get("threads", torch.get_num_threads())
+        counts = [min(cores, current // 2), min(cores, 2 * current)]
+        if now.step < 0.005:  # a step this short is mostly ops too small to share out
+            counts.insert(0, 1)
+        changes = [
+            Change(f"threads={count}", {"threads": count}, self._rounding)
+            for count in dict.fromkeys(counts)
+            if count not in (0, current, torch.get_num_threads())
+        ]
+        return changes or "there is only one core"
+
+    def _freeze(self, options: Options, now: Measure) -> Proposal:
+        if not any(finding.kind == "gc" for finding in self._bench.findings):
+            return "the garbage collector took no notable time"
+        return [Change("gc.freeze", {"freeze_gc": True})]
+
+    def _on_request(self) -> dict[str, Proposal]:
+        found: dict[str, Proposal] = {
+            "bfloat16": "it changes the numbers; precision='bfloat16' tries it",
+            "torch.compile": "it costs start-up time; compile=True tries it",
+        }
+        if "precision" in self._asked:
+            change = Change("bfloat16", {"precision": "bfloat16"}, COARSE, "changes the numbers")
+            found["bfloat16"] = [change]
+        if "compile" in self._asked:
+            caveat = "costs start-up time, and draws other dropout masks"
+            change = Change("torch.compile", {"compile": True, "kernels": False}, COARSE, caveat)
+            found["torch.compile"] = [change]
+        return found

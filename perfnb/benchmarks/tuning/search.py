@@ -1,0 +1,211 @@
+"""Tries changes one at a time on top of the best so far, then confirms the sum on fresh trials."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfnb.analysis.statistics import Verdict, judge, typical
+from perfnb.analysis.tuning import BASELINE, TUNED, Attempt, Outcome
+from perfnb.benchmarks.engine import Report, Trials, describe
+from perfnb.benchmarks.forking import OutOfTime
+from perfnb.benchmarks.tuning.changes import SAME, Change, Changes
+from perfnb.benchmarks.tuning.measuring import Measure
+from perfnb.benchmarks.tuning.workbench import Options, Workbench
+from perfnb.errors import PerfnbError
+from perfnb.profiling.timeline import Clock
+
+_WORTHWHILE = 1.03
+_MOST_ROUNDS = 10
+_CONFIRMING_ROUNDS = 4
+_RETRY_GAIN = 1.3
+"""A change that did not help is tried again once the step has become this much faster."""
+
+
+@dataclass
+class Budget:
+    began: float
+    seconds: float
+    report: Report
+    clock: Clock = time.perf_counter
+
+    @property
+    def end(self) -> float:
+        """A little is left for storing and showing the result."""
+        return self.began + 0.97 * self.seconds - 0.2
+
+    def say(self, activity: str) -> None:
+        self.report((self.clock() - self.began) / self.seconds, activity)
+
+
+def agree(ours: list[float], theirs: list[float], tolerance: float) -> bool:
+    count = min(len(ours), len(theirs))
+    scale = max((abs(loss) for loss in theirs[:count] if math.isfinite(loss)), default=0)
+    return bool(np.allclose(ours[:count], theirs[:count], 0, tolerance * scale, equal_nan=True))
+
+
+class Search:
+    """It fills `outcome` in as it goes, so that an interrupted search has something to show."""
+
+    def __init__(
+        self, bench: Workbench, changes: Changes, outcome: Outcome, budget: Budget
+    ) -> None:
+        self.confirmation = Trials((BASELINE, TUNED), bench.state)
+        self.warm_up: dict[str, float] = {}
+        """Each side's seconds per sample before the confirmation."""
+        self._bench, self._changes, self._outcome, self._budget = bench, changes, outcome, budget
+        self._clock = budget.clock
+        self._options: Options = dict(outcome.baseline)
+        self._tried_at: dict[str, float] = {}
+        self._repeatable = True
+
+    def run(self) -> None:
+        bench, outcome, budget = self._bench, self._outcome, self._budget
+        try:
+            budget.say("profiling the baseline")
+            guide = bench.guide(self._options, budget.end)
+            outcome.findings = [finding.message for finding in bench.findings]
+            self._baseline = self._best = bench.first_baseline(self._options, guide, budget.end)
+        except OutOfTime:
+            outcome.out_of_time = True
+            return
+        outcome.samples = guide.samples
+        self.warm_up[BASELINE] = self._baseline.seconds
+        self._repeatable = agree(self._baseline.losses, guide.losses, SAME)
+        with suppress(OutOfTime):
+            while (pending := self._pending()) and self._spare() > self._best.took:
+                self._try(pending[0], self._spare() / len(pending))
+        self._explain_the_rest()
+        if self._options != outcome.baseline:
+            self._confirm()
+
+    def _spare(self) -> float:
+        """The seconds until the search must give way to the confirmation."""
+        needed = _CONFIRMING_ROUNDS * (self._baseline.took + self._best.took)
+        seconds = self._budget.seconds
+        return self._budget.end - min(max(needed, seconds / 4), seconds / 2.5) - self._clock()
+
+    def _pending(self) -> list[Change]:
+        proposals = self._changes.propose(self._options, self._best).values()
+        changes = [c for found in proposals if not isinstance(found, str) for c in found]
+        fresh = [change for change in changes if change.name not in self._tried_at]
+        slow = _RETRY_GAIN * self._best.seconds
+        return fresh + [change for change in changes if self._tried_at.get(change.name, 0) > slow]
+
+    def _try(self, change: Change, allowance: float) -> None:
+        began, options = self._clock(), {**self._options, **change.options}
+        deadline, attempts = began + self._spare(), self._outcome.attempts
+        latest = {BASELINE: self._best}
+
+        def trial(side: str) -> float:
+            self._budget.say(f"trying {change.name}")
+            latest[side] = self._bench.measure(
+                options if side == TUNED else self._options, deadline
+            )
+            return latest[side].seconds
+
+        # The first trial is set against the latest of the best so far, which is just behind it.
+        trials = Trials((BASELINE, TUNED), self._bench.state, may_fail=[TUNED])
+        trials.round(lambda side: trial(side) if side == TUNED else self._best.seconds)
+        self._tried_at[change.name] = 0  # not again
+        if not trials.errors and (why := self._disagreement(change, latest[TUNED], deadline)):
+            found = _judged(trials)
+            attempts[change.name] = Attempt(change.options, "rejected", why, found.speedup, runs=1)
+            return
+        with suppress(OutOfTime):
+            while not trials.errors and not _settled(trials):
+                # What a first trial spends on compiling is cached for the next.
+                cost = self._best.took + min(latest[TUNED].took, 2 * self._best.took)
+                if self._clock() + cost > min(deadline, began + allowance):
+                    break
+                trials.round(trial)
+        error = trials.errors.get(TUNED)
+        if error is not None and (TUNED not in latest or not isinstance(error, OutOfTime)):
+            attempts[change.name] = _failure(change, error)
+            return
+        found, helps = _judged(trials), _helps(trials)
+        attempts[change.name] = Attempt(
+            change.options, found.verdict, change.caveat, found.speedup, found.low, found.high
+        )
+        attempts[change.name].runs, attempts[change.name].helped = found.runs, helps
+        attempts[change.name].start_up = max(0, latest[TUNED].start_up - latest[BASELINE].start_up)
+        self._best = latest[TUNED if helps else BASELINE]
+        if helps:
+            self._options = options
+        else:
+            self._tried_at[change.name] = typical(trials.times[BASELINE])
+
+    def _disagreement(self, change: Change, found: Measure, deadline: float) -> str | None:
+        ours, theirs = found.losses, self._best.losses
+        if not self._repeatable:
+            if "workers" in change.options:
+                return "the data differs from pass to pass, so its loss cannot be checked"
+            losses = self._bench.losses_on_kept_batches
+            theirs = losses(self._options, deadline)
+            ours = losses({**self._options, **change.options}, deadline)
+        if agree(ours, theirs, change.tolerance):
+            return None
+        a, b = max(zip(ours, theirs, strict=False), key=lambda pair: abs(pair[0] - pair[1]))
+        why = ", as when the dataset draws random numbers" if "workers" in change.options else ""
+        return f"it computes another loss ({a:.6g} for {b:.6g}){why}"
+
+    def _explain_the_rest(self) -> None:
+        attempts = self._outcome.attempts
+        for topic, found in self._changes.propose(self._options, self._best).items():
+            if not isinstance(found, str):
+                for change in found:
+                    attempts.setdefault(change.name, _failure(change, OutOfTime()))
+            elif not any(name.partition("=")[0] == topic for name in attempts):
+                attempts[topic] = Attempt({}, "skipped", found)
+
+    def _confirm(self) -> None:
+        """The number of rounds is fixed ahead: stopping on a good result would bias it."""
+        bench, trials, end = self._bench, self.confirmation, self._budget.end
+        sides = {BASELINE: self._outcome.baseline, TUNED: self._options}
+        self._outcome.winner, self.warm_up[TUNED] = dict(self._options), self._best.seconds
+        left, cost = 0.9 * (end - self._clock()), self._baseline.took + self._best.took
+        stretch = min(3, max(1, left / (_MOST_ROUNDS * cost)))
+        rounds = min(_MOST_ROUNDS, max(2, int(left / min(cost * stretch, 2 * cost))))
+        with suppress(OutOfTime):
+            for turn in range(1, rounds + 1):
+                self._budget.say(f"confirming, round {turn} of {rounds}")
+                trials.round(lambda side: bench.measure(sides[side], end, stretch).seconds)
+
+
+def _failure(change: Change, error: Exception) -> Attempt:
+    if not isinstance(error, OutOfTime):
+        why = str(error) if isinstance(error, PerfnbError) else describe(error)
+        return Attempt(change.options, "failed", why)
+    compiles = change.name in ("kernels", "torch.compile")
+    again = "; what has been compiled is cached, so run tune again" if compiles else ""
+    return Attempt(change.options, "untested", f"the budget ran out{again}")
+
+
+def _judged(trials: Trials) -> Verdict:
+    return judge(trials.times[BASELINE], {TUNED: trials.times[TUNED]}, paired=True)[TUNED]
+
+
+def _gains(trials: Trials) -> list[float]:
+    pairs = zip(trials.times[BASELINE], trials.times[TUNED], strict=True)
+    return [before / after for before, after in pairs if not math.isnan(after)]
+
+
+def _settled(trials: Trials) -> bool:
+    found = _judged(trials)
+    if found.runs < 3:
+        return max(_gains(trials)) < 0.5
+    proven = found.low > 1 and found.speedup >= _WORTHWHILE
+    return proven or found.high < _WORTHWHILE + 0.02 or found.runs >= _MOST_ROUNDS
+
+
+def _helps(trials: Trials) -> bool:
+    """Proof is the confirmation's job. Here a clear lead will do, where time allowed no more."""
+    found, gains = _judged(trials), _gains(trials)
+    if found.low > 1:
+        return found.speedup >= _WORTHWHILE
+    wins = sum(gain > 1 for gain in gains) / len(gains)
+    return wins >= 2 / 3 and found.speedup >= 1 + 0.15 / math.sqrt(len(gains))

@@ -1,0 +1,161 @@
+"""The user's job, made ready to be measured again and again under different options."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import itertools
+import math
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from perfnb.benchmarks.copies import Keywords, copies
+from perfnb.benchmarks.forking import Isolation, OutOfTime
+from perfnb.benchmarks.state import State
+from perfnb.benchmarks.tuning.measuring import LOSSES, Measure, Window, measure
+from perfnb.data.arrays import ArrayBatches
+from perfnb.data.hazards import Hazards
+from perfnb.data.iterables import length
+from perfnb.data.trees import leaves, map_tensors
+from perfnb.records.diagnosis import Finding
+from perfnb.training.job import job_from
+
+Options = Mapping[str, Any]
+
+_ENDLESS = 10**9
+_WATCHED = 5
+_END = object()
+
+
+class _Watched:
+    """A source whose first batches are checked for what would make a thread unsafe."""
+
+    def __init__(self, source: Any, model: nn.Module) -> None:
+        self.hazard: str | None = None
+        self.shapes: set[tuple[Any, ...]] = set()
+        self._source, self._hazards, self._seen = source, Hazards(source, model), 0
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._source)
+        for at in itertools.count():
+            if self._seen == _WATCHED:
+                break
+            with self._hazards.loading(first_of_epoch=at == 0):
+                batch = next(batches, _END)
+            if batch is _END:
+                return
+            self._hazards.loaded(batch)
+            self.hazard, self._seen = self._hazards.found(), self._seen + 1
+            self.shapes.add(tuple(t.shape[1:] for t in leaves(batch) if isinstance(t, Tensor)))
+            yield batch
+        vars(self).pop("_hazards", None)  # which holds those batches
+        yield from batches
+
+
+class Workbench:
+    """`job` is built once, from copies, and is itself only ever copied."""
+
+    def __init__(self, keywords: Keywords, state: State, budget: float) -> None:
+        with copies(keywords) as own:
+            self.job = job = job_from(own)
+        state.restore()
+        data = job.inputs.train if isinstance(job.inputs.train, ArrayBatches) else keywords["data"]
+        is_batched = data is job.inputs.train or not isinstance(data, Dataset)
+        self._user = keywords["model"]
+        self._keywords = {
+            **own,
+            # No scheduler and no validation: a trial runs on past the job's last step.
+            **dict.fromkeys(("scheduler", "lr", "epochs", "image_size")),
+            "model": job.model,
+            "optimizer": job.optimizer,
+            "data": data,
+            "batch_size": None if is_batched else keywords["batch_size"],
+            "val": False,
+            "steps": _ENDLESS,
+        }
+        batches = length(job.inputs.train)
+        self.epoch_steps = batches and math.ceil(batches / job.settings.accumulate)
+        self.state = State(data)
+        self.isolation = Isolation(job.device)
+        self.seconds = min(0.5, max(0.04, budget / 240))
+        """How long a trial is timed for, in the search."""
+        self.findings: list[Finding] = []
+        self.hazard: str | None = None
+        self._fixed: Window | None = None
+        self._batches: list[Any] = []
+
+    def guide(self, options: Options, deadline: float) -> Measure:
+        """The first run. It is made here, so that the user's own errors arrive as they are."""
+        began, window = time.perf_counter(), Window(1, _WATCHED - 1, 4 * self.seconds)
+        try:
+            with copies({**self._keywords, **options, "cache": False}, self._user) as own:
+                job = job_from(own)
+                source = _Watched(job.inputs.train, job.model)
+                job.inputs = dataclasses.replace(job.inputs, train=source)
+                found, record = measure(job, window, self.epoch_steps, deadline, diagnose=True)
+        finally:
+            self.state.restore()
+        self.findings, self.hazard = record.findings, source.hazard
+        if len(source.shapes) > 1:  # steps differ in their work, so all must time the same ones
+            self._fixed = Window(4, max(8, math.ceil(2 * self.seconds / found.step)), 0)
+        del job, own, record
+        gc.collect()  # or a collection could fall due at the same point of every trial
+        return dataclasses.replace(found, took=time.perf_counter() - began)
+
+    def first_baseline(self, options: Options, guide: Measure, deadline: float) -> Measure:
+        """It also shows whether this job runs in a forked process."""
+        began = time.perf_counter()
+        work = partial(self._trial, options, self._window(options, 1), deadline)
+        found = self.isolation.prove(work, min(2 * guide.took + 2, deadline - began))
+        if found is not None:
+            return dataclasses.replace(found, took=time.perf_counter() - began)
+        if time.perf_counter() > deadline:
+            self.isolation = Isolation(self.job.device)  # it was given no chance
+            raise OutOfTime
+        return self.measure(options, deadline)
+
+    def measure(self, options: Options, deadline: float, stretch: float = 1) -> Measure:
+        return self._run(options, self._window(options, stretch), deadline)
+
+    def losses_on_kept_batches(self, options: Options, deadline: float) -> list[float]:
+        """For data that differs from pass to pass, whatever the seeds."""
+        if not self._batches:
+            first = itertools.islice(self.job.inputs.train, LOSSES)
+            self._batches = [map_tensors(batch, Tensor.clone) for batch in first]
+            self.state.restore()
+        fixed = {**options, "data": self._batches, "batch_size": None, "workers": None}
+        return self._run(fixed, Window(1, 2, 0), deadline).losses
+
+    def _window(self, options: Options, stretch: float) -> Window:
+        if self._fixed is not None:
+            return dataclasses.replace(self._fixed, steps=round(self._fixed.steps * stretch))
+        loader = self.job.inputs.train
+        workers = options.get("workers")
+        workers = getattr(loader, "num_workers", 0) if workers is None else workers
+        # Batches that were loaded ahead during the warm-up must not pass for speed.
+        ahead = int(options["prefetch"]) + workers * (getattr(loader, "prefetch_factor", 0) or 2)
+        ahead = math.ceil(ahead / self.job.settings.accumulate)
+        warm_up = 4 if options["cache"] else 2  # a retained heap grows for a few steps
+        return Window(max(warm_up, ahead), max(3, 2 * ahead), self.seconds * stretch, workers or 1)
+
+    def _run(self, options: Options, window: Window, deadline: float) -> Measure:
+        began = time.perf_counter()
+        try:
+            found = self.isolation.run(partial(self._trial, options, window, deadline), deadline)
+        finally:
+            self.state.restore()
+        return dataclasses.replace(found, took=time.perf_counter() - began)
+
+    def _trial(self, options: Options, window: Window, deadline: float) -> Measure:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the first run has shown them once
+            with copies({**self._keywords, **options}, self._user) as own:
+                if any(finding.kind == "gc" for finding in self.findings):
+                    gc.collect()  # a child's first collection also copies every page it touches
+                return measure(job_from(own), window, self.epoch_steps, deadline)[0]

@@ -1,0 +1,43 @@
+// Shared by the outputs that carry their own script. scripts.py joins the files.
+
+const GREY = "#858b94";
+const RULE = "rgba(133,139,148,0.3)";
+const FIELD = `font:inherit;color:inherit;background:transparent;border:1px solid ${RULE};
+  border-radius:4px;padding:2px 6px;`;
+
+async function unpack(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).text();
+}
+
+// Strings among the children become text, never markup.
+function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+function labelled(...children) {
+  const style = "display:inline-flex;align-items:center;gap:5px;white-space:nowrap;margin:0";
+  return make("label", { style }, ...children);
+}
+
+function button(text, onclick) {
+  return make("button", { style: `${FIELD}cursor:pointer`, onclick }, text);
+}
+
+function bar(...children) {
+  const style = "display:flex;flex-wrap:wrap;align-items:center;gap:6px 14px;margin:4px 0";
+  return make("div", { style }, ...children);
+}
+
+function launch(start, data, library) {
+  const root = document.currentScript.parentElement;
+  const part = (name) => root.querySelector(`[data-part="${name}"]`);
+  unpack(data)
+    .then((json) => start(root, part, JSON.parse(json), library))
+    .catch((error) => console.error("perfnb: the view did not start", error));
+}

@@ -1,0 +1,74 @@
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+
+import perfnb
+from perfnb.benchmarks.forking import Isolation, OutOfTime, forked
+from perfnb.memory import heap
+from tests.support.jobs import eventually
+
+pytestmark = pytest.mark.skipif(
+    Isolation(torch.device("cpu")).obstacle is not None, reason="trials are not forked here"
+)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_child_uses_threads_and_kernels_after_its_parent_has_and_leaves_no_trace():
+    x, before = torch.randn(8, 16, 64, 64), heap.retentions()
+
+    def work():
+        return float(perfnb.kernels.max_pool2d(x.exp(), 2).max())
+
+    def retained():
+        with perfnb.retain_heap():
+            return work()
+
+    assert work() == forked(retained, time.perf_counter() + 60) == work()
+    assert heap.retentions() == before
+
+
+def test_errors_and_crashes_are_reported():
+    class Local(Exception):
+        pass
+
+    def unpicklable():
+        raise Local("why")
+
+    with pytest.raises(ZeroDivisionError):
+        forked(lambda: 1 / 0)
+    with pytest.raises(RuntimeError, match="Local: why"):
+        forked(unpicklable)
+    with pytest.raises(RuntimeError, match="ended early"):
+        forked(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+@pytest.mark.parametrize("end", [OutOfTime, KeyboardInterrupt])
+def test_no_process_outlives_a_deadline_or_an_interrupt(tmp_path, end):
+    parent = os.getpid()
+
+    def stuck():
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        if end is KeyboardInterrupt:
+            os.kill(parent, signal.SIGINT)
+        time.sleep(600)
+
+    with pytest.raises(end):
+        forked(stuck, time.perf_counter() + 1.5 if end is OutOfTime else None)
+    eventually(lambda: gone(int((tmp_path / "pid").read_text())))
+
+
+def test_a_job_that_fails_in_a_child_runs_here():
+    isolation, parent = Isolation(torch.device("cpu")), os.getpid()
+    assert isolation.run(os.getpid) != parent
+    assert isolation.prove(lambda: 1 / (os.getpid() == parent), 60) is None
+    assert "ZeroDivisionError" in isolation.obstacle and isolation.run(os.getpid) == parent
