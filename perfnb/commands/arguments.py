@@ -35,6 +35,8 @@ class Argument:
     """`--no-flag` means off."""
     many: bool = False
     """A flag that may be repeated, or a positional that takes any number of words: a list."""
+    rest: bool = False
+    """A positional that takes all the words from its first on, whatever they look like."""
 
     @property
     def flag(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import perfnb
@@ -34,7 +35,8 @@ def execute(
         raise PerfnbError(
             f"There is no command {name!r}; use {', '.join(COMMANDS)}.{nearest(name, COMMANDS)}"
         )
-    if {"-h", "--help"} & set(rest):
+    rest = _guarded(COMMANDS[name], rest)
+    if {"-h", "--help"} & set(takewhile("--".__ne__, rest)):
         print(_parser(name, program).format_help())
         return None
     command = COMMANDS[name]
@@ -49,7 +51,12 @@ def execute(
 def parse(name: str, words: list[str], program: str, namespace: Namespace) -> dict[str, Any]:
     """The keyword arguments that `words` give; those left out keep the function's defaults."""
     command, parser = COMMANDS[name], _parser(name, program)
-    given = vars(parser.parse_intermixed_args(_spelt_out(command, words, parser.prog)))
+    words, passed_on = _spelt_out(command, words, parser.prog), {}
+    for argument in command.arguments:
+        if argument.rest and "--" in words and program[:2] != "%%":
+            at = words.index("--")
+            words, passed_on = words[:at], {argument.keyword: words[at + 1 :]}
+    given = vars(parser.parse_intermixed_args(words)) | passed_on
     keywords = {}
     for argument in command.arguments:
         found, values = given.get(argument.keyword), []
@@ -62,6 +69,20 @@ def parse(name: str, words: list[str], program: str, namespace: Namespace) -> di
                 raise PerfnbError(f"{argument.flag} is {word!r}; give {expected}.") from None
         keywords[argument.keyword] = values if argument.many else values[0]
     return keywords
+
+
+def _guarded(command: Command, words: list[str]) -> list[str]:
+    """Puts `--` before a script's name, so that the flags after it are the script's."""
+    if not any(argument.rest for argument in command.arguments):
+        return words
+    flags = {a.flag: a for a in command.arguments if not a.positional}
+    for at, word in enumerate(words):
+        before = flags.get(words[at - 1]) if at else None
+        if word == "--":
+            break
+        if word[:1] != "-" and (before is None or (before.switch and word.lower() not in TRUTH)):
+            return [*words[:at], "--", *words[at:]]
+    return words
 
 
 def _spelt_out(command: Command, words: list[str], program: str) -> list[str]:
@@ -92,10 +113,11 @@ def _parser(name: str, program: str) -> _Parser:
     usage = " ".join(
         a.metavar if a.required else f"[{a.metavar}{' ...' if a.many else ''}]" for a in positionals
     )
-    has_flags = any(not a.positional for a in command.arguments)
+    parts = [usage] * bool(usage) + ["[flags]"] * any(not a.positional for a in command.arguments)
+    takes_rest = any(a.rest for a in command.arguments)
     parser = _Parser(
         f"{program} {name}",
-        usage=f"%(prog)s {usage}{' [flags]' if has_flags else ''}",
+        usage=" ".join(["%(prog)s", *(parts[::-1] if takes_rest else parts)]),
         description=f"{command.help[0].upper()}{command.help[1:]}.",
         epilog=command.epilog and command.epilog.replace("{objects}", objects),
         add_help=False,

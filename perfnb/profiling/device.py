@@ -12,8 +12,8 @@ def describe_device(device: torch.device) -> dict[str, Any]:
     return {"device": name, "threads": torch.get_num_threads()}
 
 
-def record_event() -> torch.cuda.Event:
-    """A timing event on the current stream."""
+def record_event(device: torch.device | None = None) -> torch.cuda.Event:
+    """A timing event on the current stream of a device, by default the current one."""
     event = torch.cuda.Event(enable_timing=True)
-    event.record()
+    event.record(torch.cuda.current_stream(device))
     return event

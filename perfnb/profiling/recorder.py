@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from perfnb.profiling.gauges import MemoryGauge
 from perfnb.profiling.interrupts import interrupts_deferred
-from perfnb.profiling.timeline import Clock, DeviceTimeline, Timeline
+from perfnb.profiling.timeline import Clock, DeviceTimeline, Phases, Timeline
 from perfnb.records.record import GAUGE_COLUMNS, Record
 
 Gauge = Callable[[], Mapping[str, float]]
@@ -33,10 +33,15 @@ class Recorder:
         self.gauges: list[Gauge] = [MemoryGauge()]
         self._clock = clock
         self._host = Timeline(record, clock)
-        self.timeline: Timeline | DeviceTimeline = self._host
+        self.timeline: Phases = self._host
         self._due: dict[Listener, float] = {}
         self._next_due = math.inf
         self._announced: str | None = None
+        self.conclusions: list[Callable[[], None]] = []
+        """Called when the run has ended and all its time is booked, before listeners close."""
+        self.steps_ended = 0
+        """On CUDA this runs ahead of the record's rows."""
+        self.after_step: Callable[[], None] = lambda: None
 
     def follow_device(self, record_event: Callable[[], Any]) -> None:
         """From here on, take times from the events that `record_event` puts on a stream."""
@@ -52,14 +57,28 @@ class Recorder:
             self.timeline.switch(self.timeline.phase)
             self._update(math.inf)
 
+    def end_step(self, epoch: int, samples: int) -> None:
+        self.timeline.end_step(epoch, samples)
+        self.steps_ended += 1
+        self.after_step()
+        self.tick()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Book the block under `perfnb`."""
+        phase = self.timeline.phase
+        self.timeline.switch("perfnb")
+        try:
+            yield
+        finally:
+            self.timeline.switch(phase)
+
     def tick(self) -> None:
         """Between steps: update the listeners that are due, and book that under `perfnb`."""
         now = self._clock()
         if now >= self._next_due:
-            phase = self.timeline.phase
-            self.timeline.switch("perfnb")
-            self._update(now)
-            self.timeline.switch(phase)
+            with self.aside():
+                self._update(now)
 
     def sample_gauges(self) -> None:
         values = {"time": self.record.wall, "step": max(0, len(self.record.steps) - 1)}
@@ -105,3 +124,5 @@ class Recorder:
                     raise
             if error is None:
                 record.status = "finished"
+            for conclude in self.conclusions:
+                conclude()

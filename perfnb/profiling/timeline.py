@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from perfnb.records.record import PHASES, Record
 
 Clock = Callable[[], float]
 MAX_PENDING_EVENTS = 4096
+
+
+class Phases(Protocol):
+    phase: str
+
+    def switch(self, phase: str) -> None: ...
+    def end_step(self, epoch: int, samples: int) -> None: ...
+    def settle(self) -> None: ...
 
 
 class Timeline:
@@ -42,6 +50,20 @@ class Timeline:
         self.switch(self.phase)
 
 
+class DeviceClock:
+    """Puts a stream's events, asked for in their order, on the host's clock."""
+
+    def __init__(self, clock: Clock, record_event: Callable[[], Any]) -> None:
+        self._last_event = record_event()
+        self._last_event.synchronize()
+        self._last_time = clock()
+
+    def time_of(self, event: Any) -> float:
+        self._last_time += max(0, self._last_event.elapsed_time(event)) / 1000
+        self._last_event = event
+        return self._last_time
+
+
 class DeviceTimeline:
     """Time as a CUDA stream sees it, since the host runs ahead of the work it launches.
 
@@ -54,9 +76,7 @@ class DeviceTimeline:
         self._host = host
         self._record_event = record_event
         self._pending: deque[tuple[Any, str, tuple[int, int] | None]] = deque()
-        self._last_event = record_event()
-        self._last_event.synchronize()
-        self._last_time = clock()
+        self._device = DeviceClock(clock, record_event)
 
     def switch(self, phase: str) -> None:
         self.phase = phase
@@ -79,9 +99,7 @@ class DeviceTimeline:
             elif not event.query():
                 return
             self._pending.popleft()
-            self._last_time += self._last_event.elapsed_time(event) / 1000
-            self._last_event = event
             if step is None:
-                self._host.switch(phase, self._last_time)
+                self._host.switch(phase, self._device.time_of(event))
             else:
-                self._host.end_step(*step, self._last_time)
+                self._host.end_step(*step, self._device.time_of(event))

@@ -35,9 +35,9 @@ def log(**metrics: Any) -> None:
 
 
 @contextmanager
-def collecting() -> Iterator[dict[str, Any]]:
+def collecting(inbox: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
     """What `log` is given within the block lands in the dict that this yields."""
-    inbox: dict[str, Any] = {}
+    inbox = {} if inbox is None else inbox
     token = _inbox.set(inbox)
     try:
         yield inbox

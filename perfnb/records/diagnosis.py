@@ -16,6 +16,8 @@ MODULE_COLUMNS = (
 )
 OP_COLUMNS = ("name", "shapes", "count", "total", "own", "mean", "spread", "min", "max")
 USER = "user"
+WARM_UP = "first step"
+"""The phase of the stacks that were sampled in the first step."""
 
 
 @dataclass(frozen=True)

@@ -102,8 +102,7 @@ class Loop:
         self._switch("other")
         self._steps_done += 1
         self._log_window(meters, at_end=False)
-        self._recorder.timeline.end_step(self._epoch, samples)
-        self._recorder.tick()
+        self._recorder.end_step(self._epoch, samples)
 
     def _validate(self, val: Feed) -> dict[str, float]:
         record, meters = self._recorder.record, Meters()

@@ -60,7 +60,9 @@ class Dashboard:
 
     interval = 0.5
 
-    def __init__(self) -> None:
+    def __init__(self, is_guest: bool = False) -> None:
+        """In a cell that is the user's, which may clear its output, the report comes last."""
+        self._is_guest = is_guest
         self._snapshots = Snapshots()
         self._widgets: list[Any] = []
         self._handle: Any = None
@@ -86,7 +88,10 @@ class Dashboard:
         # Front ends never show a widget's fallback, so the output itself has to be replaced.
         try:
             if self._handle is not None:
-                self._handle.update(report.bundle(record, self._snapshots.data), raw=True)
+                bundle = report.bundle(record, self._snapshots.data)
+                self._handle.update({"text/plain": ""} if self._is_guest else bundle, raw=True)
+                if self._is_guest:
+                    display(bundle, raw=True)
         finally:
             for widget in self._widgets:
                 widget.close()

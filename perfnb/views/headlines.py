@@ -26,7 +26,7 @@ def hardware(record: Record) -> str:
 def subtitle(record: Record) -> str:
     config = record.config
     parts = [
-        f"{config.get('model')} on {config.get('data')}",
+        " on ".join(str(config[key]) for key in ("model", "data") if config.get(key)),
         config.get("batch_size") and f"batch {config['batch_size']}",
         config.get("precision"),
         config.get("plain") and "plain",
@@ -45,6 +45,8 @@ def position(record: Record) -> str:
         f"{len(record.steps):,}{out_of(record.planned_steps)} steps",
         units.duration(record.wall),
     ]
+    if record.config.get("profile") and not record.steps:
+        parts[:2] = ["no optimizer step" + " yet" * (record.status == "running")]
     if (left := progress.seconds_left(record)) is not None:
         parts.append(f"about {units.duration(max(1, left))} left")
     if record.activity:

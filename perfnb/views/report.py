@@ -1,11 +1,11 @@
-"""The static report: HTML that needs no kernel, script or network."""
+"""The static report: HTML that needs no kernel or network, and no script to be read."""
 
 from __future__ import annotations
 
 import base64
 
 from perfnb.records.record import Record
-from perfnb.views import markup, svg, terminal, units
+from perfnb.views import explorer, markup, svg, terminal, units
 from perfnb.views.charts import CHARTS, Chart, ChartData, Series, x_limit
 from perfnb.views.headlines import Headlines
 
@@ -21,14 +21,16 @@ def render(record: Record, data: ChartData | None = None) -> str:
     panels = [
         markup.panel(chart, _image(chart, series, x_limit(record)))
         for chart in CHARTS
-        if any(len(series[mark.key][0]) for mark in chart.marks)
+        if record.steps and any(len(series[mark.key][0]) for mark in chart.marks)
     ]
     return markup.frame(
         "report",
         markup.summary(record, Headlines().tiles(record)),
+        explorer.findings(record),
         f"<div>{''.join(panels)}</div>",
         markup.details(record),
         _meters(record),
+        explorer.render(record),
     )
 
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import io
 import itertools
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TextIO
 
+from rich import get_console
 from rich.console import Console, Group
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -17,8 +20,10 @@ from rich.text import Text
 from perfnb.analysis import progress
 from perfnb.records.best import Bests
 from perfnb.records.record import Record
-from perfnb.views import headlines, units
+from perfnb.views import diagnosis, headlines, units
 from perfnb.views.charts import PHASE_COLORS
+
+_ROWS = 8
 
 
 def console(stream: TextIO | None = None, **options: Any) -> Console:
@@ -67,8 +72,27 @@ def summary(record: Record) -> Group:
         "",
         figures,
         "",
+        *_diagnosis(record),
         *(Text.assemble((f"{topic}: ", "bold"), note) for topic, note in headlines.notes(record)),
     )
+
+
+def _diagnosis(record: Record) -> Iterator[Any]:
+    for finding in record.findings:
+        yield Text.assemble((f"{finding.kind}: ", "bold"), finding.message, diagnosis.gain(finding))
+        yield Padding(Text(finding.fix, "cyan"), (0, 0, 1, 4), expand=False)
+    if verdict := diagnosis.verdict(record):
+        yield from (Text(verdict, "bold"), "")
+    for listing in diagnosis.listings(record) if record.config.get("profile") else ():
+        table = Table(box=None, pad_edge=False, header_style="dim", title_justify="left")
+        table.title, table.title_style = listing.title, "bold"
+        for heading in listing.headings[: listing.texts]:
+            table.add_column(heading, overflow="fold")
+        for heading in listing.headings[listing.texts :]:
+            table.add_column(heading, justify="right", no_wrap=True)
+        for row in sorted(listing.rows, key=lambda row: -row.weight)[:_ROWS]:
+            table.add_row(*(text for text, _ in row.cells))
+        yield from (table, "")
 
 
 def as_text(record: Record) -> str:
@@ -81,12 +105,19 @@ def plain_text(content: Group, width: int) -> str:
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
+def _another_bar_is_up() -> bool:
+    tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    return bool(getattr(tqdm, "_instances", None) or getattr(get_console(), "_live_stack", None))
+
+
 class TerminalView:
     """A listener. Progress goes to standard error and the summary to standard output."""
 
     interval = 0.5
 
-    def __init__(self) -> None:
+    def __init__(self, is_guest: bool = False) -> None:
+        """Beside the user's own loop it prints no epochs, and gives way to any other bar."""
+        self._is_guest = is_guest
         self._console = console(sys.stderr)
         self._live: Live | None = None
         self._rows_read = 0
@@ -95,6 +126,11 @@ class TerminalView:
     def update(self, record: Record) -> None:
         self._report_phases(record)
         if not self._console.is_terminal:
+            return
+        if self._is_guest and (not record.steps or _another_bar_is_up()):
+            if self._live is not None:
+                self._live.stop()
+                self._live = None
             return
         if self._live is None:
             # The user's prints are lifted above the bar, unless they are bound for a file or pipe.
@@ -121,6 +157,8 @@ class TerminalView:
         console().print("", summary(record))
 
     def _report_phases(self, record: Record) -> None:
+        if self._is_guest:
+            return
         if self._bests is None:
             self._bests = Bests(record.bests.directions)
         means, lines = record.phase_means(self._rows_read), []

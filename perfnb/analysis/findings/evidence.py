@@ -1,0 +1,79 @@
+"""What every rule needs, and how a finding is put together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from perfnb.analysis.pace import usual_step
+from perfnb.analysis.sites import Sites, seconds_in
+from perfnb.records.diagnosis import Finding, Stack
+from perfnb.records.record import STEP_PHASES, Record
+
+MIN_SECONDS = 0.05
+
+
+class Evidence:
+    """The first step is left out of everything: it starts workers, compiles and allocates.
+
+    A rule's thresholds are shares of `loop`, so that a long set-up hides nothing. What it reports
+    is a share of the whole run.
+    """
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.facts = record, record.facts
+        self.has_steps = len(record.steps) > 0
+        first = record.steps.read(0, 1)
+        self.seconds = {p: record.seconds[p] - float(first[p].sum()) for p in STEP_PHASES}
+        self.loop = sum(self.seconds.values())
+        self.steps = max(1, (len(record.steps) or self.facts.get("beats", 0)) - 1)
+        self.is_enough = self.loop >= MIN_SECONDS and len(record.steps) != 1
+        self.on_cuda = record.environment.get("device", "cpu") != "cpu"
+        self.in_train = not record.config.get("profile")
+
+    @cached_property
+    def sites(self) -> Sites:
+        return Sites(self.record.stacks)
+
+    @cached_property
+    def usual(self) -> dict[str, float]:
+        return usual_step(self.record)
+
+    def stacks(self, *phases: str) -> list[Stack]:
+        """Those of these phases, less the collector's."""
+        return [s for s in self.record.stacks if s.phase in phases and not s.collecting]
+
+    def timed(self, stacks: Iterable[Stack]) -> float:
+        """Their seconds. A phase's time is known exactly, so samples only have to share it out."""
+        return sum(stack.seconds * self._scales.get(stack.phase, 1) for stack in stacks)
+
+    @cached_property
+    def _scales(self) -> dict[str, float]:
+        if self.on_cuda:  # where phases are the device's time, and samples the host's
+            return {}
+        sampled = {
+            p: seconds_in(s for s in self.record.stacks if s.phase == p) for p in STEP_PHASES
+        }
+        return {p: self.seconds[p] / seconds for p, seconds in sampled.items() if seconds}
+
+    def finding(
+        self,
+        kind: str,
+        where: str,
+        seconds: float,
+        what: str,
+        fix: str,
+        saves: float | None = None,
+    ) -> Finding:
+        """`saves` is the most that the fix could take off, if that is not all of `seconds`."""
+        wall = self.record.wall
+        share = min(1.0, seconds / wall)
+        gain = 1 / (1 - min(0.99, share if saves is None else saves / wall))
+        message = f"{what}: {share:.0%} of the run."
+        return Finding(kind, where.replace("`", ""), share, message, fix.strip(), gain=gain)
+
+
+def duration(seconds: float) -> str:
+    """To two figures, which is as much as sampling can tell."""
+    value, unit = (seconds, "s") if seconds >= 0.995 else (seconds * 1e3, "ms")
+    return f"{float(f'{value:.2g}'):g} {unit}"

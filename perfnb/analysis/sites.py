@@ -1,0 +1,122 @@
+"""Names the place in the code that a sampled stack is to be blamed on."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from perfnb.records.diagnosis import USER, Frame, Stack
+from perfnb.records.record import Record
+
+FUNCTION_COLUMNS = ("function", "where", "source", "phase", "seconds", "share")
+COMPUTE = ("forward", "backward", "optimizer")
+_LOGGERS = re.compile(
+    r"(tqdm|logging|rich|loguru|fastprogress|tensorboardX?|wandb|mlflow|trackio|comet_ml|neptune"
+    r"|torch\.utils\.tensorboard|ipykernel\.iostream|IPython\.core\.display\w*|ipywidgets"
+    r"|[\w.]*lightning[\w.]*\.(loggers|callbacks\.progress)|transformers\.utils\.notebook)(\.|$)"
+)
+_PRINTS = re.compile(r"\b(print|sys\.std(out|err)\.(write|flush))\(")
+_DATASET_METHODS = ("__getitem__", "__getitems__", "default_collate", "__iter__")
+_PASSES_ON = re.compile(r"_|<|wrap|inner|decorate|on_")
+
+Path = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    function: str
+    file: str
+    own: bool
+    """Whether the function or the line is the user's."""
+    line: int | None = None
+    """Set for a single line; a function is reported with its busiest."""
+
+
+def logger_in(frames: tuple[Frame, ...]) -> str | None:
+    """The logging library that the user's innermost line has called, or `print`."""
+    last = max((at for at, frame in enumerate(frames) if frame.origin == USER), default=-1)
+    for frame in frames[last + 1 :]:
+        if _LOGGERS.match(frame.origin):
+            return "print" if frame.origin.startswith("ipykernel") else frame.origin
+    is_print = frames and last == len(frames) - 1 and _PRINTS.search(frames[-1].source)
+    return "print" if is_print else None
+
+
+def _path(frames: Iterable[Frame]) -> Path:
+    return tuple((frame.file, frame.function) for frame in frames)
+
+
+class Sites:
+    """The loop is the functions that the model runs under. Blame goes to what the loop calls."""
+
+    def __init__(self, stacks: list[Stack]) -> None:
+        paths = {_path(stack.frames) for stack in stacks if stack.phase in COMPUTE}
+        self._loop = {path[:end] for path in paths for end in range(1, len(path) + 1)}
+
+    def blame(self, stack: Stack) -> tuple[Site, Frame] | None:
+        frames, path = stack.frames, _path(stack.frames)
+        if not frames:
+            return None
+        if stack.phase in COMPUTE:
+            frame = next((f for f in reversed(frames) if f.origin == USER), frames[-1])
+            return Site(short(frame), frame.file, frame.origin == USER, frame.line), frame
+        depth = max((end for end in range(len(path) + 1) if path[:end] in self._loop), default=1)
+        caller, called = frames[depth - 1], frames[depth:]
+        for frame in called:
+            if frame.origin == USER and not frame.function.endswith(">"):
+                return Site(frame.function, frame.file, True), frame
+        if stack.phase == "data":
+            for name in _DATASET_METHODS:
+                for frame in reversed(called):
+                    if frame.function.endswith(name) and not frame.origin.startswith("tqdm"):
+                        return Site(frame.function, frame.file, False), frame
+        if caller.origin == USER:
+            return Site(caller.source or short(caller), caller.file, True, caller.line), caller
+        named = (f for f in called if not _PASSES_ON.match(f.function.rpartition(".")[2]))
+        frame = next(named, frames[-1])
+        return Site(frame.function, frame.file, False), frame
+
+    def group(self, stacks: Iterable[Stack]) -> list[tuple[Site, str, list[Stack]]]:
+        """Each site with its place in words and its stacks, the one with the most time first."""
+        groups: dict[Site, list[Stack]] = {}
+        lines: dict[Site, Counter[int]] = {}
+        for stack in stacks:
+            if blamed := self.blame(stack):
+                site, frame = blamed
+                groups.setdefault(site, []).append(stack)
+                lines.setdefault(site, Counter())[frame.line] += round(stack.seconds * 1e6)
+        found = [
+            (
+                site,
+                f"`{site.function}` ({site.file}, line {lines[site].most_common(1)[0][0]})",
+                mine,
+            )
+            for site, mine in groups.items()
+        ]
+        return sorted(found, key=lambda entry: -seconds_in(entry[2]))
+
+
+def seconds_in(stacks: Iterable[Stack]) -> float:
+    return sum(stack.seconds for stack in stacks)
+
+
+def short(frame: Frame) -> str:
+    return "top level" if frame.function == "<module>" else frame.function
+
+
+def functions(record: Record) -> list[dict[str, Any]]:
+    """Sampled time by phase and by the user's innermost line, largest first."""
+    sums: dict[tuple[str, str, str, str], float] = {}
+    for stack in record.stacks:
+        if stack.frames and stack.seconds:
+            frames = stack.frames
+            frame = next((f for f in reversed(frames) if f.origin == USER), frames[-1])
+            key = short(frame), frame.place, frame.source, stack.phase
+            sums[key] = sums.get(key, 0) + stack.seconds
+    return [
+        dict(zip(FUNCTION_COLUMNS, (*key, seconds, min(1, seconds / record.wall)), strict=True))
+        for key, seconds in sorted(sums.items(), key=lambda item: -item[1])
+    ]

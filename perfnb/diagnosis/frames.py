@@ -1,0 +1,83 @@
+"""From Python's frames to ones that can be stored: whose code it is, and where."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from pathlib import Path
+from types import CodeType, FrameType
+
+from perfnb.records.diagnosis import USER, Frame
+
+Point = tuple[CodeType, int]
+_SOURCE_LENGTH = 120
+_PLUMBING = (
+    "perfnb.diagnosis",
+    "perfnb.observing",
+    "torch.nn.modules.module",
+    "torch.utils._contextlib",
+    "contextlib",
+)
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def points(frame: FrameType | None) -> list[Point]:
+    """Outermost first."""
+    return [(f.f_code, f.f_lineno or 0) for f in outwards(frame)][::-1]
+
+
+@cache
+def _libraries() -> list[tuple[str, str]]:
+    """Folders of installed code, longest first, each with the package that it stands for."""
+    folders = {*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")}
+    folders |= {p for p in sys.path if os.path.basename(p) in ("site-packages", "dist-packages")}
+    found = [(os.path.join(folder, ""), "") for folder in folders]
+    found.append((os.path.join(Path(__file__).parents[1], ""), "perfnb."))
+    return sorted(found, key=lambda entry: -len(entry[0]))
+
+
+@lru_cache(4096)
+def origin(filename: str) -> str:
+    """USER, or the name of the installed module."""
+    for folder, package in _libraries():
+        if filename.startswith(folder):
+            dotted = filename[len(folder) :].removesuffix(".py").replace(os.sep, ".")
+            return package + dotted.removesuffix(".__init__")
+    generated = filename.startswith(("<frozen", "<eval_with_key", "<perfnb", "<decorator"))
+    launcher = os.path.basename(filename) == "perfnb"
+    return "generated" if generated or launcher or "torchinductor" in filename else USER
+
+
+def is_users(code: CodeType) -> bool:
+    return origin(code.co_filename) == USER
+
+
+def _file_label(filename: str) -> str:
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    cell = getattr(getattr(shell, "compile", None), "_filename_map", {}).get(filename)
+    return os.path.basename(filename) if cell is None else f"cell {cell}"
+
+
+def describe_point(code: CodeType, line: int) -> Frame:
+    name, whose = code.co_filename, origin(code.co_filename)
+    source = linecache.getline(name, line).strip()[:_SOURCE_LENGTH] if whose == USER else ""
+    function = code.co_qualname.replace("<locals>.", "")
+    return Frame(function, whose, _file_label(name), line, source)
+
+
+def describe(stack: Iterable[Point]) -> tuple[Frame, ...]:
+    """From the user's first frame on, less the frames that only pass a call along."""
+    kept = [point for point in stack if not origin(point[0].co_filename).startswith(_PLUMBING)]
+    first = next((at for at, (code, _) in enumerate(kept) if is_users(code)), 0)
+    return tuple(describe_point(*point) for point in kept[first:])

@@ -1,0 +1,68 @@
+"""Times every operator in a few steps, through torch.profiler."""
+
+from __future__ import annotations
+
+import statistics
+import warnings
+from typing import Any
+
+import torch
+from torch.autograd import DeviceType
+
+MAX_ROWS = 2000
+
+
+class OpProbe:
+    def __init__(self) -> None:
+        self._on_cuda = torch.cuda.is_initialized()
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        activities += [torch.profiler.ProfilerActivity.CUDA] * self._on_cuda
+        self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            self._profiler.start()
+
+    @staticmethod
+    def is_free() -> bool:
+        return not torch.autograd._profiler_enabled()
+
+    def stop(self) -> None:
+        self._profiler.stop()
+
+    def rows(self, min_time: float) -> list[dict[str, Any]]:
+        """By name and shapes, largest total first. On CUDA the times are the device's."""
+        calls: dict[tuple[str, str], list[tuple[float, float]]] = {}
+        for event in self._profiler.events() or ():
+            if event.device_type != DeviceType.CPU or event.is_user_annotation:
+                continue
+            if event.name.startswith("autograd::engine"):  # each wraps a node of the same name
+                continue
+            times = event.cpu_time_total, event.self_cpu_time_total
+            if self._on_cuda:
+                times = event.device_time_total, event.self_device_time_total
+            shapes = ", ".join(filter(None, map(_shape, event.input_shapes or ())))
+            calls.setdefault((event.name, shapes), []).append((times[0] / 1e6, times[1] / 1e6))
+        rows = []
+        for (name, shapes), seen in calls.items():
+            whole = [seconds for seconds, _ in seen]
+            if (mean := statistics.fmean(whole)) >= min_time:
+                rows.append(
+                    {
+                        "name": name,
+                        "shapes": shapes,
+                        "count": len(seen),
+                        "total": sum(whole),
+                        "own": sum(own for _, own in seen),
+                        "mean": mean,
+                        "spread": statistics.pstdev(whole),
+                        "min": min(whole),
+                        "max": max(whole),
+                    }
+                )
+        return sorted(rows, key=lambda row: -row["total"])[:MAX_ROWS]
+
+
+def _shape(sizes: list[Any]) -> str:
+    if sizes and isinstance(sizes[0], list):
+        return f"{len(sizes)} tensors"
+    return "×".join(map(str, sizes))

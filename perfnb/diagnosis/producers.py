@@ -1,0 +1,55 @@
+"""Looks behind a wait for data, at the thread or the workers that it is a wait for."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import psutil
+from torch.utils.data import Subset
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from perfnb.data.stage import Stage
+from perfnb.diagnosis.frames import Point, outwards, points
+
+_WAITS_FOR_THREAD = Stage._dequeue.__code__
+_WAITS_FOR_WORKERS = _MultiProcessingDataLoaderIter._next_data.__code__
+
+
+@dataclass
+class Producer:
+    points: list[Point] = field(default_factory=list)
+    thread: int | None = None
+    """Its native id, if it is a thread."""
+    state: str | None = None
+    """For workers: `blocked` if none is running, or else `python`, which here means computing."""
+
+
+def behind(frame: FrameType | None) -> Producer | None:
+    for outer in outwards(frame):
+        if outer.f_code is _WAITS_FOR_WORKERS:
+            return _workers(outer.f_locals["self"])
+        if outer.f_code is _WAITS_FOR_THREAD:
+            thread = outer.f_locals["self"]._thread
+            inner = sys._current_frames().get(thread.ident)
+            further = behind(inner) or Producer(thread=thread.native_id if inner else None)
+            return Producer(points(inner) + further.points, further.thread, further.state)
+    return None
+
+
+def _workers(iterator: Any) -> Producer:
+    """Another process's stack cannot be read, so the dataset's own method stands for it."""
+    dataset = iterator._dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    name = "__iter__" if iterator._dataset_kind else "__getitem__"
+    code = getattr(inspect.unwrap(getattr(type(dataset), name, len)), "__code__", None)
+    try:
+        states = [psutil.Process(worker.pid).status() for worker in iterator._workers]
+    except psutil.Error:  # a worker has just ended
+        states = []
+    state = "python" if psutil.STATUS_RUNNING in states else "blocked" if states else None
+    return Producer([(code, code.co_firstlineno)] if code else [], state=state)

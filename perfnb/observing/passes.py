@@ -1,0 +1,59 @@
+"""Passes over loaders: which of them feed the training, and with how many samples."""
+
+from __future__ import annotations
+
+from collections import deque
+
+_MAX_OPEN, _MAX_AHEAD = 64, 1024
+
+
+class Pass:
+    """One iterator of a loader."""
+
+    def __init__(self) -> None:
+        self.validates: bool | None = None
+        """Not known until its first batch has been used."""
+        self.unused: deque[int] = deque(maxlen=_MAX_AHEAD)
+        """Batch sizes. Trainers fetch ahead of the batch that they are about to use."""
+
+
+class Passes:
+    def __init__(self) -> None:
+        self.latest = self._before = self._training = Pass()
+        self.epoch = 0
+        self._open: dict[int, Pass] = {}
+
+    def turn_to(self, key: int, is_new: bool) -> Pass:
+        found = None if is_new else self._open.get(key)
+        if found is None:
+            if len(self._open) >= _MAX_OPEN:
+                self._open = {k: p for k, p in self._open.items() if p is self._training}
+            found = self._open[key] = Pass()
+        if found is not self.latest:
+            if not self.latest.validates:
+                self._before = self.latest
+            self.latest = found
+        return found
+
+    def end(self, key: int) -> None:
+        ended = self._open.pop(key)
+        if ended.validates is None and len(ended.unused) > 2:  # as in list(loader)
+            ended.unused.clear()
+
+    def evaluated(self, training_follows: bool) -> bool:
+        """The model has been evaluated. Say whether that was on the latest pass's batch."""
+        latest = self.latest
+        if latest.validates is None and latest.unused:
+            is_the_only_batch = training_follows and not self._before.unused
+            latest.validates = None if is_the_only_batch else True
+        return bool(latest.validates)
+
+    def take(self) -> int | None:
+        """The size of the batch that training is about to use, if a loader gave it."""
+        source = self._before if self.latest.validates else self.latest
+        if not source.unused:
+            return None
+        if source.validates is None:
+            source.validates, self._training = False, source
+            self.epoch += 1
+        return source.unused.popleft()

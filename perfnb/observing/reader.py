@@ -1,0 +1,393 @@
+"""Reads a journal's events, and decides what each moment was. docs/profile.md gives the rules.
+
+Every method that takes an event has the same four parameters: when it began and ended, and two
+values. Time between two events is a gap, and what it was depends on its neighbours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from perfnb.observing.gaps import Gaps
+from perfnb.observing.ledger import Ledger
+from perfnb.observing.logbook import Logbook
+from perfnb.observing.passes import Passes
+from perfnb.records.record import Record
+
+BEGUN, ENDED = -1, -2
+"""In place of a batch's size: a pass over a loader has begun, or has ended."""
+_MAX_GAP_SAMPLES = 2000
+
+Sampled = list[tuple[int, float]]
+
+
+@dataclass
+class _Undecided:
+    """Forward calls without gradients or in eval mode: validation, or a part of training."""
+
+    root: int
+    size: int
+    forward: float = 0.0
+    between: float = 0.0
+    in_eval_mode: dict[int, bool] = field(default_factory=dict)
+    samples: list[tuple[int, float, str]] = field(default_factory=list)
+
+
+class Reader:
+    def __init__(
+        self,
+        record: Record,
+        began: float,
+        log_every: int,
+        gaps: Gaps,
+        keep_sample: Callable[[int, str, int, float], None],
+    ) -> None:
+        self.trained = False
+        self._record, self._gaps, self._keep_sample = record, gaps, keep_sample
+        self._logbook = Logbook(record, log_every)
+        self._ledger, self._passes = Ledger(record, self._logbook), Passes()
+        self._last, self._gap = began, 0.0
+        self._gap_samples: Sampled = []
+        self._lead = self._unclaimed = self._after_forward = 0.0
+        """Gaps before any training; waits for a pass of unknown use; gaps that may be the loss."""
+        self._validation = dict.fromkeys(("data", "forward", "other"), 0.0)
+        self._loose: Sampled = []
+        """The samples in the open part's `other`."""
+        self._undecided: _Undecided | None = None
+        self._validating = self._using = self._saw_forward = self._sampled = self._marked = False
+        self._has_val_values = False
+        self._stepping: int | None = None
+        self._losses: list[tuple[Any, bool]] = []
+        self._learners: set[int] = set()
+        self._quiet: tuple[set[int], set[int]] = set(), set()
+        """The models that ran without gradients in the step before, and in this one."""
+        self._size = 1
+        self._named_epoch = 0
+
+    def fetch(self, began: float, ended: float, key: int, size: int) -> None:
+        if self._undecided is not None:
+            self._passes.evaluated(training_follows=False)
+            self._decide(is_validation=True)
+        passes, before = self._passes, self._passes.latest
+        current = passes.turn_to(key, is_new=size == BEGUN)
+        if current is not before:
+            self._claim_waits(is_validation=False)
+        self._stop_using()
+        self._validating = self._validating and bool(current.validates)
+        self._book_gap(began, ended, "validation" if self._validating else "other")
+        if not self._marked:
+            self._ledger.close()
+        if current.validates:
+            self._validation["data"] += ended - began
+            self._validating = size != ENDED
+        elif current.validates is None:
+            self._unclaimed += ended - began
+        else:
+            self._ledger.open.data += ended - began
+        if size == ENDED:
+            passes.end(key)
+        elif size != BEGUN:
+            current.unused.append(size)
+
+    def forward(self, began: float, ended: float, root: int, size: int) -> None:
+        """A model's call in training mode, with gradients."""
+        self._saw_forward = True
+        self._learners.add(root)
+        if self._undecided is not None:
+            self._decide(self._looks_like_validation(self._undecided))
+        self._book_gap(began, ended, "forward" if self._using else "other")
+        if not self._using:
+            self._use(root, size)
+        self._ledger.open.forward += ended - began
+
+    def evaluation(
+        self, began: float, ended: float, root: int, about: tuple[int, bool, bool]
+    ) -> None:
+        """Any other call of a model: its input's size, whether in eval mode, and with gradients."""
+        size, in_eval_mode, with_gradients = about
+        self._saw_forward, self._size = True, size
+        if self._using and (with_gradients or root not in self._learners or not in_eval_mode):
+            self._book_gap(began, ended, "forward")
+            self._ledger.open.forward += ended - began
+            return
+        undecided = self._undecided
+        if undecided is not None and with_gradients and root in self._learners:
+            self._decide(self._looks_like_validation(undecided) and bool(undecided.in_eval_mode))
+            undecided = None
+        if undecided is None:
+            on_val_pass = self._validating and self._passes.latest.validates
+            self._book_gap(began, ended, "validation" if on_val_pass else "other")
+            undecided = self._undecided = _Undecided(root, size)
+        else:
+            self._book_gap(began, ended, "undecided")
+        undecided.forward += ended - began
+        if not with_gradients:
+            undecided.in_eval_mode[root] = in_eval_mode
+            self._quiet[1].add(root)
+
+    def backward(self, began: float, ended: float, loss: Any, is_scaled: bool | None) -> None:
+        """`is_scaled` is None for `autograd.grad`, which leaves the batch in use."""
+        self._learn()
+        # With no module in sight, as in a compiled function, the gap is the forward pass.
+        self._book_gap(began, ended, "forward" if self._saw_forward else "unseen")
+        part = self._ledger.open
+        part.forward, self._after_forward = part.forward + self._after_forward, 0.0
+        part.backward += ended - began
+        if is_scaled is not None:
+            self._using = False
+            if loss is not None:
+                self._losses.append((loss, is_scaled))
+            if len(self._losses) > _MAX_GAP_SAMPLES:  # no optimizer ever takes them
+                self._losses.clear()
+
+    def zero_grad(self, began: float, ended: float, *_: None) -> None:
+        self._book_gap(began, ended, "forward" if self._using else "other")
+        self._ledger.open.optimizer += ended - began
+
+    def begin_optimizer(self, began: float, ended: float, key: int, lr: Any) -> None:
+        self._stop_using()
+        self._book_gap(began, ended, "other")
+        held = self._ledger.held
+        if held is not None and not self._marked and (key in held.keys or len(held.keys) > 32):
+            self._ledger.close()
+        self._stepping, self._ledger.open.lr = key, lr
+
+    def end_optimizer(self, began: float, ended: float, *_: None) -> None:
+        self._book_gap(began, ended, "other")
+        key, self._stepping = self._stepping, None
+        self._end_part(key)
+
+    def mark(self, began: float, ended: float, samples: int | None, _: None) -> None:
+        self._marked = True
+        if self._undecided is not None:
+            self._learn()
+        self._book_gap(began, ended, "other")
+        self._end_part(None)
+        self._ledger.close(samples)
+
+    def section(self, began: float, ended: float, phase: str, _: None) -> None:
+        self._book_gap(began, ended, "other")
+        if phase == "data":
+            self._ledger.open.data += ended - began
+        else:
+            self._ledger.done[phase] += ended - began
+
+    def aside(self, began: float, ended: float, *_: None) -> None:
+        self._gap += began - self._last
+        self._ledger.done["perfnb"] += ended - began
+        self._last = ended
+
+    def finish(self, began: float, ended: float, *_: None) -> None:
+        if self._undecided is not None:
+            self._passes.evaluated(training_follows=False)
+            self._decide(is_validation=True)
+        self._stop_using()
+        self._book_gap(began, ended, "other")
+        self._ledger.close()
+        self._keep_loose("other", split=False)
+        for name, value in self._ledger.open.values:
+            self._logbook.add(name, float(value), self._ledger.last_samples)
+        self._logbook.finish()
+        if self._ledger.guessed_samples:
+            self._record.notes["samples"] = (
+                "No batch was seen in some steps, and each counts as one sample; "
+                "perfnb.mark_step(samples) gives the number."
+            )
+
+    def epoch(self, _: None, __: None, number: int, ___: None) -> None:
+        self._named_epoch = number
+
+    def set_sampled(self, _: None, __: None, sampled: bool, ___: None) -> None:
+        self._sampled = sampled
+
+    def metric(self, _: None, __: None, name: str, about: tuple[Any, bool]) -> None:
+        """A value given to `perfnb.log`, and whether that was in a `validation` section."""
+        (value, in_section), ledger = about, self._ledger
+        if in_section or self._validating or (self._undecided and self._undecided.in_eval_mode):
+            name = "val/" + name.removeprefix("train/").removeprefix("val/")
+        if name.startswith("val/"):
+            self._has_val_values = True
+            if not self._marked:
+                ledger.close()
+            self._logbook.add(name, float(value), self._size)
+        elif name == "train/loss":
+            return  # which is the one that was observed
+        elif ledger.open.root is not None and len(ledger.open.values) < _MAX_GAP_SAMPLES:
+            ledger.open.values.append((name, value))
+        elif ledger.held is not None:
+            ledger.held.values.append((name, value))
+        else:
+            self._logbook.add(name, float(value), ledger.last_samples)
+
+    def sample(self, _: None, __: None, stack: int, about: tuple[float, str]) -> None:
+        seconds, phase = about
+        if phase == "other":
+            self._gap_samples.append((stack, seconds))
+            if len(self._gap_samples) > _MAX_GAP_SAMPLES:
+                self._gap_samples = _summed(self._gap_samples)
+            return
+        validates = self._passes.latest.validates
+        if self.trained and phase in ("data", "forward") and (self._validating and validates):
+            phase = "validation"
+        if phase == "evaluation" and self._undecided is not None:
+            self._undecided.samples.append((stack, seconds, "forward"))
+        elif phase == "evaluation":
+            phase = "validation" if self.trained and validates else "forward"
+            self._keep_sample(self._ledger.step, phase, stack, seconds)
+        else:
+            self._keep_sample(self._ledger.step, phase, stack, seconds)
+
+    def publish(self) -> None:
+        """Write the totals so far. In a cell that has not trained, nothing is validation."""
+        seconds, undecided = self._ledger.totals(), self._undecided
+        seconds["data"] += self._unclaimed
+        seconds["other"] += (
+            self._gap + self._after_forward + (undecided.between if undecided else 0)
+        )
+        seconds["forward"] += undecided.forward if undecided else 0
+        seconds["setup" if self.trained else "other"] += self._lead
+        for phase, spent in self._validation.items():
+            seconds["validation" if self.trained else phase] += spent
+        self._record.seconds.update(seconds)
+
+    def _book_gap(self, began: float, ended: float, phase: str) -> None:
+        gap, samples = self._gap + began - self._last, self._gap_samples
+        self._gap, self._last = 0.0, ended
+        if phase == "other" and self._stepping is not None:
+            self._ledger.open.optimizer += gap
+            phase = "optimizer"
+        elif phase == "other" and self.trained:
+            self._ledger.open.other += gap
+        elif phase == "forward":
+            self._after_forward += gap
+        elif phase == "other":
+            self._lead += gap
+            phase = "setup"
+        elif phase == "validation":
+            self._validation["other"] += gap
+            phase = phase if self.trained else "setup"
+        elif phase == "unseen":
+            share = 0 if self._passes.epoch else self._gaps.input_share(samples)
+            self._ledger.open.data += gap * share
+            self._after_forward += gap * (1 - share)
+        elif self._undecided is not None:
+            self._undecided.between += gap
+            self._undecided.samples += [(*sample, "other") for sample in samples]
+        if samples:
+            self._gap_samples = []
+            if phase in ("other", "unseen"):
+                self._loose += samples
+                if phase == "unseen" or len(self._loose) > _MAX_GAP_SAMPLES:
+                    self._keep_loose(
+                        "forward" if phase == "unseen" else phase, not self._passes.epoch
+                    )
+            elif phase != "undecided":
+                for stack, seconds in samples:
+                    self._keep_sample(self._ledger.step, phase, stack, seconds)
+
+    def _keep_loose(self, phase: str, split: bool) -> None:
+        for stack, seconds in self._loose:
+            is_input = split and self._gaps.is_input(stack)
+            self._keep_sample(self._ledger.step, "data" if is_input else phase, stack, seconds)
+        self._loose = []
+
+    def _looks_like_validation(self, undecided: _Undecided) -> bool:
+        """Before training goes on. A teacher, or a generator that runs every step, is training."""
+        is_validation = bool(self._passes.latest.validates and self._validating) or any(
+            root in self._learners
+            and (in_eval_mode or (self.trained and root not in self._quiet[0]))
+            for root, in_eval_mode in undecided.in_eval_mode.items()
+        )
+        if is_validation:
+            self._passes.evaluated(training_follows=True)
+        return is_validation
+
+    def _decide(self, is_validation: bool) -> None:
+        undecided, self._undecided = self._undecided, None
+        assert undecided is not None
+        if is_validation:
+            self._validation["forward"] += undecided.forward
+            self._validation["other"] += undecided.between
+            self._validating = bool(self._passes.latest.validates)
+            if self._validating:
+                self._claim_waits(is_validation=True)
+        else:
+            self._ledger.open.forward += undecided.forward + undecided.between
+        for stack, seconds, phase in undecided.samples:
+            phase = "forward" if not is_validation else "validation" if self.trained else phase
+            self._keep_sample(self._ledger.step, phase, stack, seconds)
+
+    def _claim_waits(self, is_validation: bool) -> None:
+        if is_validation:
+            self._validation["data"] += self._unclaimed
+        else:
+            self._ledger.open.data += self._unclaimed
+        self._unclaimed = 0.0
+
+    def _learn(self) -> None:
+        """A backward pass shows that what came before it was training."""
+        if (undecided := self._undecided) is not None:
+            self._decide(is_validation=False)
+            self._learners.add(undecided.root)
+            if not self._using:
+                self._use(undecided.root, undecided.size)
+        elif not self._using and not self._saw_forward:
+            if not self.trained:
+                self._lead, self._gap = self._lead + self._gap, 0.0
+            self._use(0, 0)
+
+    def _use(self, root: int, size: int) -> None:
+        """Training begins on a batch."""
+        part, loaded = self._ledger.open, self._passes.take()
+        self.trained = self._using = True
+        self._validating = False
+        part.sampled |= self._sampled
+        if self._unclaimed:
+            self._claim_waits(is_validation=False)
+        if self._has_val_values:
+            self._has_val_values = False
+            self._logbook.end_validation()
+        if part.root is None:
+            part.root = root
+        if loaded is not None:
+            part.loaded += loaded
+            part.epoch = self._passes.epoch
+        elif root == part.root:
+            part.fed += size
+
+    def _stop_using(self) -> None:
+        """No backward has followed, so what came after the model's call was not the loss."""
+        self._ledger.open.other += self._after_forward
+        self._after_forward, self._using = 0.0, False
+
+    def _end_part(self, key: int | None) -> None:
+        self._stop_using()
+        ledger, part = self._ledger, self._ledger.open
+        self.trained = True
+        if self._passes.epoch == 0:
+            part.epoch = self._named_epoch
+            waited = part.other * self._gaps.input_share(self._loose)
+            part.data, part.other = part.data + waited, part.other - waited
+        if self._loose:
+            self._keep_loose("other", split=not self._passes.epoch)
+        if losses := self._losses:
+            # A loop that accumulates gradients has usually divided each loss by their number.
+            loss = sum(float(value) for value, _ in losses)
+            is_sum = len(losses) == 1 or all(is_scaled for _, is_scaled in losses)
+            keys = ledger.held.keys if ledger.held is not None else []
+            turn = keys.index(key) if key in keys else len(keys)
+            name = f"train/loss_{turn + 1}" if turn and key is not None else "train/loss"
+            part.values.append((name, loss if is_sum else loss / len(losses)))
+            self._losses = []
+        if ledger.held is None and (self._quiet[0] or self._quiet[1]):
+            self._quiet = self._quiet[1], set()
+        ledger.hold(key)
+
+
+def _summed(samples: Sampled) -> Sampled:
+    sums: dict[int, float] = {}
+    for stack, seconds in samples:
+        sums[stack] = sums.get(stack, 0) + seconds
+    return list(sums.items())

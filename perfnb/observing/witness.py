@@ -1,0 +1,130 @@
+"""What the hooks do besides stamping: describe the job once, and act between steps."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from perfnb.diagnosis.watching import Watcher
+from perfnb.observing.epochs import EpochVariable
+from perfnb.observing.gaps import Gaps
+from perfnb.observing.journal import Journal
+from perfnb.observing.reader import Reader
+from perfnb.profiling.device import describe_device, record_event
+from perfnb.profiling.recorder import Recorder
+
+_MAX_OPTIMIZERS = 32
+
+
+class Witness:
+    def __init__(
+        self, recorder: Recorder, journal: Journal, reader: Reader, watcher: Watcher, gaps: Gaps
+    ) -> None:
+        self.is_curious = True
+        """Until the first step has ended."""
+        self.has_stepped = False
+        self._recorder, self._journal, self._reader = recorder, journal, reader
+        self._watcher, self._gaps, self._config = watcher, gaps, recorder.record.config
+        self._met: set[str] = set()
+        self._first_model: int | None = None
+        self._iterator: int | None = None
+        self._lead: int | None = None
+        self._others: set[int] = set()
+        self._marked = False
+        self._epoch: EpochVariable | None = None
+
+    def _first(self, what: str) -> bool:
+        is_first = what not in self._met
+        self._met.add(what)
+        return is_first
+
+    def meet(self, model: nn.Module | None, tensors: Any, learns: bool) -> None:
+        """Before a model's call, or with None before a backward pass."""
+        first = next(model.parameters(), None) if model is not None else next(iter(tensors), None)
+        if isinstance(first, Tensor) and first.is_cuda and self._first("cuda"):
+            self._recorder.record.environment.update(describe_device(first.device))
+            self._journal.follow_device(partial(record_event, first.device))
+        if (
+            model is not None
+            and self._first(f"model, {learns}")
+            and (learns or "model" not in self._config)
+        ):
+            self._config["model"] = type(getattr(model, "_orig_mod", model)).__name__
+        if learns and self._first("training"):
+            stack = self._watcher.sampler.number(sys._getframe())
+            self._gaps.trains_at(stack, is_forward=model is not None)
+
+    def fetched(self, iterator: Any) -> None:
+        if self.is_curious and hasattr(iterator, "_dataset") and id(iterator) != self._iterator:
+            self._iterator = id(iterator)
+            self._config.update(
+                data=type(iterator._dataset).__name__,
+                batch_size=getattr(iterator._index_sampler, "batch_size", None),
+                workers=iterator._num_workers,
+            )
+        self._recorder.tick()
+
+    def evaluated(self, model: int, with_gradients: bool) -> None:
+        self._first_model = self._first_model or model
+        if not (self.has_stepped or with_gradients) and model == self._first_model:
+            self.came_round()
+        else:
+            self._recorder.tick()
+
+    def came_round(self) -> None:
+        """A loop with no optimizer has had another turn."""
+        self._watcher.beat()
+        self._recorder.tick()
+
+    def stepped(self, optimizer: Any) -> None:
+        key = id(optimizer)
+        if not self.has_stepped:
+            self._config["optimizer"] = type(optimizer).__name__
+        if self._marked:
+            return
+        if self._lead in (key, None) or key in self._others or len(self._others) > _MAX_OPTIMIZERS:
+            self._lead = key
+            self._others.clear()
+            self._end_step()
+        else:
+            self._others.add(key)
+
+    def marked(self) -> None:
+        """The optimizer has already counted the first marked step, if it was in it."""
+        was_counted, self._marked = self.has_stepped and not self._marked, True
+        if not was_counted:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        if not self.has_stepped:
+            self.has_stepped, self.is_curious = True, False
+            with self._recorder.aside():
+                self._watcher.restart()
+            self._epoch = None if self._iterator else EpochVariable.find(sys._getframe())
+        self._watcher.beat()
+        self._recorder.tick()
+
+    def note_epoch(self) -> None:
+        """Before a step ends."""
+        if self._epoch is not None and self._epoch.has_changed():
+            self._journal.add((self._reader.epoch, None, None, self._epoch.count, None))
+
+    def later(self, value: Any) -> Any:
+        """Something that `float` can read once the journal's next event has passed, or None."""
+        if not isinstance(value, Tensor):
+            return float(value) if isinstance(value, numbers.Real) else None
+        if value.is_meta or value.is_complex():
+            return None
+        if value.is_cpu:
+            return value.item()
+        if value.is_cuda and self._journal.on_device:
+            return value.detach().to("cpu", torch.float32, non_blocking=True)
+        return value.detach().clone()
+
+    def forget(self) -> None:
+        self._epoch = None
