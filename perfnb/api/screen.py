@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from perfnb.analysis.comparison import Comparison, is_benchmark
+from perfnb.analysis.comparison import Comparison
+from perfnb.analysis.rounds import is_benchmark
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
@@ -61,6 +62,19 @@ def show(record: Record) -> None:
         terminal.console().print(terminal.summary(record))
 
 
+def show_comparison(result: Comparison) -> None:
+    if notebook() is not None:
+        from IPython.display import display
+
+        from perfnb.views import comparison
+
+        display(comparison.bundle(result), raw=True)
+    else:
+        from perfnb.views import comparison_text
+
+        comparison_text.print_summary(result)
+
+
 def as_result(result: Result, shown: bool) -> Result:
     """Have `result` display as its report, except as the value of the cell that just showed it."""
     shell = notebook()
@@ -74,5 +88,9 @@ def as_result(result: Result, shown: bool) -> Result:
 def _display(result: Run | Comparison) -> None:
     hook, cell = notebook().displayhook, _shown_by.get(result)
     is_cell_value = hook.msg is not None  # and not an explicit display(run)
-    if not (is_cell_value and cell is not None and cell() is hook.exec_result):
+    if is_cell_value and cell is not None and cell() is hook.exec_result:
+        return
+    if isinstance(result, Comparison):
+        show_comparison(result)
+    else:
         show(result._record)

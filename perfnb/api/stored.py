@@ -29,21 +29,7 @@ def runs() -> pd.DataFrame:
     headers, problems = store.scan()
     for problem in problems.values():
         warnings.warn(str(problem), stacklevel=2)
-    rows = [
-        (
-            header["id"],
-            header["name"],
-            header["status"],
-            header["started"].replace(microsecond=0, tzinfo=None),
-            header["config"].get("model"),
-            header["config"].get("data"),
-            header["rows"]["steps"],
-            sum(header["seconds"].values()),
-            header["throughput"],
-            header["best"].get("val/accuracy"),
-        )
-        for header in headers
-    ]
+    rows = [store.summary(header) for header in headers]
     return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_COLUMNS[-3:], float))
 
 

@@ -44,6 +44,20 @@ def scan() -> tuple[list[dict[str, Any]], dict[str, PerfnbError]]:
     return sorted(headers, key=lambda header: header["started"], reverse=True), problems
 
 
+def summary(header: dict[str, Any]) -> dict[str, Any]:
+    """What a listing says of a run."""
+    return {
+        **{key: header[key] for key in ("id", "name", "status")},
+        "started": header["started"].replace(microsecond=0, tzinfo=None),
+        "model": header["config"].get("model"),
+        "data": header["config"].get("data"),
+        "steps": header["rows"]["steps"],
+        "wall": sum(header["seconds"].values()),
+        "throughput": header["throughput"],
+        "best_val_accuracy": header["best"].get("val/accuracy"),
+    }
+
+
 def _folders() -> list[Path]:
     """Only folders with a run's files count, so `delete` can never remove anything else."""
     try:
@@ -63,25 +77,83 @@ def _folders() -> list[Path]:
 
 
 def find(ref: str) -> Path:
-    """The folder that `ref` means: an id, `last`, a name (its newest run) or a prefix of an id."""
-    if not isinstance(ref, str) or not ref:
-        raise PerfnbError(f"{ref!r} does not name a run; give an id, a name or 'last'.")
-    headers, problems = scan()
-    ids = [header["id"] for header in headers] + list(problems)
-    if ref in ids:
-        return home() / ref
-    for header in headers:
-        if ref in ("last", header["name"]):
-            return home() / str(header["id"])
-    matches = [found for found in ids if found.startswith(ref)]
-    if len(matches) == 1:
-        return home() / matches[0]
-    if matches:
-        raise PerfnbError(f"{ref!r} starts {len(matches)} run ids; give more of the id.")
-    if not headers:
-        raise PerfnbError(f"There are no runs in {home()}; train first, or set PERFNB_HOME.")
-    hint = nearest(ref, [*ids, *(header["name"] for header in headers)])
-    raise PerfnbError(f"No run matches {ref!r}; `perfnb runs` lists them.{hint}")
+    return Index().find(ref)
+
+
+class Index:
+    """The store as it was when this was made, for looking up many runs in one scan."""
+
+    def __init__(self) -> None:
+        self.home = home()
+        self.headers, problems = scan()
+        self._ids = [header["id"] for header in self.headers] + list(problems)
+
+    def find(self, ref: str) -> Path:
+        """The folder that `ref` means: an id, `last`, a name (its newest run) or an id's prefix."""
+        if not isinstance(ref, str) or not ref:
+            raise PerfnbError(f"{ref!r} does not name a run; give an id, a name or 'last'.")
+        if ref in self._ids:
+            return self.home / ref
+        for header in self.headers:
+            if ref in ("last", header["name"]):
+                return self.home / str(header["id"])
+        matches = [found for found in self._ids if found.startswith(ref)]
+        if len(matches) == 1:
+            return self.home / matches[0]
+        if matches:
+            raise PerfnbError(f"{ref!r} starts {len(matches)} run ids; give more of the id.")
+        self._need_runs()
+        hint = nearest(ref, [*self._ids, *(header["name"] for header in self.headers)])
+        raise PerfnbError(f"No run matches {ref!r}; `perfnb runs` lists them.{hint}")
+
+    def find_all(self, ref: str) -> list[Path]:
+        """As `find`, but a name means all its finished runs, and commas join several refs."""
+        named = [header for header in self.headers if header["name"] == ref]
+        if ref in self._ids or not named:
+            parts = ref.split(",")
+            if ref not in self._ids and len(parts) > 1 and all(parts):
+                return [folder for part in parts for folder in self.find_all(part)]
+            return [self.find(ref)]
+        if not (chosen := _standing_for(named)):
+            raise PerfnbError(
+                f"No run named {ref!r} has finished; to use the {named[0]['status']} one, give "
+                f"its id, {named[0]['id']}."
+            )
+        return [self.home / header["id"] for header in chosen]
+
+    def newest_two(self) -> list[list[str]]:
+        """The ids of the two newest names of one kind, the older first; else of two runs."""
+        self._need_runs()
+        done = [h for h in self.headers if h["status"] == "finished"] or self.headers[:1]
+        named: dict[str, list[str]] = {}
+        for header in done:
+            if _kind(header) == _kind(done[0]):
+                named.setdefault(header["name"], []).append(header["id"])
+        sides = list(named.values())
+        return (sides if len(sides) > 1 else [[found] for found in sides[0]])[:2][::-1]
+
+    def _need_runs(self) -> None:
+        if not self.headers:
+            raise PerfnbError(f"There are no runs in {self.home}; train first, or set PERFNB_HOME.")
+
+
+def _kind(header: dict[str, Any]) -> Any:
+    """The same for runs that can be compared."""
+    config = header["config"]
+    timed = [(entry["case"], entry["name"]) for entry in config.get("candidates", ())]
+    return config.get("suite"), len(timed) > 1 and timed
+
+
+def _standing_for(named: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The finished runs, with the trials that failed beside them; else those that failed."""
+
+    def sweep(header: dict[str, Any]) -> Any:
+        return (header["config"].get("trial") or {}).get("group")
+
+    finished = [header for header in named if header["status"] == "finished"]
+    failed = [header for header in named if header["status"] in ("failed", "crashed")]
+    sweeps = set(map(sweep, finished)) - {None}
+    return finished + [header for header in failed if not finished or sweep(header) in sweeps]
 
 
 def remove(folder: Path) -> None:

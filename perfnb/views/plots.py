@@ -1,4 +1,4 @@
-"""The live charts as Bokeh documents. They are sent once, empty; JavaScript swaps their data."""
+"""Charts as Bokeh documents. They are sent once, empty; JavaScript swaps their data."""
 
 from __future__ import annotations
 
@@ -8,13 +8,24 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from bokeh import __version__
 from bokeh.embed import json_item
-from bokeh.models import BasicTicker, ColumnDataSource, HoverTool, NumeralTickFormatter, Range1d
+from bokeh.models import (
+    BasicTicker,
+    ColumnDataSource,
+    HoverTool,
+    NumeralTickFormatter,
+    PrintfTickFormatter,
+    Range1d,
+)
 from bokeh.plotting import figure
 from bokeh.settings import settings
 
 from perfnb.views.charts import CHARTS, GREY, Chart, Mark
 from perfnb.views.svg import HEIGHT
+
+VERSION = __version__
+_COMPARISON_HEIGHT = 270
 
 
 @cache
@@ -28,29 +39,73 @@ def documents() -> str:
     return json.dumps({chart.key: json_item(_plot(chart), theme=None) for chart in CHARTS})
 
 
-def _plot(chart: Chart) -> Any:
+@cache
+def comparison_documents() -> dict[str, Any]:
+    """The overlay of a metric on either scale, and the distribution of step times."""
+    at = "$snap_x{0,0.[00]}: <b>$snap_y{%.5g}</b>"
+    plots = {
+        "linear": _overlay(at, "linear", "linear"),
+        "log": _overlay(at, "linear", "log"),
+        "spread": _overlay("$snap_y{0.[0]}% within <b>$snap_x{%.3g} ms</b>", "log", "linear"),
+    }
+    return {key: json_item(plot, theme=None) for key, plot in plots.items()}
+
+
+def _figure(**options: Any) -> Any:
+    """With no colours of its own but grey, so that it suits any theme."""
     plot: Any = figure(
         name="plot",
-        height=HEIGHT,
         sizing_mode="stretch_width",
-        tools="",
-        toolbar_location=None,
-        x_range=Range1d(start=0, end=1),
-        y_range=Range1d(start=0, end=1),
         background_fill_color=None,
         border_fill_color=None,
         outline_line_color=None,
         min_border_left=46,
         min_border_right=14,
+        toolbar_location=None,
+        **options,
     )
-    for axis, least_gap in ((plot.xaxis, 1), (plot.yaxis, 0)):
+    for axis in (plot.xaxis, plot.yaxis):
         axis.axis_line_color = axis.major_tick_line_color = axis.minor_tick_line_color = None
         axis.major_tick_out = 0
         axis.major_label_text_color, axis.major_label_text_font_size = GREY, "10.5px"
-        axis.ticker = BasicTicker(desired_num_ticks=4, min_interval=least_gap)
-        axis.formatter = NumeralTickFormatter(format="0,0.[0000]")
     plot.xgrid.visible = False
     plot.ygrid.grid_line_color, plot.ygrid.grid_line_alpha = GREY, 0.22
+    return plot
+
+
+def _overlay(tip: str, x_scale: str, y_scale: str) -> Any:
+    plot = _figure(
+        height=_COMPARISON_HEIGHT, tools="box_zoom", x_axis_type=x_scale, y_axis_type=y_scale
+    )
+    plot.toolbar.active_drag = plot.tools[0]
+    plot.xaxis.formatter = NumeralTickFormatter(format="0,0.[0000]")
+    plot.yaxis.formatter = PrintfTickFormatter(format="%.7g")
+    plot.x_range.range_padding = 0.03
+
+    def source(name: str) -> ColumnDataSource:
+        return ColumnDataSource(data={"x": [], "y": [], "color": [], "label": []}, name=name)
+
+    plot.multi_line("x", "y", source=source("faint"), line_color="color", line_alpha=0.18)
+    stroke = {"line_color": "color", "line_width": 1.6, "line_alpha": 0.85, "line_join": "round"}
+    lines = plot.multi_line("x", "y", source=source("lines"), **stroke)
+    plot.scatter("x", "y", source=source("dots"), size=4, color="color")
+    plot.add_tools(
+        HoverTool(
+            renderers=[lines],
+            tooltips=f'<span style="color:#222">@label<br>{tip}</span>',
+            formatters={name: "printf" for name in ("$snap_x", "$snap_y") if f"{name}{{%" in tip},
+            line_policy="nearest",
+        )
+    )
+    return plot
+
+
+def _plot(chart: Chart) -> Any:
+    ranges = {name: Range1d(start=0, end=1) for name in ("x_range", "y_range")}
+    plot = _figure(height=HEIGHT, tools="", **ranges)
+    for axis, least_gap in ((plot.xaxis, 1), (plot.yaxis, 0)):
+        axis.ticker = BasicTicker(desired_num_ticks=4, min_interval=least_gap)
+        axis.formatter = NumeralTickFormatter(format="0,0.[0000]")
     plot.ygrid.ticker = plot.yaxis[0].ticker
     drawn = [_draw(plot, mark) for mark in chart.marks]
     lines = [glyph for glyph, mark in zip(drawn, chart.marks, strict=True) if mark.kind != "area"]

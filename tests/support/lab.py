@@ -53,6 +53,20 @@ class Lab:
             f"window.jupyterapp && {PANEL}?.sessionContext?.session?.kernel?.status === 'idle'"
         )
 
+    def open_without_kernel(self, name, content=None):
+        """In a fresh page, so that nothing is left of an earlier run."""
+        if content is not None:
+            nbformat.write(content, self.root / name)
+        self.page.goto(f"{self._url}lab?reset&token={self._token}")
+        self.page.wait_for_function("window.jupyterapp")
+        self.page.evaluate(
+            "path => jupyterapp.restored.then(() => jupyterapp.commands.execute('docmanager:open',"
+            "{path, kernelPreference: {shouldStart: false, canStart: false}})).then(() => null)",
+            name,
+        )
+        self.page.wait_for_function(f"{PANEL}?.context?.isReady")
+        assert self.page.evaluate(f"{PANEL}.sessionContext.session?.kernel?.id ?? null") is None
+
     def run_all(self):
         """Starts the cells; `wait` waits for them."""
         self.page.evaluate(

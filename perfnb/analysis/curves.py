@@ -1,0 +1,84 @@
+"""A run's series in a bounded number of points, each placed by step, by samples and by time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfnb.records.record import Record
+from perfnb.records.rows import Floats
+
+POINTS = 400
+STEP_TIME, SPEED, MEMORY = "step time, ms", "samples a second", "memory, MB"
+
+
+@dataclass(frozen=True)
+class Curve:
+    step: Floats
+    samples: Floats
+    seconds: Floats
+    value: Floats
+    """The mean over a stretch of the series."""
+    extremes: tuple[Floats, Floats] | None
+    """Each stretch's lowest and highest, so that spikes stay; None where it holds one point."""
+
+
+class _Axes:
+    """The samples seen and the seconds gone at the end of each step."""
+
+    def __init__(self, record: Record, steps: dict[str, Floats]) -> None:
+        self._samples, self._in_steps = np.cumsum(steps["samples"]), np.cumsum(steps["wall"])
+        # Time outside the steps is known only where a gauge noted both the clock and the step.
+        gauges, setup = record.gauges.read(), record.seconds["setup"]
+        later = gauges["step"] > 0
+        self._noted = np.concatenate([[0], gauges["step"][later]])
+        outside = gauges["time"][later] - self._at(self._in_steps, gauges["step"][later])
+        self._outside = np.maximum.accumulate(np.concatenate([[setup], outside]))
+
+    @staticmethod
+    def _at(totals: Floats, step: Floats) -> Floats:
+        if not len(totals):
+            return np.zeros(len(step))
+        step = np.clip(step, 0, len(totals) - 1)
+        below, above = totals[np.floor(step).astype(np.intp)], totals[np.ceil(step).astype(np.intp)]
+        return below + (above - below) * (step % 1)
+
+    def curve(self, step: Floats, value: Floats) -> Curve:
+        value, extremes = np.where(np.isfinite(value), value, np.nan), None
+        if len(value) > POINTS:
+            firsts = _firsts(len(value))
+            extremes = np.fmin.reduceat(value, firsts), np.fmax.reduceat(value, firsts)
+            step, value = _means(step), _means(value)  # a stretch with a NaN in it is a gap
+        seconds = self._at(self._in_steps, step) + np.interp(step, self._noted, self._outside)
+        return Curve(step.copy(), self._at(self._samples, step), seconds, value, extremes)
+
+
+def _firsts(count: int) -> np.ndarray:
+    return np.arange(0, count, -(-count // POINTS))
+
+
+def _means(values: Floats) -> Floats:
+    firsts = _firsts(len(values))
+    return np.add.reduceat(values, firsts) / np.diff(firsts, append=len(values))
+
+
+def curves(record: Record, steps: dict[str, Floats]) -> dict[str, Curve]:
+    """Every metric, as `Run.metrics` has it, and then step time, speed and memory."""
+    axes, rows, found = _Axes(record, steps), record.metrics.read(), {}
+    codes, windowed = rows["name"].astype(np.int32), rows["whole_phase"] == 0
+    for code, name in enumerate(record.metric_names):
+        mine = codes == code
+        if (points := mine & windowed).any():
+            mine = points
+        found[name] = axes.curve(rows["step"][mine], rows["value"][mine])
+    if count := len(steps["wall"]):
+        step = np.arange(count, dtype=np.float64)
+        found[STEP_TIME] = axes.curve(step, steps["wall"] * 1e3)
+        if record.samples:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                speed = _means(steps["samples"]) / _means(steps["wall"])
+            found[SPEED] = axes.curve(_means(step), speed)
+        gauges = record.gauges.read()
+        found[MEMORY] = axes.curve(gauges["step"], gauges["memory_bytes"] / 1e6)
+    return {name: curve for name, curve in found.items() if not np.isnan(curve.value).all()}

@@ -1,0 +1,197 @@
+"""`perfnb.compare`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from perfnb.analysis.comparison import Comparison
+from perfnb.analysis.digest import Digest, digest
+from perfnb.analysis.rounds import is_benchmark
+from perfnb.analysis.statistics import MARGIN
+from perfnb.analysis.study import Study, groups_of
+from perfnb.api import screen
+from perfnb.errors import PerfnbError
+from perfnb.records import format, store
+from perfnb.records.record import Record
+from perfnb.records.run import Run
+
+One = str | Run | Comparison
+Side = One | Sequence[One]
+
+
+class Regression(PerfnbError):
+    """A slowdown beyond `fail_if_slower` is proven."""
+
+    exit_status = 1
+
+
+def compare(
+    baseline: Side | None = None,
+    *others: Side,
+    margin: float | str = MARGIN,
+    fail_if_slower: float | str | None = None,
+    html: str | os.PathLike[str] | None = None,
+    display: bool = True,
+) -> Comparison:
+    """Set runs against a baseline, each with a speed-up, an interval and a verdict.
+
+    Args:
+        baseline: A `Run`, a `Comparison`, an id, `"last"`, a name (all its finished runs), or a
+            list of those for a group. With none, pick from a table, starting with the newest.
+        others: The same, one for each candidate.
+        margin: A difference that is shown to be within this is `equivalent`: 0.02 or `"2%"`.
+        fail_if_slower: Raise `PerfnbError`, with exit status 1, if a candidate or one case of a
+            benchmark is proven to take this much longer: 0.05 or `"5%"`.
+        html: Also write the view to this file, which needs no network.
+        display: Show the view. Without it, the view's warnings are Python warnings.
+    """
+    margin = _share("margin", margin)
+    limit = None if fail_if_slower is None else _share("fail_if_slower", fail_if_slower)
+    if html is not None and not isinstance(html, str | os.PathLike):
+        raise PerfnbError(f"html is {html!r:.40}; give the path of the file to write.")
+    if baseline is None and (others or limit is not None):
+        raise PerfnbError("There is no baseline; name it first, and then the runs to compare.")
+    reader = _Reader(margin)
+    sides = reader.index.newest_two() if baseline is None else [baseline, *others]
+    result = Comparison(reader.source(sides), margin)
+    if display and baseline is None and screen.notebook() is not None:
+        _pick(result, sides, reader)
+    elif display:
+        screen.show_comparison(result)
+    else:
+        for warning in result.warnings:
+            warnings.warn(warning, stacklevel=2)
+    if html is not None:
+        _write(result, Path(html).expanduser())
+    if limit is not None:
+        _enforce(result, limit)
+    return screen.as_result(result, shown=display)
+
+
+def _share(name: str, given: Any) -> float:
+    """A bare 5 is refused: it would mean 500%, and let every regression through."""
+    value, most = math.nan, 1.0
+    if isinstance(given, str):
+        percent = given.strip().endswith("%")
+        try:
+            value = float(given.strip().removesuffix("%")) / (100 if percent else 1)
+        except ValueError:
+            value = math.nan
+        most = math.inf if percent else most
+    elif isinstance(given, numbers.Real) and not isinstance(given, bool):
+        value = float(given)
+    if not 0 <= value < most:
+        raise PerfnbError(f"{name} is {given!r:.40}; give a share such as '5%' or 0.05.")
+    return value
+
+
+class _Reader:
+    """Turns arguments into runs. It lists the store at most once, and reads a run only once."""
+
+    def __init__(self, margin: float) -> None:
+        self._margin = margin
+        self._digests: dict[Path, Digest] = {}
+
+    @cached_property
+    def index(self) -> store.Index:
+        return store.Index()
+
+    def source(self, given: Sequence[Any]) -> Record | Study:
+        sides = []
+        for side in given:
+            if isinstance(side, Comparison) and isinstance(side._source, Study):
+                sides += [list(group.runs) for group in side._source.groups]
+            else:
+                sides.append(list(self._members(side)))
+        if len(sides) == 1 and len(sides[0]) == 1 and not isinstance(only := sides[0][0], Digest):
+            record = format.read_record(only) if isinstance(only, Path) else only
+            if is_benchmark(record):
+                return record
+            sides = [[record]]
+        runs = [[self._digest(member) for member in side] for side in sides]
+        return Study(groups_of(_apart(runs)), self._margin)
+
+    def _members(self, side: Any) -> Iterator[Path | Record | Digest]:
+        if isinstance(side, str):
+            yield from self.index.find_all(side)
+        elif isinstance(side, Run):
+            yield side._record
+        elif isinstance(side, Comparison):
+            if isinstance(side._source, Record):
+                yield side._source
+            else:
+                yield from (run for group in side._source.groups for run in group.runs)
+        elif isinstance(side, list | tuple) and side:
+            for member in side:
+                yield from self._members(member)
+        else:
+            raise PerfnbError(
+                f"{side!r:.40} is not a run; give a Run, a Comparison, a name or an id, or a list "
+                "of those."
+            )
+
+    def _digest(self, member: Path | Record | Digest) -> Digest:
+        if isinstance(member, Path):
+            if member not in self._digests or self._digests[member].status == "running":
+                self._digests[member] = digest(format.read_record(member))
+            return self._digests[member]
+        return digest(member) if isinstance(member, Record) else member
+
+
+def _apart(sides: list[list[Digest]]) -> list[list[Digest]]:
+    """A run that is in two groups stays in the smaller, so `compare NAME last` does as meant."""
+    taken: set[str] = set()
+    for side in sorted(sides, key=len):
+        first = side[0]
+        side[:] = [run for run in side if run.id not in taken]
+        if not side:
+            raise PerfnbError(
+                f"Run {first.id} ({first.name!r}) is on two sides; compare it with another run."
+            )
+        taken.update(run.id for run in side)
+    return sides
+
+
+def _pick(result: Comparison, first: Sequence[Any], reader: _Reader) -> None:
+    from perfnb.views import picker
+
+    def choose(sides: list[list[str]]) -> Comparison:
+        result._source = reader.source(sides)
+        return result
+
+    picker.show(reader.index.headers, first, result, choose)
+
+
+def _write(result: Comparison, path: Path) -> None:
+    from perfnb.views import comparison
+
+    try:
+        path.write_text(comparison.page(result), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise PerfnbError(
+            f"Cannot write {path} ({error.strerror}); give a file in a folder that you can write."
+        ) from None
+
+
+def _enforce(result: Comparison, limit: float) -> None:
+    overall = result._verdicts()
+    if len(overall) < 2:
+        raise PerfnbError("fail_if_slower has nothing to check; name a candidate too.")
+    verdicts = overall | result._case_verdicts()
+    slower = {name: found for name, found in verdicts.items() if found.high * (1 + limit) < 1}
+    if slower:
+        name, worst = min(slower.items(), key=lambda item: item[1].speedup)
+        more = f", and {len(slower) - 1} more are over it" if len(slower) > 1 else ""
+        raise Regression(
+            f"Regression: {name} takes {1 / worst.speedup - 1:.1%} longer than the baseline (at "
+            f"least {1 / worst.high - 1:.1%}); the limit is {100 * limit:g}%{more}."
+        )
+    if failed := [name for name, found in verdicts.items() if found.verdict == "failed"]:
+        raise PerfnbError(f"{failed[0]} failed, so its speed cannot be checked; mend and rerun it.")

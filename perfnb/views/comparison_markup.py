@@ -1,0 +1,186 @@
+"""The parts of a comparison as HTML that needs no script, in the manner of `markup`."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+
+from perfnb.analysis import differences
+from perfnb.analysis.cautions import cautions
+from perfnb.analysis.differences import Change
+from perfnb.analysis.study import Group, Study
+from perfnb.views import comparison_text, verdicts
+from perfnb.views.charts import GREEN, ORANGE, RED
+from perfnb.views.comparison_text import Line
+from perfnb.views.markup import MUTED, RULE, text
+
+Colors = Mapping[Group, str]
+_CLEAR = "background-color:transparent"
+_WATERFALLS = 6
+
+
+def table(
+    headings: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    columns: Sequence[str],
+    fills: Sequence[str] = (),
+) -> str:
+    """Cells are HTML; `columns` and `fills` are styles. The rest undoes a notebook's own rules."""
+
+    def row(cells: Sequence[str], tag: str, style: str, fill: str) -> str:
+        common = f"padding:3px 6px;border-bottom:1px solid {RULE};max-width:none;{style}"
+        made = (
+            f'<{tag} style="{common};{column}">{cell}</{tag}>'
+            for cell, column in zip(cells, columns, strict=True)
+        )
+        return f'<tr style="{fill or _CLEAR}">{"".join(made)}</tr>'
+
+    body = (row(r, "td", "", fill) for r, fill in itertools.zip_longest(rows, fills, fillvalue=""))
+    return (
+        '<table style="width:100%;margin:0;border-collapse:collapse;table-layout:auto;'
+        f'font-size:12px"><tbody>{row(headings, "th", f"{MUTED};font-weight:normal", "")}'
+        f"{''.join(body)}</tbody></table>"
+    )
+
+
+def _right(width: str = "auto") -> str:
+    return f"text-align:right;white-space:nowrap;width:{width}"
+
+
+_LEFT = "text-align:left"
+
+
+def heading(title: str, detail: str = "") -> str:
+    return (
+        f'<div style="margin:16px 0 2px"><b style="font-size:13px">{text(title)}</b> '
+        f'<span style="{MUTED}">{text(detail)}</span></div>'
+    )
+
+
+def named(group: Group, colors: Colors) -> str:
+    return f'<span style="color:{colors[group]}">●</span>&nbsp;{text(group.name)}'
+
+
+def halves(*parts: str) -> str:
+    box = '<div style="display:inline-block;vertical-align:top;width:49%;min-width:360px;'
+    margins = itertools.cycle(("1.9%", "0"))
+    return "".join(f'{box}margin-right:{next(margins)}">{part}</div>' for part in parts if part)
+
+
+def _verdict_table(
+    headings: list[str], lines: list[Line], labels: list[str], margin: float, tint: bool = False
+) -> str:
+    reach = verdicts.reach([line.verdict for line in lines])
+    rows = [
+        [
+            label,
+            *line.figures,
+            f"<b>{verdicts.speedup(line.verdict)}</b>",
+            verdicts.interval(line.verdict),
+            verdicts.whisker(line.verdict, reach, margin),
+            verdicts.badge(line.verdict.verdict),
+        ]
+        for label, line in zip(labels, lines, strict=True)
+    ]
+    axis = '<span style="float:left">◂ slower</span><span style="float:right">faster ▸</span>'
+    stands_out = [tint and line.verdict.verdict in ("slower", "failed") for line in lines]
+    return table(
+        ["", *headings, "speed-up", "95% interval", axis, "verdict"],
+        rows,
+        [_LEFT, *map(_right, ("7%", "11%", "8%", "11%")), f"{_LEFT};width:22%", _right("10%")],
+        ["background-color:rgba(224,86,91,0.14)" if marked else "" for marked in stands_out],
+    )
+
+
+def _caution(sentence: str) -> str:
+    code = f'<code style="background-color:{RULE};padding:1px 4px;font-size:11px">'
+    worded = re.sub(r"`(perfnb[^`]*)`", lambda found: f"{code}{found[1]}</code>", text(sentence))
+    return (
+        f'<div class="perfnb-warning" style="margin-top:6px;padding:3px 8px;border-left:3px solid '
+        f'{ORANGE};background-color:rgba(238,138,43,0.1)">{worded}</div>'
+    )
+
+
+def top(study: Study, colors: Colors) -> str:
+    """The verdicts, what weakens them, and for benchmarks each case."""
+    headings, lines = comparison_text.overview(study)
+    labels = [named(line.group, colors) for line in lines]
+    parts = [
+        f'<div style="margin-bottom:6px"><b style="font-size:16px">'
+        f"{text(comparison_text.title(study))}</b> "
+        f'<span style="{MUTED}">{text(comparison_text.method(study))}</span></div>',
+        _verdict_table(headings, lines, labels, study.margin),
+        *map(_caution, cautions(study)),
+    ]
+    headings, lines = comparison_text.cases(study)
+    if lines:
+        slower = sum(line.verdict.verdict == "slower" for line in lines)
+        labels = [text(line.label) for line in lines]
+        parts.append(heading("Case by case", f"{slower} of {len(lines)} slower"))
+        parts.append(_verdict_table(headings, lines, labels, study.margin, tint=True))
+    return "".join(parts)
+
+
+def _steps(changes: list[Change], first: str, headings: list[str], total: bool) -> str:
+    """Each bar starts where the one above it ended, so the last ends at the whole difference."""
+    ends = [0.0, *itertools.accumulate(after - before for _, before, after in changes)]
+    low, width = min(ends), (max(ends) - min(ends)) or 1
+
+    def row(label: str, before: float, after: float, start: float, end: float) -> list[str]:
+        left, length = (min(start, end) - low) / width, max(abs(end - start) / width, 0.006)
+        bar = (
+            f'<div style="height:11px;margin-left:{0.99 * left:.2%};width:{0.99 * length:.2%};'
+            f'background-color:{RED if end > start else GREEN}"></div>'
+        )
+        times = verdicts.time(before), verdicts.time(after), comparison_text.change(before, after)
+        return [label, *times, bar]
+
+    rows = [
+        row(text(name), *times, *ends[at : at + 2]) for at, (name, *times) in enumerate(changes)
+    ]
+    if total:
+        _, before, after = zip(*changes, strict=True)
+        rows.append([f"<b>{cell}</b>" for cell in row("all", sum(before), sum(after), 0, ends[-1])])
+    columns = [_LEFT, *[_right("14%")] * 3, f"{_LEFT};width:28%"]
+    return table([first, *headings, "change", ""], rows, columns)
+
+
+def waterfalls(study: Study, colors: Colors) -> str:
+    """For the candidates that differ most from the baseline."""
+    found = {g: w for g in study.others if (w := differences.waterfall(study, g))}
+    ratios = {group: study.verdicts[group.name].speedup for group in found}
+    largest = sorted(found, key=lambda g: -max(ratios[g], 1 / ratios[g]))[:_WATERFALLS]
+    shown, parts = [group for group in found if group in largest], []
+    for group in shown:
+        fall, sides = found[group], (study.baseline, group)
+        dots = [f'<span style="color:{colors[side]}">●</span>' for side in sides]
+        title = f'<div style="margin-top:6px">{named(group, colors)}</div>'
+        parts.append(title + _steps(fall.phases, "phase", dots, total=True))
+        if fall.modules:
+            first = "module, from a few sampled steps"
+            parts.append(title + _steps(fall.modules, first, dots, total=False))
+    if not parts:
+        return ""
+    detail = f"time per {found[shown[0]].per}, against {study.baseline.name}"
+    if len(found) > len(shown):
+        detail += f"; the {len(shown)} largest differences of {len(found)}"
+    return heading("Where the difference comes from", detail) + halves(*parts)
+
+
+def details(study: Study, colors: Colors) -> str:
+    """The parts that are the same whichever group is the baseline."""
+    names, parts = [named(group, colors) for group in study.groups], []
+    several = any(len(group.counted) > 1 for group in study.groups)
+    for title, detail, rows in (
+        ("Best values", "median of the runs, and range" * several, comparison_text.bests(study)),
+        ("Step time", "after warm-up", comparison_text.step_times(study)),
+        ("What differs", "in settings and environment", comparison_text.settings(study)),
+    ):
+        if rows:
+            cells = [[text(cell) for cell in row] for row in rows]
+            columns = [_LEFT, *["text-align:right"] * len(names)]
+            parts.append(heading(title, detail) + table(["", *names], cells, columns))
+        elif title == "What differs" and study.others:
+            parts.append(heading(title, "nothing in the recorded settings or environment"))
+    return halves(parts[0], "".join(parts[1:])) if len(names) <= 2 and parts[1:] else "".join(parts)
