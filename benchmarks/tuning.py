@@ -1,6 +1,6 @@
 """Whether `tune` keeps to its budget, finds what can be found by hand, and claims the truth.
 
-Its code is pasted above a hand-written loop, as are the set-ups found by hand. Every run is a fresh
+Its code is pasted above a hand-written loop, as are the set-ups found by hand. Each runs in a fresh
 process. `python -m benchmarks.tuning JOB` does one job.
 """
 
@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import perfnb
 from benchmarks.models import three_blocks
-from benchmarks.rounds import interleaved, ratios, spread
+from benchmarks.rounds import interleaved, spread
 
-ROUNDS = 3
-SECONDS = 2.5
+ROUNDS = {"blocking": 4, "activations": 5, "tiny": 40}
+TURN_SECONDS = 0.1
 
 
 class Remote(TensorDataset):
@@ -45,7 +46,7 @@ def make(job: str) -> tuple[nn.Module, Any]:
     if job == "blocking":
         return mlp(1024), DataLoader(Remote(*examples(4096, 64)), 32, shuffle=True)
     if job == "activations":
-        return three_blocks(), DataLoader(TensorDataset(*examples(384, 3, 96, 96)), 64, True)
+        return three_blocks(), DataLoader(TensorDataset(*examples(256, 3, 96, 96)), 64, True)
     return mlp(64), list(DataLoader(TensorDataset(*examples(8192, 64)), 64))
 
 
@@ -57,9 +58,9 @@ HEAP = "heap = perfnb.retain_heap(); heap.__enter__()\n"
 WORKERS = "loader = DataLoader(loader.dataset, 32, shuffle=True, num_workers={})\n"
 BY_HAND = {
     "blocking": {
-        "8 workers, fused": WORKERS.format(8) + FUSED + HEAP,
-        "16 workers, fused": WORKERS.format(16) + FUSED + HEAP,
-        "8 workers, fused, 1 thread": WORKERS.format(8) + FUSED + HEAP + ONE,
+        "4 workers, fused, heap": WORKERS.format(4) + FUSED + HEAP,
+        "8 workers, fused, heap": WORKERS.format(8) + FUSED + HEAP,
+        "4 workers, fused, heap, 1 thread": WORKERS.format(4) + FUSED + HEAP + ONE,
     },
     "activations": {
         "heap, channels-last": HEAP + LAST,
@@ -74,16 +75,17 @@ BY_HAND = {
 }
 
 
-def tuned(job: str) -> dict[str, Any]:
+def tuned(job: str) -> None:
     model, loader = make(job)
     optimizer, began = torch.optim.Adam(model.parameters()), time.perf_counter()
     result = perfnb.tune(model, loader, optimizer=optimizer, device="cpu", display=False)
     wall, table = time.perf_counter() - began, result.table.drop(columns="note").round(2)
-    return {"wall": wall, "speedup": result.speedup, "code": result.code, "table": str(table)}
+    found = {"wall": wall, "speedup": result.speedup, "code": result.code, "table": str(table)}
+    print(json.dumps(found))
 
 
-def throughput(job: str, code: str) -> float:
-    """Samples a second over whole epochs, after five steps."""
+def serve(job: str, code: str) -> None:
+    """After a warm-up, for each line that it reads: samples a second over whole epochs."""
     model, loader = make(job)
     names = {**globals(), "model": model, "loader": loader}
     names["optimizer"] = torch.optim.Adam(model.parameters())
@@ -102,34 +104,47 @@ def throughput(job: str, code: str) -> float:
         return samples
 
     epoch(5)
-    samples, began = 0, time.perf_counter()
-    while (seconds := time.perf_counter() - began) < SECONDS:
-        samples += epoch()
-    return samples / seconds
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        samples, began = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - began) < TURN_SECONDS:
+            samples += epoch()
+        print(samples / seconds, flush=True)
 
 
-def fresh(function: str, *arguments: str) -> Any:
-    code = f"import json, benchmarks.tuning as t; print(json.dumps(t.{function}(*{arguments!r})))"
-    output = subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], text=True)
-    return json.loads(output.splitlines()[-1])
+def command(call: str) -> list[str]:
+    return [sys.executable, "-W", "ignore", "-c", f"import benchmarks.tuning as t; t.{call}"]
+
+
+def turn(process: Any) -> float:
+    print(file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def speeds(job: str, sides: dict[str, str]) -> dict[str, list[float]]:
+    """The processes take short turns, so that a slow spell of the machine falls on them all."""
+    with ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        processes = {
+            name: stack.enter_context(subprocess.Popen(command(f"serve{job, code}"), **pipes))
+            for name, code in sides.items()
+        }
+        for process in processes.values():
+            next(line for line in process.stdout if line == "ready\n")
+        return interleaved({n: partial(turn, p) for n, p in processes.items()}, ROUNDS[job])
 
 
 def check(job: str) -> None:
-    found = fresh("tuned", job)
+    found = json.loads(subprocess.check_output(command(f"tuned({job!r})")))
     print(f"{job}: tune took {found['wall']:.1f} s\n{found['table']}\n{found['code']}", flush=True)
-    sides = {"stock": "", "pasted": found["code"], **BY_HAND[job]}
-    speeds = interleaved(
-        {n: partial(fresh, "throughput", job, c) for n, c in sides.items()}, ROUNDS
-    )
-    for name, values in speeds.items():
+    seen = speeds(job, {"stock": "", "pasted": found["code"], **BY_HAND[job]})
+    for name, values in seen.items():
         print(f"  {name}: {spread(values, ',.0f')} samples a second")
-    medians = {name: statistics.median(values) for name, values in speeds.items()}
-    gain = medians["pasted"] / medians["stock"]
+    means = {name: statistics.geometric_mean(values) for name, values in seen.items()}
+    gain, best = means["pasted"] / means["stock"], max(means[name] for name in BY_HAND[job])
     print(
-        f"  claimed {found['speedup']:.2f}×, and in fresh processes {gain:.2f}× "
-        f"({gain / found['speedup'] - 1:+.0%}; by round "
-        f"{spread(ratios(speeds['pasted'], speeds['stock']))}); "
-        f"{medians['pasted'] / max(medians[name] for name in BY_HAND[job]):.0%} of the best by hand",
+        f"  claimed {found['speedup']:.2f}×, and in a fresh process {gain:.2f}× "
+        f"({gain / found['speedup'] - 1:+.0%}); {means['pasted'] / best:.0%} of the best by hand",
         flush=True,
     )
 

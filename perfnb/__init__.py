@@ -12,14 +12,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from perfnb import kernels
     from perfnb.analysis.comparison import Comparison
+    from perfnb.analysis.tuning import Tuning
     from perfnb.api.accelerating import accelerate
     from perfnb.api.benchmarking import bench
+    from perfnb.api.comparing import compare
+    from perfnb.api.profiling import profile
     from perfnb.api.stored import delete, load, runs, show
     from perfnb.api.training import train
+    from perfnb.api.tuning import tune
     from perfnb.data.prefetching import prefetch
     from perfnb.errors import PerfnbError
     from perfnb.memory.cache import ArrayCache
     from perfnb.memory.heap import retain_heap
+    from perfnb.profiling.marks import mark_step, section
     from perfnb.profiling.user_metrics import log
     from perfnb.records.run import Run
 
@@ -30,17 +35,23 @@ __all__ = [
     "Comparison",
     "PerfnbError",
     "Run",
+    "Tuning",
     "accelerate",
     "bench",
+    "compare",
     "delete",
     "kernels",
     "load",
     "log",
+    "mark_step",
     "prefetch",
+    "profile",
     "retain_heap",
     "runs",
+    "section",
     "show",
     "train",
+    "tune",
 ]
 
 _MODULES = {
@@ -48,16 +59,22 @@ _MODULES = {
     "Comparison": "analysis.comparison",
     "PerfnbError": "errors",
     "Run": "records.run",
+    "Tuning": "analysis.tuning",
     "accelerate": "api.accelerating",
     "bench": "api.benchmarking",
+    "compare": "api.comparing",
     "delete": "api.stored",
     "load": "api.stored",
     "log": "profiling.user_metrics",
+    "mark_step": "profiling.marks",
     "prefetch": "data.prefetching",
+    "profile": "api.profiling",
     "retain_heap": "memory.heap",
     "runs": "api.stored",
+    "section": "profiling.marks",
     "show": "api.stored",
     "train": "api.training",
+    "tune": "api.tuning",
 }
 
 

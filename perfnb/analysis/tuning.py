@@ -113,8 +113,7 @@ class Tuning:
     def code(self) -> str:
         """To paste above a loop over `loader` that trains `model` with `optimizer`."""
         baseline = self._outcome.baseline
-        changed = {k: v for k, v in self.options.items() if v != baseline.get(k, False)}
-        changed.update({"workers": 0} if self.options.get("workers") == 0 else {})
+        changed = {k: v for k, v in self.options.items() if v != baseline.get(k)}
         return _code(changed, self._record.config["device"], self._outcome.has_state)
 
     def _rounds(self, side: str) -> Floats:
@@ -158,7 +157,7 @@ def _code(changed: dict[str, Any], device: str, has_state: bool) -> str:
         lines += [
             "for weight, state in optimizer.state.items():  # laid out like the weights",
             "    for key, value in state.items():",
-            "        if torch.is_tensor(value) and value.ndim == 4 and value.shape == weight.shape:",
+            "        if weight.ndim == 4 and getattr(value, 'shape', None) == weight.shape:",
             "            state[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value)",
         ] * (has_state or "fused" in changed)
     if "fused" in changed:
@@ -167,7 +166,7 @@ def _code(changed: dict[str, Any], device: str, has_state: bool) -> str:
         if device != "cpu":
             lines.append("optimizer.load_state_dict(optimizer.state_dict())  # moves step counts")
     if changed.get("kernels"):
-        lines.append("model = perfnb.accelerate(model)")
+        lines.append(f"model = perfnb.accelerate(model, kernels={changed['kernels']!r})")
     if "compile" in changed:
         lines.append("model = torch.compile(model)  # the first steps will be slow")
     if "freeze_gc" in changed:

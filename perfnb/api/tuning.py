@@ -15,8 +15,7 @@ from perfnb.api import screen
 from perfnb.api.reporting import as_tuning, progress
 from perfnb.api.training import Data
 from perfnb.benchmarks import timing
-from perfnb.benchmarks.copies import refuse_one_shot
-from perfnb.benchmarks.state import State
+from perfnb.benchmarks.copies import refuse_one_shot, starting_state
 from perfnb.benchmarks.tuning.changes import Changes
 from perfnb.benchmarks.tuning.search import Budget, Search
 from perfnb.benchmarks.tuning.workbench import Workbench
@@ -102,7 +101,7 @@ def tune(
     settings = Settings.among(keywords)
     outcome = Outcome({key: getattr(settings, key) for key in (*_STOCK, *held)})
 
-    state, record = State(data, val), Record("")
+    state, record = starting_state(keywords), Record("")
     recorder = Recorder(record)
     try:
         with progress(name or "tune", display) as report:

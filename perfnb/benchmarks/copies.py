@@ -15,10 +15,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from perfnb.acceleration.twins import original_of
+from perfnb.benchmarks.state import State
 from perfnb.data.arrays import ArrayBatches
 from perfnb.data.datasets import with_workers
 from perfnb.data.iterables import is_one_shot
 from perfnb.errors import PerfnbError
+from perfnb.training.job import device_for
 
 Keywords = Mapping[str, Any]
 """All of `train`'s keywords that describe the job."""
@@ -31,6 +33,12 @@ def refuse_one_shot(keywords: Keywords, *names: str) -> None:
                 f"{name} is a one-shot iterator, and every trial has to start it afresh; pass a "
                 "DataLoader, a Dataset or a list."
             )
+
+
+def starting_state(*jobs: Keywords) -> State:
+    if any(device_for(job["model"], job["device"]).type == "cuda" for job in jobs):
+        torch.cuda.init()  # its random streams can be saved only once they exist
+    return State(*(job[name] for job in jobs for name in ("data", "val")))
 
 
 @contextmanager

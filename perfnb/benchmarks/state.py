@@ -72,11 +72,12 @@ class State:
     """As it is when this is made, with the private generators of `sources`."""
 
     def __init__(self, *sources: Any) -> None:
+        seen: set[int] = set()
         streams: list[_Access] = [
             (random.getstate, random.setstate),
             (partial(np.random.get_state, legacy=False), np.random.set_state),
             (torch.get_rng_state, torch.set_rng_state),
-            *_generators_in(sources, _SEARCH_DEPTH + 1, set()),
+            *(found for s in sources for found in _generators_in(s, _SEARCH_DEPTH, seen)),
         ]
         if torch.cuda.is_initialized():
             streams.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))

@@ -11,10 +11,9 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from perfnb.benchmarks.copies import Keywords, copies, refuse_one_shot
+from perfnb.benchmarks.copies import Keywords, copies, refuse_one_shot, starting_state
 from perfnb.benchmarks.engine import Report, Trials, describe
 from perfnb.benchmarks.forking import Isolation
-from perfnb.benchmarks.state import State
 from perfnb.errors import PerfnbError, nearest
 from perfnb.memory import heap
 from perfnb.profiling.recorder import Recorder
@@ -70,7 +69,7 @@ class Sweep:
         self.records: dict[str, list[Record]] = {name: [] for name in candidates}
         self._candidates, self._repeats, self._report = candidates, repeats, report
         self._group = secrets.token_hex(4)
-        self._state = State(*(k[name] for k in candidates.values() for name in ("data", "val")))
+        self._state = starting_state(*candidates.values())
         self._isolation: Isolation | None = None
         self._round = self._started = 0
 
@@ -78,7 +77,8 @@ class Sweep:
         self._isolate()
         self._warm_up()
         trials = Trials(self._candidates, self._state, may_fail=self._candidates)
-        for self._round in range(1, self._repeats + 1):
+        for _ in range(self._repeats):
+            self._round += 1
             trials.round(self._trial)
             if not trials.running:
                 raise next(iter(trials.errors.values()))

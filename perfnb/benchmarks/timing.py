@@ -20,8 +20,8 @@ from perfnb.profiling.recorder import Recorder
 
 _ROUND_SECONDS = 0.02
 _TURN_SECONDS = 0.005
-_CALLABLE_SECONDS = 0.12
-"""What each round gives a callable, in turns. Shorter rounds miss a 10% change on a shared CPU."""
+_CALLABLE_SECONDS = 0.06
+"""What each round gives a callable, in turns."""
 _SETTLING_SHARE = 5
 _MAX_CALLS = 10**6
 

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from perfnb.commands.arguments import REF_HELP, Argument, Command, ref
 from perfnb.commands.benchmarking import BENCH
+from perfnb.commands.comparing import COMPARE
+from perfnb.commands.profiling import PROFILE
 from perfnb.commands.training import TRAIN
+from perfnb.commands.tuning import TUNE
 
 COMMANDS = {
     "train": TRAIN,
+    "profile": PROFILE,
+    "tune": TUNE,
     "bench": BENCH,
+    "compare": COMPARE,
     "runs": Command("list the stored runs"),
     "show": Command("show a run's report", (Argument("ref", "REF", ref, REF_HELP, True),)),
     "delete": Command("remove a run", (Argument("ref", "REF", ref, REF_HELP, True, True),)),

@@ -128,7 +128,7 @@ class Sampler:
             self.states[stack]["python"] += 1
 
     def _follow(self, stack: int, cpu_clock: Callable[[], float]) -> None:
-        """A sleep is interrupted as promptly as Python code is; the next moment tells them apart."""
+        """A sleep is interrupted as promptly as Python code; the next moment tells them apart."""
         self._follow_up = _FollowUp(stack, time.perf_counter(), cpu_clock, cpu_clock())
 
     def _conclude(self, follow_up: _FollowUp, now: float) -> None:

@@ -1,1 +1,1 @@
-"""Follows a loop that perfnb did not write: hooks fill a journal, and a reader makes steps of it."""
+"""Follows a loop that perfnb did not write: hooks fill a journal, and a reader finds steps."""

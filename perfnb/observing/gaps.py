@@ -36,7 +36,7 @@ def _is_named_so(code: str) -> bool:
 
 
 class Gaps:
-    """Shares a step's unexplained time out by its own samples or, with too few, by all such steps'."""
+    """Shares a step's gaps out by its own samples or, with too few, by those of all such steps."""
 
     def __init__(self, frames: Callable[[int], tuple[Frame, ...]]) -> None:
         self._frames = frames

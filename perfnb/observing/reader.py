@@ -155,7 +155,7 @@ class Reader:
         self._stepping, self._ledger.open.lr = key, lr
 
     def end_optimizer(self, began: float, ended: float, *_: None) -> None:
-        self._book_gap(began, ended, "other")
+        self._book_gap(began, ended, "optimizer")
         key, self._stepping = self._stepping, None
         self._end_part(key)
 
@@ -255,7 +255,9 @@ class Reader:
     def _book_gap(self, began: float, ended: float, phase: str) -> None:
         gap, samples = self._gap + began - self._last, self._gap_samples
         self._gap, self._last = 0.0, ended
-        if phase == "other" and self._stepping is not None:
+        if phase == "optimizer" or (
+            phase == "other" and self._stepping is not None and self._losses
+        ):
             self._ledger.open.optimizer += gap
             phase = "optimizer"
         elif phase == "other" and self.trained:

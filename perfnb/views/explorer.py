@@ -24,7 +24,7 @@ _TIMELINE_BARS = 4096
 _ICICLE_ROW, _ICICLE_LEAST, _ICICLE_BLOCKS = 21, 0.0005, 600
 _MONO = "font-family:ui-monospace,monospace;font-size:11.5px"
 _TINT = "rgba(133,139,148,0.12)"
-_CELL = f"padding:2px 8px;background-color:transparent;border-bottom:1px solid {RULE};white-space:nowrap"
+_CELL = f"padding:2px 8px;border-bottom:1px solid {RULE};white-space:nowrap"
 
 
 def _with_code(message: str) -> str:
@@ -108,7 +108,7 @@ def _clipped(value: float | None) -> str:
 
 
 def _icicle(record: Record) -> str:
-    """Each module under its caller, as wide as its time. Rows of floats, which no sanitiser strips."""
+    """Each module under its caller, as wide as its time. Floats, which no sanitiser strips."""
     total = sum(m["forward"] + m["backward"] for m in record.modules if m["depth"] == 0)
     if not total:
         return ""
@@ -122,7 +122,7 @@ def _icicle(record: Record) -> str:
         starts[depth], starts[depth + 1] = left + width, left
         if width < least:
             continue
-        split = f"{module['forward'] / seconds:.0%}"
+        gap, split = max(0, left - ends.get(depth, 0)), f"{module['forward'] / seconds:.0%}"
         tip = (
             f"{module['path']} ({module['type']}): forward {units.duration(module['forward'])}, "
             f"backward {units.duration(module['backward'])}"
@@ -131,7 +131,7 @@ def _icicle(record: Record) -> str:
         color = ORANGE if module["path"] in blamed else PHASE_COLORS["backward"]
         rows[depth] = rows.get(depth, "") + (
             f'<div data-span="{left:.6f} {width:.6f}" title="{html.escape(tip)}" style="float:left;'
-            f"margin-left:{max(0, left - ends.get(depth, 0)) * 99.9:.3f}%;width:{width * 99.9:.3f}%;"
+            f"margin-left:{gap * 99.9:.3f}%;width:{width * 99.9:.3f}%;"
             f'height:{_ICICLE_ROW - 1}px;overflow:hidden"><div style="margin-right:1px;height:100%;'
             f'overflow:hidden;background-color:{color}"><div style="float:left;width:{split};'
             f'margin-right:-{split};height:100%;background-color:{_forward_color(color)}"></div>'

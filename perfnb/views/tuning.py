@@ -41,13 +41,14 @@ def _interval(low: float, high: float) -> str:
 
 
 def _sections(result: Tuning) -> Iterator[tuple[str, list[_Row]]]:
-    sections: dict[str, list[_Row]] = {"Kept": [], "Not kept": [], "Not tried": []}
+    sections: dict[str, list[_Row]] = {"Helped": [], "Left out": [], "Not tried": []}
     for name, row in result.table.iterrows():
         tried = row.runs > 0 or row.verdict == "failed"
         verdict = row.verdict if tried else ""
         cells = _times(row.speedup), _interval(row.low, row.high), str(row.runs or ""), verdict
-        color = GREEN if row.kept else _COLORS.get(row.verdict, GREY)
-        section = "Kept" if row.kept else "Not kept" if tried else "Not tried"
+        helped = result._holds and result._outcome.attempts[str(name)].helped
+        color = GREEN if helped else _COLORS.get(row.verdict, GREY)
+        section = "Helped" if helped else "Left out" if tried else "Not tried"
         sections[section].append(_Row(str(name), row.speedup, cells, row.note, color))
     return ((title, rows) for title, rows in sections.items() if rows)
 
@@ -140,8 +141,9 @@ def html(result: Tuning) -> str:
     longest = max(abs(math.log(speedup)) for speedup in (1.5, *speedups))
     parts = [
         f'<div><b style="font-size:16px">{markup.text(result._record.name)}</b> '
-        f'<span style="margin-left:8px;{markup.MUTED}">{markup.text(_subtitle(result))}</span></div>'
-        f'<div style="margin:8px 0"><span style="font-size:24px;font-weight:600;margin-right:10px'
+        f'<span style="margin-left:8px;{markup.MUTED}">{markup.text(_subtitle(result))}</span>'
+        '</div><div style="margin:8px 0">'
+        f'<span style="font-size:24px;font-weight:600;margin-right:10px'
         f'{f";color:{GREEN}" if result._holds else ""}">{headline}</span> '
         f"{markup.text(detail)}</div>"
     ]

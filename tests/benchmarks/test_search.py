@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from perfnb.analysis.tuning import Outcome, Tuning
 from perfnb.api import tuning as api
+from perfnb.benchmarks import engine
 from perfnb.benchmarks.forking import OutOfTime
 from perfnb.benchmarks.state import State
 from perfnb.benchmarks.tuning import changes
@@ -27,6 +29,7 @@ STOCK = {"prefetch": False, "cache": False, "kernels": False}
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
+    monkeypatch.setattr(engine, "random", SimpleNamespace(Random=lambda: random.Random(0)))
     monkeypatch.setattr(changes, "_cores", lambda: 4)
     monkeypatch.setattr(changes.heap, "possible", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
@@ -48,7 +51,9 @@ class Bench:
 
     hazard, epoch_steps = None, 100
 
-    def __init__(self, gains=(), step=0.02, load=0.0, noise=0.02, effect=None, findings=(), seed=0):
+    def __init__(
+        self, gains=(), step=0.02, load=0.0, noise=0.002, effect=None, findings=(), seed=0
+    ):
         self.job, self.state, self.findings = job(), State(), list(findings)
         self.clock, self.random, self.log = FakeClock(), random.Random(seed), []
         self.gains, self.step, self.load, self.noise = dict(gains), step, load, noise

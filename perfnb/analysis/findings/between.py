@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
 from perfnb.analysis.pace import MIN_STALL_SECONDS
-from perfnb.analysis.sites import COMPUTE, logger_in, seconds_in
+from perfnb.analysis.sites import COMPUTE, Site, logger_in, seconds_in
 from perfnb.records.diagnosis import USER, Finding, Stack
 
 MIN_STALL_SHARE, MIN_STEADY_SHARE, MIN_LOGGING_SHARE, MIN_SYNC_SHARE = 0.08, 0.15, 0.05, 0.05
@@ -18,6 +18,7 @@ MIN_STEADY_SECONDS = 0.001
 MIN_ONE_OFF_SECONDS = 0.5
 _MIN_SAMPLED_SECONDS = 0.02
 _PART_OF_TRAINING = ("torch.nn.utils", "torch.optim", "torch.amp", "perfnb.training")
+_COMPILER = "torch._dynamo.convert_frame"
 _SYNCS = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(|\b(float|int|bool)\(")
 
 _LESS_OFTEN = """
@@ -40,45 +41,58 @@ if step % 100 == 0:
 def stalls(evidence: Evidence) -> Iterator[Finding]:
     if not evidence.has_steps:
         return
-    last = len(evidence.record.steps)
     stacks = [s for s in evidence.stacks("other", *COMPUTE) if not _is_spoken_for(evidence, s)]
     for site, where, mine in evidence.sites.group(stacks):
         by_step: Counter[int] = Counter()
         for stack in mine:
             by_step.update(stack.slow_steps)
-        after = by_step.pop(last, 0)
+        after = by_step.pop(len(evidence.record.steps), 0)
         pauses = {step: s for step, s in sorted(by_step.items()) if s >= MIN_STALL_SECONDS}
-        seconds, paused = evidence.timed(mine), sum(pauses.values())
+        in_loop = seconds_in(mine) - after
         between = all(stack.phase == "other" for stack in mine)
-        call = _call(mine, site.function)
-        if pauses and paused >= (0.5 if between else 0.8) * (seconds_in(mine) - after):
-            recurs = len(pauses) + (after > 0) >= (2 if between else 3)
-            if not recurs and paused < MIN_ONE_OFF_SECONDS:
-                continue
-            if seconds < max(MIN_STALL_SHARE * evidence.loop, MIN_SECONDS):
-                continue
-            when, period = _rhythm(list(pauses), last)
-            typical = statistics.median(pauses.values())
-            if period and between:  # the rows know it better than the samples
-                typical = statistics.median(
-                    evidence.record.steps.pick(list(pauses)[:1000])["other"]
-                    - evidence.usual["other"]
-                )
-            what = f"{when} {duration(typical)} in {where}"
-            now = f"{period}" if period else "more often"
-            fix = _LESS_OFTEN.format(period=10 * (period or 100), now=now, call=call)
-            if any(f.origin.startswith("torch._dynamo.convert") for s in mine for f in s.frames):
-                what, fix = f"{what}, compiling", _RECOMPILES
-            elif re.search("save|checkpoint|dump|upload", site.function):
-                fix += _IN_BACKGROUND.lstrip()
-            yield evidence.finding("stall", where, seconds, what, fix)
+        if pauses and sum(pauses.values()) >= (0.5 if between else 0.8) * in_loop:
+            yield from _now_and_then(evidence, site, where, mine, pauses, after > 0)
         elif between and site.own:
-            seconds *= 1 - after / seconds_in(mine)
+            seconds = evidence.timed(mine) * in_loop / seconds_in(mine)
             each = seconds / evidence.steps
             if seconds >= MIN_STEADY_SHARE * evidence.loop and each >= MIN_STEADY_SECONDS:
                 what = f"Each step spends {duration(each)} outside the model, in {where}"
-                fix = _LESS_OFTEN.format(period=100, now="every step", call=call)
+                fix = _LESS_OFTEN.format(period=100, now="every step", call=_call(mine, site))
                 yield evidence.finding("stall", where, seconds, what, fix)
+
+
+def _now_and_then(
+    evidence: Evidence,
+    site: Site,
+    where: str,
+    stacks: list[Stack],
+    pauses: dict[int, float],
+    also_at_the_end: bool,
+) -> Iterator[Finding]:
+    seconds, typical = evidence.timed(stacks), statistics.median(pauses.values())
+    when, period = _rhythm(list(pauses), len(evidence.record.steps))
+    between = all(stack.phase == "other" for stack in stacks)
+    compiles = any(f.origin.startswith(_COMPILER) for stack in stacks for f in stack.frames)
+    if between:
+        is_real = len(pauses) + also_at_the_end >= 2 or typical >= MIN_ONE_OFF_SECONDS
+    else:  # a busy machine also holds the model up, but keeps no rhythm
+        is_real = compiles or (period is not None and len(pauses) >= 3)
+    if not is_real or seconds < max(MIN_STALL_SHARE * evidence.loop, MIN_SECONDS):
+        return
+    if period and between:  # the rows know it better than the samples
+        gaps = evidence.record.steps.pick(list(pauses)[:1000])["other"]
+        typical = statistics.median(gaps) - evidence.usual["other"]
+    what = f"{when} {duration(typical)} in {where}"
+    if compiles:
+        what, fix = f"{what}, compiling", _RECOMPILES
+    elif between:
+        now, call = period or "more often", _call(stacks, site)
+        fix = _LESS_OFTEN.format(period=10 * (period or 100), now=now, call=call)
+        if re.search("save|checkpoint|dump|upload", site.function):
+            fix += _IN_BACKGROUND.lstrip()
+    else:
+        fix = f"# See what {site.function} does only in those steps, and do it less often."
+    yield evidence.finding("stall", where, seconds, what, fix)
 
 
 def _is_spoken_for(evidence: Evidence, stack: Stack) -> bool:
@@ -94,9 +108,9 @@ def _below_user(stack: Stack) -> list[str]:
     return origins[len(origins) - origins[::-1].index(USER) :] if USER in origins else origins
 
 
-def _call(stacks: list[Stack], function: str) -> str:
-    """The user's line that calls `function`, or that is the site itself."""
-    frames = max(stacks, key=lambda stack: stack.seconds).frames
+def _call(stacks: list[Stack], site: Site) -> str:
+    """The user's line that calls the site, or that is the site."""
+    frames, function = max(stacks, key=lambda stack: stack.seconds).frames, site.function
     callers = (a.source for a, b in pairwise(frames) if b.function == function and a.source)
     line = next(callers, function if any(f.source == function for f in frames) else "...")
     return line.rpartition(": ")[2] if line.startswith("if ") else line
@@ -131,9 +145,10 @@ def logging(evidence: Evidence) -> Iterator[Finding]:
         return
     site, where, mine = evidence.sites.group(stacks)[0]
     library = (logger_in(mine[0].frames) or "").removeprefix("torch.utils.").partition(".")[0]
-    call = _call(mine, site.function)
-    if "set_postfix" in call or "set_description" in call:
-        fix = f"{call.rpartition(')')[0]}, refresh=False)  # or only every 50th step"
+    call, frames = _call(mine, site), max(mine, key=lambda stack: stack.seconds).frames
+    line = next((frame.source for frame in reversed(frames) if frame.source), "")
+    if re.search(r"\.set_(postfix|description)\w*\(.+\)$", line):
+        fix = f"{line[:-1]}, refresh=False)  # or only every 50th step"
     elif call.startswith("for ") or call == "...":
         fix = "# Have it refresh less often, as in:\ntqdm(loader, mininterval=1)"
         fix += "\nTQDMProgressBar(refresh_rate=50)  # for Lightning" * ("lightning" in library)

@@ -24,6 +24,7 @@ SAME, ROUNDING, COARSE = 1e-5, 1e-3, 5e-2
 """How far a candidate's losses may be from those without it, as a share of the largest."""
 _NEGLIGIBLE = 0.03
 _MOST_WAITING_WORKERS = 16
+_LONG_STEP = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ def _cores() -> int:
     return min(usable or 1, psutil.cpu_count(logical=False) or usable or 1)
 
 
+def _workers(count: int) -> Change:
+    return Change(f"workers={count}", {"workers": count})
+
+
 class Changes:
     """`held` are the keywords that the user has set; `asked` those to be tried on request."""
 
@@ -55,7 +60,7 @@ class Changes:
         """By topic, with what the findings point at first."""
         topics: list[tuple[str, str, str, Callable[[Options, Measure], Proposal]]] = [
             ("prefetch", "prefetch", "input", self._prefetch),
-            ("workers", "workers", "input", self._workers),
+            ("workers", "workers", "input", self._more_workers),
             ("heap retention", "cache", "page-faults", self._heap),
             ("channels-last", "channels_last", "", self._channels_last),
             ("fused optimizer", "fused", "", self._fused),
@@ -71,7 +76,7 @@ class Changes:
             topic: f"you set {keyword}" if keyword in self._held else propose(options, now)
             for topic, keyword, _, propose in topics
         }
-        return {**proposals, **self._on_request()}
+        return {**proposals, **self._on_request(), "fewer": self._fewer_workers(options, now)}
 
     def _little_input(self, now: Measure) -> str | None:
         share = now.shares["data"]
@@ -87,7 +92,7 @@ class Changes:
         depth = 8 if options["prefetch"] else 2
         return [Change(f"prefetch={depth}", {"prefetch": depth})]
 
-    def _workers(self, options: Options, now: Measure) -> Proposal:
+    def _more_workers(self, options: Options, now: Measure) -> Proposal:
         loader = self._job.inputs.train
         if why := why_no_workers(loader):
             return why
@@ -100,19 +105,20 @@ class Changes:
         most = _cores() if causes & {"python", "native"} else max(_cores(), _MOST_WAITING_WORKERS)
         most = min(most, self._bench.epoch_steps or most)
         current = options.get("workers", getattr(loader, "num_workers", 0))
-        if current:
-            counts = [min(2 * current, max(most, current)), current // 2]
-            if "workers" not in options:
-                counts.append(0)  # on data that is in memory, the user's workers only cost
-        else:
-            needed = now.shares["data"] / max(1 - now.shares["data"], 1e-3)
-            first = min(most, 8, 2 ** math.ceil(math.log2(max(2, needed))))
-            counts = [first] if first <= 2 else [first, first // 2]
-        return [
-            Change(f"workers={count}", {"workers": count})
-            for count in dict.fromkeys(counts)
-            if count != current and (count or "workers" not in options)
-        ]
+        needed = now.shares["data"] / max(1 - now.shares["data"], 1e-3)
+        first = min(8, 2 ** math.ceil(math.log2(max(2, needed))))
+        count = min(most, 2 * current or first)
+        return [_workers(count)] if count > current else f"there are {current} already"
+
+    def _fewer_workers(self, options: Options, now: Measure) -> list[Change]:
+        """Each epoch pays for starting them. This comes last, as a faster step needs more."""
+        loader = self._job.inputs.train
+        current = options.get("workers", getattr(loader, "num_workers", 0))
+        if "workers" in self._held or why_no_workers(loader) or self._little_input(now):
+            return []
+        if "workers" in options:
+            return [_workers(current // 2)] if current > 1 else []
+        return [_workers(count) for count in sorted({0, current // 2}) if count < current]
 
     def _heap(self, options: Options, now: Measure) -> Proposal:
         if not heap.possible():
@@ -136,7 +142,9 @@ class Changes:
             return "torch.compile brings its own"
         # They choose the layout of each stretch of convolutions themselves.
         undo = {} if "channels_last" in self._held else {"channels_last": False}
-        return [Change("kernels", {"kernels": "auto", **undo}, self._rounding)]
+        # On a long step this trial is the test, and "auto" would spend seconds on one for each op.
+        mode = True if now.step > _LONG_STEP else "auto"
+        return [Change("kernels", {"kernels": mode, **undo}, self._rounding)]
 
     def _fused(self, options: Options, now: Measure) -> Proposal:
         optimizer = self._job.optimizer

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perfnb.analysis.statistics import Verdict, judge, typical
+from perfnb.analysis.statistics import Verdict, judge
 from perfnb.analysis.tuning import BASELINE, TUNED, Attempt, Outcome
 from perfnb.benchmarks.engine import Report, Trials, describe
 from perfnb.benchmarks.forking import OutOfTime
@@ -60,7 +60,9 @@ class Search:
         self._bench, self._changes, self._outcome, self._budget = bench, changes, outcome, budget
         self._clock = budget.clock
         self._options: Options = dict(outcome.baseline)
+        self._gain = 1.0
         self._tried_at: dict[str, float] = {}
+        """The gain so far when a change was tried; infinite if it is not to be tried again."""
         self._repeatable = True
 
     def run(self) -> None:
@@ -93,8 +95,8 @@ class Search:
         proposals = self._changes.propose(self._options, self._best).values()
         changes = [c for found in proposals if not isinstance(found, str) for c in found]
         fresh = [change for change in changes if change.name not in self._tried_at]
-        slow = _RETRY_GAIN * self._best.seconds
-        return fresh + [change for change in changes if self._tried_at.get(change.name, 0) > slow]
+        stale = self._gain / _RETRY_GAIN
+        return fresh + [c for c in changes if self._tried_at.get(c.name, math.inf) < stale]
 
     def _try(self, change: Change, allowance: float) -> None:
         began, options = self._clock(), {**self._options, **change.options}
@@ -111,7 +113,7 @@ class Search:
         # The first trial is set against the latest of the best so far, which is just behind it.
         trials = Trials((BASELINE, TUNED), self._bench.state, may_fail=[TUNED])
         trials.round(lambda side: trial(side) if side == TUNED else self._best.seconds)
-        self._tried_at[change.name] = 0  # not again
+        self._tried_at[change.name] = math.inf
         if not trials.errors and (why := self._disagreement(change, latest[TUNED], deadline)):
             found = _judged(trials)
             attempts[change.name] = Attempt(change.options, "rejected", why, found.speedup, runs=1)
@@ -124,6 +126,8 @@ class Search:
                     break
                 trials.round(trial)
         error = trials.errors.get(TUNED)
+        if isinstance(error, OutOfTime) and TUNED not in latest and change.name in attempts:
+            return  # the first attempt stands
         if error is not None and (TUNED not in latest or not isinstance(error, OutOfTime)):
             attempts[change.name] = _failure(change, error)
             return
@@ -135,9 +139,9 @@ class Search:
         attempts[change.name].start_up = max(0, latest[TUNED].start_up - latest[BASELINE].start_up)
         self._best = latest[TUNED if helps else BASELINE]
         if helps:
-            self._options = options
+            self._options, self._gain = options, self._gain * found.speedup
         else:
-            self._tried_at[change.name] = typical(trials.times[BASELINE])
+            self._tried_at[change.name] = self._gain
 
     def _disagreement(self, change: Change, found: Measure, deadline: float) -> str | None:
         ours, theirs = found.losses, self._best.losses

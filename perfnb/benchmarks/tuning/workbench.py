@@ -9,7 +9,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,8 +29,16 @@ from perfnb.training.job import job_from
 Options = Mapping[str, Any]
 
 _ENDLESS = 10**9
-_WATCHED = 5
+_WATCHED = 4
 _END = object()
+
+
+@cache
+def _start_numba() -> None:
+    """Its first use takes a second, which every forked trial would spend again."""
+    import numba
+
+    numba.njit(lambda: 0)()
 
 
 class _Watched:
@@ -88,6 +96,7 @@ class Workbench:
         self.findings: list[Finding] = []
         self.hazard: str | None = None
         self._fixed: Window | None = None
+        self._least = 3
         self._batches: list[Any] = []
 
     def guide(self, options: Options, deadline: float) -> Measure:
@@ -102,6 +111,8 @@ class Workbench:
         finally:
             self.state.restore()
         self.findings, self.hazard = record.findings, source.hazard
+        if found.step > 2 * self.seconds:  # rounds are worth more than steps
+            self._least = 2
         if len(source.shapes) > 1:  # steps differ in their work, so all must time the same ones
             self._fixed = Window(4, max(8, math.ceil(2 * self.seconds / found.step)), 0)
         del job, own, record
@@ -141,10 +152,13 @@ class Workbench:
         # Batches that were loaded ahead during the warm-up must not pass for speed.
         ahead = int(options["prefetch"]) + workers * (getattr(loader, "prefetch_factor", 0) or 2)
         ahead = math.ceil(ahead / self.job.settings.accumulate)
-        warm_up = 4 if options["cache"] else 2  # a retained heap grows for a few steps
-        return Window(max(warm_up, ahead), max(3, 2 * ahead), self.seconds * stretch, workers or 1)
+        warm_up = 4 if options["cache"] else self._least - 1  # a retained heap grows for a while
+        steps = max(self._least, 2 * ahead)
+        return Window(max(warm_up, ahead), steps, self.seconds * stretch, workers or 1)
 
     def _run(self, options: Options, window: Window, deadline: float) -> Measure:
+        if options["kernels"]:
+            _start_numba()
         began = time.perf_counter()
         try:
             found = self.isolation.run(partial(self._trial, options, window, deadline), deadline)
