@@ -180,7 +180,9 @@ def main() -> None:
                 print(f"  missed: {top.message if top else 'no finding'}")
         line = f"{job}: named in {right} of 10"
         if errors:
-            line += f"; share off by {statistics.median(errors):.1f} points, at most {max(errors):.1f}"
+            line += (
+                f"; share off by {statistics.median(errors):.1f} points, at most {max(errors):.1f}"
+            )
         print(line, flush=True)
     for job in HEALTHY:
         flagged = [findings[0].message for findings, _ in runs(job, 20) if findings]

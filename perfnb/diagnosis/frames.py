@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import os
 import site
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 from perfnb.records.diagnosis import USER, Frame
 
@@ -29,6 +31,19 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, asking leaves a copy in a function, which would outlast a `del`."""
+    kept, code = frame.f_locals, frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return kept
+    found = dict(kept)
+    # Held by the frame, by this function and by this call, and so not by the user's `locals()`.
+    if sys.version_info < (3, 13) and sys.getrefcount(kept) == 3:
+        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
+            kept.pop(name, None)
+    return found
 
 
 def points(frame: FrameType | None) -> list[Point]:

@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from perfnb.data.stage import Stage
-from perfnb.diagnosis.frames import Point, outwards, points
+from perfnb.diagnosis.frames import Point, locals_of, outwards, points
 
 _WAITS_FOR_THREAD = Stage._dequeue.__code__
 _WAITS_FOR_WORKERS = _MultiProcessingDataLoaderIter._next_data.__code__
@@ -31,9 +31,9 @@ class Producer:
 def behind(frame: FrameType | None) -> Producer | None:
     for outer in outwards(frame):
         if outer.f_code is _WAITS_FOR_WORKERS:
-            return _workers(outer.f_locals["self"])
+            return _workers(locals_of(outer)["self"])
         if outer.f_code is _WAITS_FOR_THREAD:
-            thread = outer.f_locals["self"]._thread
+            thread = locals_of(outer)["self"]._thread
             inner = sys._current_frames().get(thread.ident)
             further = behind(inner) or Producer(thread=thread.native_id if inner else None)
             return Producer(points(inner) + further.points, further.thread, further.state)

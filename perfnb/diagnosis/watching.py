@@ -144,7 +144,7 @@ class Watcher:
         found: dict[str, Any] = {}
         for frame in reversed(list(frames.outwards(sys._getframe()))):
             if frames.is_users(frame.f_code):
-                found |= {**frame.f_globals, **frame.f_locals}
+                found |= {**frame.f_globals, **frames.locals_of(frame)}
         if self._model is not None and not any(value is self._model for value in found.values()):
             found["model"] = self._model
         return {n: v for n, v in found.items() if str(n)[:1] != "_" and n not in _IPYTHONS_OWN}

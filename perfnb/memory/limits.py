@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from perfnb.profiling.cores import control_groups
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -39,25 +41,11 @@ class _Group:
 
 
 def _groups(root: Path, membership: Path) -> Iterator[_Group]:
-    try:
-        lines = membership.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        own = Path(path.lstrip("/"))
-        # A limit may sit on any ancestor, and a container often mounts its own group as the root.
-        for part in (own, *own.parents):
-            if not controllers:
-                at = root / part
-                yield _Group(at / "memory.max", at / "memory.current", "inactive_file")
-            elif "memory" in controllers.split(","):
-                at = root / "memory" / part
-                yield _Group(
-                    at / "memory.limit_in_bytes",
-                    at / "memory.usage_in_bytes",
-                    "total_inactive_file",
-                )
+    for at in control_groups("memory", root, membership):
+        yield _Group(at / "memory.max", at / "memory.current", "inactive_file")
+        yield _Group(
+            at / "memory.limit_in_bytes", at / "memory.usage_in_bytes", "total_inactive_file"
+        )
 
 
 @cache

@@ -12,7 +12,7 @@ _NAMES = ("epoch", "ep")
 class EpochVariable:
     def __init__(self, frame: FrameType, name: str) -> None:
         self._frame, self._name = frame, name
-        self._value, self.count = frame.f_locals[name], 1
+        self._value, self.count = frames.locals_of(frame)[name], 1
 
     @classmethod
     def find(cls, innermost: FrameType) -> EpochVariable | None:
@@ -22,13 +22,13 @@ class EpochVariable:
             own = (
                 code.co_names if code.co_name == "<module>" else code.co_varnames + code.co_cellvars
             )
-            for name in _NAMES:
-                if name in own and frames.is_users(code) and type(frame.f_locals.get(name)) is int:
+            for name in _NAMES if frames.is_users(code) else ():
+                if name in own and type(frames.locals_of(frame).get(name)) is int:
                     return cls(frame, name)
         return None
 
     def has_changed(self) -> bool:
-        value = self._frame.f_locals.get(self._name)
+        value = frames.locals_of(self._frame).get(self._name)
         if type(value) is not int or value == self._value:
             return False
         self._value, self.count = value, self.count + 1

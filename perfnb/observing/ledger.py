@@ -7,6 +7,8 @@ from typing import Any
 from perfnb.observing.logbook import Logbook
 from perfnb.records.record import PHASES, STEP_PHASES, Record
 
+_MAX_VALUES = 2000
+
 
 class Part:
     """What has happened since an optimizer last stepped."""
@@ -37,8 +39,18 @@ class Ledger:
         self.held: Part | None = None
         self.done = dict(record.seconds)
         """All that is in no open or held part."""
-        self.last_samples = 1
-        self.guessed_samples = False
+        self.trained = False
+        self.lead = 0.0
+        """Gaps before any training."""
+        self.unclaimed = 0.0
+        """Waits for a pass of unknown use."""
+        self.after_forward = 0.0
+        """Gaps that are the loss, if a backward pass follows."""
+        self.validation = dict.fromkeys(("data", "forward", "other"), 0.0)
+        self.losses: list[tuple[Any, bool]] = []
+        """Since an optimizer last stepped; each with whether it was multiplied or divided last."""
+        self._last_samples = 1
+        self._guessed_samples = False
         self._record, self._logbook = record, logbook
         self._epoch = 1
 
@@ -49,6 +61,8 @@ class Ledger:
 
     def hold(self, key: int | None) -> None:
         """End the open part, because the optimizer `key` has stepped or the user has marked it."""
+        if self.losses:
+            self._take_losses(key)
         part, held, self.open = self.open, self.held, Part()
         if held is None:
             held = self.held = part
@@ -62,6 +76,37 @@ class Ledger:
         if key is not None and key not in held.keys:
             held.keys.append(key)
 
+    def _take_losses(self, key: int | None) -> None:
+        # A loop that accumulates gradients has usually divided each loss by their number.
+        losses, self.losses = self.losses, []
+        loss = sum(float(value) for value, _ in losses)
+        is_sum = len(losses) == 1 or all(is_scaled for _, is_scaled in losses)
+        keys = self.held.keys if self.held is not None else []
+        turn = keys.index(key) if key in keys else len(keys)
+        name = f"train/loss_{turn + 1}" if turn and key is not None else "train/loss"
+        self.open.values.append((name, loss if is_sum else loss / len(losses)))
+
+    def add_loss(self, loss: Any, is_scaled: bool) -> None:
+        if len(self.losses) >= _MAX_VALUES:  # no optimizer ever takes them
+            self.losses.clear()
+        self.losses.append((loss, is_scaled))
+
+    def add_value(self, name: str, value: Any) -> None:
+        """To the step that is being trained or, between steps, to the one before."""
+        if self.open.root is not None and len(self.open.values) < _MAX_VALUES:
+            self.open.values.append((name, value))
+        elif self.held is not None and len(self.held.values) < _MAX_VALUES:
+            self.held.values.append((name, value))
+        else:
+            self._logbook.add(name, float(value), self._last_samples)
+
+    def claim_waits(self, is_validation: bool) -> None:
+        if is_validation:
+            self.validation["data"] += self.unclaimed
+        else:
+            self.open.data += self.unclaimed
+        self.unclaimed = 0.0
+
     def close(self, samples: int | None = None) -> None:
         """Make a row of the held step."""
         step, self.held = self.held, None
@@ -70,9 +115,9 @@ class Ledger:
         if samples is None:
             samples = step.loaded or step.fed
             if not samples:
-                samples, self.guessed_samples = 1, True
+                samples, self._guessed_samples = 1, True
         record, logbook, done = self._record, self._logbook, self.done
-        self._epoch, self.last_samples = step.epoch or self._epoch, samples
+        self._epoch, self._last_samples = step.epoch or self._epoch, samples
         logbook.begin_step(self._epoch)
         if step.sampled:
             record.sampled.append(len(record.steps))
@@ -84,6 +129,24 @@ class Ledger:
             logbook.add(name, float(value), samples)
         logbook.end_step(None if step.lr is None else float(step.lr))
 
+    def finish(self) -> None:
+        self.close()
+        for name, value in self.open.values:
+            self._logbook.add(name, float(value), self._last_samples)
+        self._logbook.finish()
+        if self._guessed_samples:
+            self._record.notes["samples"] = (
+                "No batch was seen in some steps, and each counts as one sample; "
+                "perfnb.mark_step(samples) gives the number."
+            )
+
     def totals(self) -> dict[str, float]:
+        """In a cell that has not trained, nothing is set-up or validation."""
         parts = [part for part in (self.open, self.held) if part is not None]
-        return {p: self.done[p] + sum(getattr(part, p, 0.0) for part in parts) for p in PHASES}
+        seconds = {p: self.done[p] + sum(getattr(part, p, 0.0) for part in parts) for p in PHASES}
+        seconds["data"] += self.unclaimed
+        seconds["other"] += self.after_forward
+        seconds["setup" if self.trained else "other"] += self.lead
+        for phase, spent in self.validation.items():
+            seconds["validation" if self.trained else phase] += spent
+        return seconds

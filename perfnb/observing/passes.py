@@ -15,6 +15,8 @@ class Pass:
         """Not known until its first batch has been used."""
         self.unused: deque[int] = deque(maxlen=_MAX_AHEAD)
         """Batch sizes. Trainers fetch ahead of the batch that they are about to use."""
+        self.is_fresh = False
+        """Whether it has given a batch since training last took one of its."""
 
 
 class Passes:
@@ -22,9 +24,13 @@ class Passes:
         self.latest = self._before = self._training = Pass()
         self.epoch = 0
         self._open: dict[int, Pass] = {}
+        self._beside: list[Pass] = []
+        """The others that have given a batch since training took one, or since a pass began."""
 
     def turn_to(self, key: int, is_new: bool) -> Pass:
         found = None if is_new else self._open.get(key)
+        if is_new:
+            self._beside = [other for other in self._beside if other.validates is False]
         if found is None:
             if len(self._open) >= _MAX_OPEN:
                 self._open = {k: p for k, p in self._open.items() if p is self._training}
@@ -32,8 +38,14 @@ class Passes:
         if found is not self.latest:
             if not self.latest.validates:
                 self._before = self.latest
+                if self.latest.is_fresh and self.latest not in self._beside and not is_new:
+                    self._beside.append(self.latest)
             self.latest = found
         return found
+
+    def fetched(self, size: int) -> None:
+        self.latest.unused.append(size)
+        self.latest.is_fresh = True
 
     def end(self, key: int) -> None:
         ended = self._open.pop(key)
@@ -56,4 +68,9 @@ class Passes:
         if source.validates is None:
             source.validates, self._training = False, source
             self.epoch += 1
-        return source.unused.popleft()
+        size, source.is_fresh = source.unused.popleft(), False
+        while self._beside:  # as in zip(labelled, unlabelled)
+            other = self._beside.pop()
+            if other.is_fresh and other.unused and not other.validates:
+                size, other.is_fresh, other.validates = size + other.unused.popleft(), False, False
+        return size

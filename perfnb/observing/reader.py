@@ -44,27 +44,27 @@ class Reader:
         gaps: Gaps,
         keep_sample: Callable[[int, str, int, float], None],
     ) -> None:
-        self.trained = False
         self._record, self._gaps, self._keep_sample = record, gaps, keep_sample
         self._logbook = Logbook(record, log_every)
         self._ledger, self._passes = Ledger(record, self._logbook), Passes()
         self._last, self._gap = began, 0.0
         self._gap_samples: Sampled = []
-        self._lead = self._unclaimed = self._after_forward = 0.0
-        """Gaps before any training; waits for a pass of unknown use; gaps that may be the loss."""
-        self._validation = dict.fromkeys(("data", "forward", "other"), 0.0)
         self._loose: Sampled = []
         """The samples in the open part's `other`."""
         self._undecided: _Undecided | None = None
         self._validating = self._using = self._saw_forward = self._sampled = self._marked = False
         self._has_val_values = False
         self._stepping: int | None = None
-        self._losses: list[tuple[Any, bool]] = []
+        self._closure_has_run = False
         self._learners: set[int] = set()
         self._quiet: tuple[set[int], set[int]] = set(), set()
         """The models that ran without gradients in the step before, and in this one."""
         self._size = 1
         self._named_epoch = 0
+
+    @property
+    def trained(self) -> bool:
+        return self._ledger.trained
 
     def fetch(self, began: float, ended: float, key: int, size: int) -> None:
         if self._undecided is not None:
@@ -73,23 +73,23 @@ class Reader:
         passes, before = self._passes, self._passes.latest
         current = passes.turn_to(key, is_new=size == BEGUN)
         if current is not before:
-            self._claim_waits(is_validation=False)
+            self._ledger.claim_waits(is_validation=False)
         self._stop_using()
         self._validating = self._validating and bool(current.validates)
         self._book_gap(began, ended, "validation" if self._validating else "other")
         if not self._marked:
             self._ledger.close()
         if current.validates:
-            self._validation["data"] += ended - began
+            self._ledger.validation["data"] += ended - began
             self._validating = size != ENDED
         elif current.validates is None:
-            self._unclaimed += ended - began
+            self._ledger.unclaimed += ended - began
         else:
             self._ledger.open.data += ended - began
         if size == ENDED:
             passes.end(key)
         elif size != BEGUN:
-            current.unused.append(size)
+            passes.fetched(size)
 
     def forward(self, began: float, ended: float, root: int, size: int) -> None:
         """A model's call in training mode, with gradients."""
@@ -133,14 +133,12 @@ class Reader:
         # With no module in sight, as in a compiled function, the gap is the forward pass.
         self._book_gap(began, ended, "forward" if self._saw_forward else "unseen")
         part = self._ledger.open
-        part.forward, self._after_forward = part.forward + self._after_forward, 0.0
+        part.forward, self._ledger.after_forward = part.forward + self._ledger.after_forward, 0.0
         part.backward += ended - began
         if is_scaled is not None:
             self._using = False
             if loss is not None:
-                self._losses.append((loss, is_scaled))
-            if len(self._losses) > _MAX_GAP_SAMPLES:  # no optimizer ever takes them
-                self._losses.clear()
+                self._ledger.add_loss(loss, is_scaled)
 
     def zero_grad(self, began: float, ended: float, *_: None) -> None:
         self._book_gap(began, ended, "forward" if self._using else "other")
@@ -152,7 +150,7 @@ class Reader:
         held = self._ledger.held
         if held is not None and not self._marked and (key in held.keys or len(held.keys) > 32):
             self._ledger.close()
-        self._stepping, self._ledger.open.lr = key, lr
+        self._stepping, self._ledger.open.lr, self._closure_has_run = key, lr, False
 
     def end_optimizer(self, began: float, ended: float, *_: None) -> None:
         self._book_gap(began, ended, "optimizer")
@@ -185,16 +183,8 @@ class Reader:
             self._decide(is_validation=True)
         self._stop_using()
         self._book_gap(began, ended, "other")
-        self._ledger.close()
+        self._ledger.finish()
         self._keep_loose("other", split=False)
-        for name, value in self._ledger.open.values:
-            self._logbook.add(name, float(value), self._ledger.last_samples)
-        self._logbook.finish()
-        if self._ledger.guessed_samples:
-            self._record.notes["samples"] = (
-                "No batch was seen in some steps, and each counts as one sample; "
-                "perfnb.mark_step(samples) gives the number."
-            )
 
     def epoch(self, _: None, __: None, number: int, ___: None) -> None:
         self._named_epoch = number
@@ -212,14 +202,8 @@ class Reader:
             if not self._marked:
                 ledger.close()
             self._logbook.add(name, float(value), self._size)
-        elif name == "train/loss":
-            return  # which is the one that was observed
-        elif ledger.open.root is not None and len(ledger.open.values) < _MAX_GAP_SAMPLES:
-            ledger.open.values.append((name, value))
-        elif ledger.held is not None:
-            ledger.held.values.append((name, value))
-        else:
-            self._logbook.add(name, float(value), ledger.last_samples)
+        elif name != "train/loss":  # which is the one that was observed
+            ledger.add_value(name, value)
 
     def sample(self, _: None, __: None, stack: int, about: tuple[float, str]) -> None:
         seconds, phase = about
@@ -229,51 +213,49 @@ class Reader:
                 self._gap_samples = _summed(self._gap_samples)
             return
         validates = self._passes.latest.validates
-        if self.trained and phase in ("data", "forward") and (self._validating and validates):
+        if (
+            self._ledger.trained
+            and phase in ("data", "forward")
+            and (self._validating and validates)
+        ):
             phase = "validation"
         if phase == "evaluation" and self._undecided is not None:
             self._undecided.samples.append((stack, seconds, "forward"))
         elif phase == "evaluation":
-            phase = "validation" if self.trained and validates else "forward"
+            phase = "validation" if self._ledger.trained and validates else "forward"
             self._keep_sample(self._ledger.step, phase, stack, seconds)
         else:
             self._keep_sample(self._ledger.step, phase, stack, seconds)
 
     def publish(self) -> None:
-        """Write the totals so far. In a cell that has not trained, nothing is validation."""
+        """Write the totals so far."""
         seconds, undecided = self._ledger.totals(), self._undecided
-        seconds["data"] += self._unclaimed
-        seconds["other"] += (
-            self._gap + self._after_forward + (undecided.between if undecided else 0)
-        )
+        seconds["other"] += self._gap + (undecided.between if undecided else 0)
         seconds["forward"] += undecided.forward if undecided else 0
-        seconds["setup" if self.trained else "other"] += self._lead
-        for phase, spent in self._validation.items():
-            seconds["validation" if self.trained else phase] += spent
         self._record.seconds.update(seconds)
 
     def _book_gap(self, began: float, ended: float, phase: str) -> None:
         gap, samples = self._gap + began - self._last, self._gap_samples
         self._gap, self._last = 0.0, ended
         if phase == "optimizer" or (
-            phase == "other" and self._stepping is not None and self._losses
+            phase == "other" and self._stepping is not None and self._ledger.losses
         ):
             self._ledger.open.optimizer += gap
             phase = "optimizer"
-        elif phase == "other" and self.trained:
+        elif phase == "other" and self._ledger.trained:
             self._ledger.open.other += gap
         elif phase == "forward":
-            self._after_forward += gap
+            self._ledger.after_forward += gap
         elif phase == "other":
-            self._lead += gap
+            self._ledger.lead += gap
             phase = "setup"
         elif phase == "validation":
-            self._validation["other"] += gap
-            phase = phase if self.trained else "setup"
+            self._ledger.validation["other"] += gap
+            phase = phase if self._ledger.trained else "setup"
         elif phase == "unseen":
             share = 0 if self._passes.epoch else self._gaps.input_share(samples)
             self._ledger.open.data += gap * share
-            self._after_forward += gap * (1 - share)
+            self._ledger.after_forward += gap * (1 - share)
         elif self._undecided is not None:
             self._undecided.between += gap
             self._undecided.samples += [(*sample, "other") for sample in samples]
@@ -299,7 +281,7 @@ class Reader:
         """Before training goes on. A teacher, or a generator that runs every step, is training."""
         is_validation = bool(self._passes.latest.validates and self._validating) or any(
             root in self._learners
-            and (in_eval_mode or (self.trained and root not in self._quiet[0]))
+            and (in_eval_mode or (self._ledger.trained and root not in self._quiet[0]))
             for root, in_eval_mode in undecided.in_eval_mode.items()
         )
         if is_validation:
@@ -310,23 +292,18 @@ class Reader:
         undecided, self._undecided = self._undecided, None
         assert undecided is not None
         if is_validation:
-            self._validation["forward"] += undecided.forward
-            self._validation["other"] += undecided.between
+            self._ledger.validation["forward"] += undecided.forward
+            self._ledger.validation["other"] += undecided.between
             self._validating = bool(self._passes.latest.validates)
             if self._validating:
-                self._claim_waits(is_validation=True)
+                self._ledger.claim_waits(is_validation=True)
         else:
             self._ledger.open.forward += undecided.forward + undecided.between
         for stack, seconds, phase in undecided.samples:
-            phase = "forward" if not is_validation else "validation" if self.trained else phase
+            phase = (
+                "forward" if not is_validation else "validation" if self._ledger.trained else phase
+            )
             self._keep_sample(self._ledger.step, phase, stack, seconds)
-
-    def _claim_waits(self, is_validation: bool) -> None:
-        if is_validation:
-            self._validation["data"] += self._unclaimed
-        else:
-            self._ledger.open.data += self._unclaimed
-        self._unclaimed = 0.0
 
     def _learn(self) -> None:
         """A backward pass shows that what came before it was training."""
@@ -336,18 +313,21 @@ class Reader:
             if not self._using:
                 self._use(undecided.root, undecided.size)
         elif not self._using and not self._saw_forward:
-            if not self.trained:
-                self._lead, self._gap = self._lead + self._gap, 0.0
+            if not self._ledger.trained:
+                self._ledger.lead, self._gap = self._ledger.lead + self._gap, 0.0
             self._use(0, 0)
 
     def _use(self, root: int, size: int) -> None:
         """Training begins on a batch."""
-        part, loaded = self._ledger.open, self._passes.take()
-        self.trained = self._using = True
+        if self._stepping is not None and self._closure_has_run:  # as LBFGS runs it, many times
+            self._using = True
+            return
+        part, loaded, self._closure_has_run = self._ledger.open, self._passes.take(), True
+        self._ledger.trained = self._using = True
         self._validating = False
         part.sampled |= self._sampled
-        if self._unclaimed:
-            self._claim_waits(is_validation=False)
+        if self._ledger.unclaimed:
+            self._ledger.claim_waits(is_validation=False)
         if self._has_val_values:
             self._has_val_values = False
             self._logbook.end_validation()
@@ -361,28 +341,19 @@ class Reader:
 
     def _stop_using(self) -> None:
         """No backward has followed, so what came after the model's call was not the loss."""
-        self._ledger.open.other += self._after_forward
-        self._after_forward, self._using = 0.0, False
+        self._ledger.open.other += self._ledger.after_forward
+        self._ledger.after_forward, self._using = 0.0, False
 
     def _end_part(self, key: int | None) -> None:
         self._stop_using()
         ledger, part = self._ledger, self._ledger.open
-        self.trained = True
+        self._ledger.trained = True
         if self._passes.epoch == 0:
             part.epoch = self._named_epoch
             waited = part.other * self._gaps.input_share(self._loose)
             part.data, part.other = part.data + waited, part.other - waited
         if self._loose:
             self._keep_loose("other", split=not self._passes.epoch)
-        if losses := self._losses:
-            # A loop that accumulates gradients has usually divided each loss by their number.
-            loss = sum(float(value) for value, _ in losses)
-            is_sum = len(losses) == 1 or all(is_scaled for _, is_scaled in losses)
-            keys = ledger.held.keys if ledger.held is not None else []
-            turn = keys.index(key) if key in keys else len(keys)
-            name = f"train/loss_{turn + 1}" if turn and key is not None else "train/loss"
-            part.values.append((name, loss if is_sum else loss / len(losses)))
-            self._losses = []
         if ledger.held is None and (self._quiet[0] or self._quiet[1]):
             self._quiet = self._quiet[1], set()
         ledger.hold(key)

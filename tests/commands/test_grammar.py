@@ -86,4 +86,6 @@ def test_mistakes_are_named(line, message):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_commands_arguments_are_its_functions_keywords(name):
     keywords = inspect.signature(getattr(perfnb, name)).parameters
-    assert [argument.keyword for argument in COMMANDS[name].arguments] == list(keywords)
+    # Lists of words are `compare`'s runs, and the script that is `profile`'s block.
+    flags = [argument.keyword for argument in COMMANDS[name].arguments if not argument.many]
+    assert flags == [keyword for keyword in keywords if keyword not in ("baseline", "others")]
