@@ -13,6 +13,8 @@ from perfnb.records.record import Record
 from perfnb.records.rows import Floats
 
 BASELINE, TUNED = "baseline", "tuned"
+HOPELESS = 0.5
+"""A change that runs at less than this speed gets no more rounds."""
 _COLUMNS = ["speedup", "low", "high", "runs", "verdict", "kept", "note"]
 _PLAIN_GAIN = 1.25
 """With too few rounds for proof, a winner stands only if it wins each of them by this much."""
@@ -45,6 +47,7 @@ class Outcome:
     """In a step."""
     has_state: bool = False
     """Whether the optimizer has stepped before."""
+    persistent_workers: bool = False
     out_of_time: bool = False
     """Whether the budget was too small even for the baseline."""
 
@@ -112,9 +115,9 @@ class Tuning:
     @property
     def code(self) -> str:
         """To paste above a loop over `loader` that trains `model` with `optimizer`."""
-        baseline = self._outcome.baseline
-        changed = {k: v for k, v in self.options.items() if v != baseline.get(k)}
-        return _code(changed, self._record.config["device"], self._outcome.has_state)
+        outcome, device = self._outcome, self._record.config["device"]
+        changed = {k: v for k, v in self.options.items() if v != outcome.baseline.get(k)}
+        return _code(changed, device, outcome.has_state, outcome.persistent_workers)
 
     def _rounds(self, side: str) -> Floats:
         """Seconds per step in each round of the confirmation."""
@@ -137,7 +140,7 @@ class Tuning:
         return bool((self._rounds(BASELINE) / self._rounds(TUNED)).min() >= _PLAIN_GAIN)
 
 
-def _code(changed: dict[str, Any], device: str, has_state: bool) -> str:
+def _code(changed: dict[str, Any], device: str, has_state: bool, persistent: bool = False) -> str:
     if not changed:
         return "# Nothing to change.\n"
     lines = []
@@ -146,6 +149,7 @@ def _code(changed: dict[str, Any], device: str, has_state: bool) -> str:
     if workers := changed.get("workers"):
         lines.append(f"loader.num_workers = {workers}  # or make the DataLoader with these")
         lines.append("loader.prefetch_factor = loader.prefetch_factor or 2")
+        lines += ["loader._iterator = None  # ends its persistent workers"] * persistent
     elif workers == 0:
         lines.append("loader.num_workers, loader.timeout = 0, 0  # or make the DataLoader so")
     if changed.get("prefetch"):

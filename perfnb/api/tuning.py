@@ -109,6 +109,7 @@ def tune(
             bench = Workbench(keywords, state, budget)
             record.name = name or f"tune {bench.job.config['model']}"
             outcome.has_state = bool(bench.job.optimizer.state)
+            outcome.persistent_workers = getattr(data, "persistent_workers", None) is True
             allowed = Budget(began, budget, report)
             search = Search(bench, Changes(bench, held, asked), outcome, allowed)
             _describe(record, bench, outcome, budget)

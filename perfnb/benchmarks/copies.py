@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping
@@ -28,29 +29,38 @@ Keywords = Mapping[str, Any]
 
 def refuse_one_shot(keywords: Keywords, *names: str) -> None:
     for name in names:
-        if is_one_shot(keywords[name]):
+        if is_one_shot(keywords[name]) or _wraps_a_generator(keywords[name]):
             raise PerfnbError(
                 f"{name} is a one-shot iterator, and every trial has to start it afresh; pass a "
                 "DataLoader, a Dataset or a list."
             )
 
 
+def _wraps_a_generator(source: Any) -> bool:
+    """As `DataLoader(Stream(rows()))` does. One that has started may be made anew for each pass."""
+    source = source.dataset if isinstance(source, DataLoader) else source
+    return hasattr(type(source), "__iter__") and any(
+        inspect.isgenerator(held) and inspect.getgeneratorstate(held) == inspect.GEN_CREATED
+        for held in getattr(source, "__dict__", {}).values()
+    )
+
+
 def starting_state(*jobs: Keywords) -> State:
     if any(device_for(job["model"], job["device"]).type == "cuda" for job in jobs):
         torch.cuda.init()  # its random streams can be saved only once they exist
-    return State(*(job[name] for job in jobs for name in ("data", "val")))
+    names = ("data", "val", "step", "loss", "model")
+    return State(*(job[name] for name in names for job in jobs))
 
 
 @contextmanager
-def copies(keywords: Keywords, original: Any = None) -> Iterator[dict[str, Any]]:
+def copies(keywords: Keywords, original: Keywords | None = None) -> Iterator[dict[str, Any]]:
     """The same keywords, with copies of the model and of all that refers to it.
 
-    `original` is the user's model, where the one among `keywords` is a copy already.
+    `original` are the user's keywords, where `keywords` hold copies already.
     """
     with ExitStack() as stack:
         found = _copied(keywords)
-        if isinstance(model := keywords["model"] if original is None else original, nn.Module):
-            _protect(model, stack)
+        _protect(original or keywords, stack)
         # A scheduler looks for its mark on the optimizer's `step`, which a copy does not have.
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
@@ -97,19 +107,22 @@ def _copy_module(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def _protect(model: nn.Module, stack: ExitStack) -> None:
-    """A function cannot be copied, and may hold on to the user's model itself."""
+def _protect(keywords: Keywords, stack: ExitStack) -> None:
+    """A function cannot be copied, and may hold on to the user's own parameters."""
+    if not isinstance(model := keywords["model"], nn.Module):
+        return
 
     def refuse(_: Tensor) -> None:
         raise PerfnbError(
-            "step or loss uses your model itself, and a trial trains a copy; write "
-            "step(model, batch) so that it uses only the model that it is given."
+            "step or loss uses your model itself, or another of the optimizer's parameters, and a "
+            "trial trains copies; put them all in the model, and use the one that step is given."
         )
 
     def put_back(buffer: Tensor, value: Tensor) -> None:
         buffer.data.copy_(value)
 
-    for parameter in model.parameters():
+    groups = getattr(keywords["optimizer"], "param_groups", ())
+    for parameter in {*model.parameters(), *(p for group in groups for p in group["params"])}:
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
             stack.enter_context(parameter.register_hook(refuse))
     for buffer in model.buffers():

@@ -11,6 +11,7 @@ import ctypes
 import os
 import pickle
 import platform
+import random
 import signal
 import sys
 import time
@@ -29,7 +30,7 @@ from perfnb.profiling.interrupts import interrupts_deferred
 
 T = TypeVar("T")
 
-_OMP_PAUSE_SOFT = 1
+_OMP_PAUSE_SOFT = _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.25
 _GRACE_SECONDS = 3.0
 """For an interrupted trial to store its run."""
@@ -90,13 +91,13 @@ def forked(work: Callable[[], T], deadline: float | None = None) -> T:
         library.omp_pause_resource_all(_OMP_PAUSE_SOFT)  # it starts again when it is next needed
     _flush()
     reader, writer = Pipe(duplex=False)
-    group = 0
+    group, draws = 0, random.getstate()
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # for other threads
             group = os.fork()
         if not group:
-            _serve(work, writer)
+            _serve(work, writer, draws)
         # A group of its own, so that its loader's workers can be ended with it. Both sides set it,
         # since either may run first.
         with suppress(OSError):
@@ -142,8 +143,14 @@ def _receive(reader: Connection, child: int, deadline: float | None) -> tuple[bo
     return answer
 
 
-def _serve(work: Callable[[], Any], writer: Connection) -> NoReturn:
+def _end_with_parent() -> None:
+    """Or a restarted kernel would leave its trial running."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def _serve(work: Callable[[], Any], writer: Connection, draws: Any) -> NoReturn:
     try:
+        _end_with_parent()
         os.setpgid(0, 0)
         # Numba ends a process whose parent has used OpenMP, not knowing that the pool is gone, so
         # the work is done by a grandchild. That also leaves someone to report a crash.
@@ -153,6 +160,8 @@ def _serve(work: Callable[[], Any], writer: Connection) -> NoReturn:
                 how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
                 writer.send((True, RuntimeError(f"The trial's process ended early ({how}).")))
         else:
+            _end_with_parent()
+            random.setstate(draws)  # Python seeds it anew in every child
             if jit := sys.modules.get("perfnb.kernels.jit"):
                 vars(jit)["_pid"] = os.getpid()  # or the kernels would keep to one thread
             answer = _attempt(work)

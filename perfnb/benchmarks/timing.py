@@ -80,7 +80,7 @@ def time_callables(
         for at, (name, call) in enumerate(callables.items())
     ]
     timer = _Timer("call", candidates, _TURN_SECONDS, device, recorder, clock)
-    trials = Trials(callables, State(), may_fail=list(callables)[1:])
+    trials = Trials(callables, State(*callables.values()), may_fail=list(callables)[1:])
     try:
         report(0, "warming up")
         timer.warm_up(trials)

@@ -25,11 +25,15 @@ def thread_count(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def anything_frozen() -> bool:
+    return gc.get_freeze_count() >= _FROZEN_AT_START
+
+
 @contextmanager
 def frozen_objects() -> Iterator[None]:
     """The collector skips the objects that exist now."""
     # Thawing is all or nothing, so what the user has frozen keeps everything frozen.
-    thaw = gc.get_freeze_count() < _FROZEN_AT_START
+    thaw = not anything_frozen()
     try:
         gc.freeze()
         yield

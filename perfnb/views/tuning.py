@@ -10,7 +10,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from perfnb.analysis.tuning import BASELINE, TUNED, Tuning
+from perfnb.analysis.tuning import BASELINE, HOPELESS, TUNED, Tuning
 from perfnb.views import headlines, markup, terminal, units
 from perfnb.views.charts import GREEN, GREY, ORANGE, RED
 
@@ -18,6 +18,8 @@ _PASTE = "Paste above your loop, with your names for model, optimizer and loader
 _LEGEND = "Each change is set against the best set-up before it; the total comes from fresh trials."
 _COLORS = {"slower": RED, "failed": RED, "rejected": ORANGE}
 _WIDTH = 100
+_NOISY = "too noisy"
+_CLEAR = 1.25
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def _times(value: float) -> str:
 def _interval(low: float, high: float) -> str:
     if not low <= high:
         return ""
-    return "wide" if high > 20 * low else f"{low:.2f} to {high:.2f}"
+    return _NOISY if high > 20 * low else f"{low:.2f} to {high:.2f}"
 
 
 def _sections(result: Tuning) -> Iterator[tuple[str, list[_Row]]]:
@@ -56,7 +58,7 @@ def _sections(result: Tuning) -> Iterator[tuple[str, list[_Row]]]:
 def _headline(result: Tuning) -> tuple[str, str]:
     found, outcome = result._confirmation, result._outcome
     evidence = f"{found.runs} fresh round{'' if found.runs == 1 else 's'}"
-    if interval := _interval(found.low, found.high):
+    if (interval := _interval(found.low, found.high)) not in ("", _NOISY):
         evidence = f"95% interval {interval}, from {evidence}"
     if result._holds:
         before, after = (units.number(result._throughput(side)) for side in (BASELINE, TUNED))
@@ -70,8 +72,12 @@ def _headline(result: Tuning) -> tuple[str, str]:
     if outcome.winner is not None and not found.runs:
         return "No answer", "The budget ran out before the best set-up was confirmed; raise it."
     if outcome.winner is not None:
-        return "No proven gain", f"The best set-up gave {_times(found.speedup)} ({evidence})."
-    if any(a.verdict == "untested" and not a.runs for a in outcome.attempts.values()):
+        more = " A larger budget may settle it." * (not found.high < _CLEAR)
+        return "No proven gain", f"The best set-up gave {_times(found.speedup)} ({evidence}).{more}"
+    attempts = outcome.attempts.items()
+    if faster := [name for name, a in attempts if a.verdict == "rejected" and a.speedup > _CLEAR]:
+        return "Nothing is safe", f"{faster[0]} was faster in one trial, but failed the loss check."
+    if any(a.verdict == "untested" and not a.speedup < HOPELESS for _, a in attempts):
         return "Nothing has helped so far", "Some changes need a larger budget."
     return "Nothing helps", "No change that keeps the loss made this job measurably faster."
 
@@ -176,7 +182,7 @@ def summary(result: Tuning) -> Group:
     for heading in ("", "speed-up", "95% interval", "rounds", "verdict"):
         justify = "left" if heading in ("", "verdict") else "right"
         table.add_column(heading, justify=justify, no_wrap=True)  # type: ignore[arg-type]
-    table.add_column(style="dim")
+    notes = Table.grid(padding=(0, 2))  # apart, or a narrow terminal would squeeze them
     untried = Table.grid(padding=(0, 2))
     for title, rows in _sections(result):
         (untried if title == "Not tried" else table).add_row(Text(title, "bold"))
@@ -184,13 +190,13 @@ def summary(result: Tuning) -> Group:
             if title == "Not tried":
                 untried.add_row(f"  {row.name}", Text(row.note, "dim"))
             else:
-                table.add_row(
-                    f"  {row.name}", *row.cells[:3], Text(row.cells[3], row.color), row.note
-                )
+                table.add_row(f"  {row.name}", *row.cells[:3], Text(row.cells[3], row.color))
+                if row.note:
+                    notes.add_row(f"  {row.name}", Text(row.note, "dim"))
     return Group(
         Text.assemble((result._record.name, "bold"), f": {_subtitle(result)}"),
         Text.assemble((headline, f"bold {GREEN}" if result._holds else "bold"), f" · {detail}"),
-        *(part for grid in (table, untried) if grid.row_count for part in ("", grid)),
+        *(part for grid in (table, notes, untried) if grid.row_count for part in ("", grid)),
         "",
         *(Text.assemble((f"{topic}: ", "bold"), note) for topic, note in _notes(result)),
     )

@@ -1,4 +1,5 @@
 import os
+import random
 import signal
 import time
 
@@ -35,6 +36,25 @@ def test_a_child_uses_threads_and_kernels_after_its_parent_has_and_leaves_no_tra
 
     assert work() == forked(retained, time.perf_counter() + 60) == work()
     assert heap.retentions() == before
+
+
+def test_a_child_draws_what_its_parent_would():
+    assert forked(random.random) == random.random()
+
+
+def test_a_trial_ends_when_its_parent_is_killed(tmp_path):
+    def kills_its_parent(parent):
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        os.kill(parent, signal.SIGKILL)
+        time.sleep(30)
+
+    def kernel():
+        own = os.getpid()
+        forked(lambda: kills_its_parent(own))
+
+    with pytest.raises(RuntimeError, match="ended early"):
+        forked(kernel)
+    eventually(lambda: gone(int((tmp_path / "pid").read_text())))
 
 
 def test_errors_and_crashes_are_reported():

@@ -1,7 +1,9 @@
 """`tune`'s decisions, on a fake clock and a job whose speed under each option is known."""
 
+import itertools
 import json
 import random
+from math import inf, nan
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +18,7 @@ from perfnb.benchmarks.forking import OutOfTime
 from perfnb.benchmarks.state import State
 from perfnb.benchmarks.tuning import changes
 from perfnb.benchmarks.tuning.measuring import Measure, Window, measure
-from perfnb.benchmarks.tuning.search import Budget, Search
+from perfnb.benchmarks.tuning.search import Budget, Search, gap
 from perfnb.records.diagnosis import Finding
 from perfnb.records.record import Record
 from perfnb.training.job import make_job
@@ -141,6 +143,20 @@ def test_another_loss_or_an_error_rules_a_change_out_however_fast():
     assert "2.31 for 2.3" in result.table.note["fused optimizer"]
 
 
+def test_losses_that_differ_as_much_between_identical_trials_still_agree():
+    jitter = itertools.cycle([1e-4, -1e-4])
+    bench = Bench(load=0.02, effect=lambda _: 2.3 + next(jitter))
+    assert tuned(bench).speedup == pytest.approx(2, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "found"),
+    [([4, 1.5], [4, 1, 9], 0.125), ([nan, inf], [nan, inf], 0), ([1, nan], [1, 1], inf)],
+)
+def test_the_gap_between_losses(ours, theirs, found):
+    assert gap(ours, theirs) == found
+
+
 def test_held_settings_are_not_varied_and_those_on_request_are_marked():
     bench = Bench({"cache": 2, "precision": 1.5, "compile": 1.5})
     result = tuned(bench, held=["cache"], asked=["precision", "compile"])
@@ -156,7 +172,7 @@ def test_slow_steps_keep_to_the_budget_and_say_what_is_missing(step, answer):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("seconds", [5, 70, 400])
+@pytest.mark.parametrize("seconds", [5, 70, 200])
 def test_a_trial_of_any_length_carries_its_share_of_an_epochs_start(seconds, accumulate):
     clock = FakeClock()
 

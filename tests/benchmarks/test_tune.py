@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import inspect
+import itertools
 import random
 
 import numpy as np
@@ -11,14 +12,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import perfnb
 from perfnb import PerfnbError
 from perfnb.analysis.tuning import Tuning, _code
 from perfnb.benchmarks.tuning import search, workbench
 from perfnb.benchmarks.tuning.measuring import Window
+from perfnb.diagnosis import watching
 from perfnb.memory import heap
+from perfnb.records.diagnosis import Finding
+from perfnb.views import tuning as view
 from tests.support import jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -124,6 +128,55 @@ def test_random_transforms_beside_dropout_get_no_thread_and_no_workers():
     result = tune(convnet(), images(Noisy), **only("prefetch", "workers"))
     assert "global random generator" in result.table.note["prefetch"]
     assert result.table.verdict["workers=2"] == "rejected" and result.speedup == 1
+    assert "set workers=2" in result.table.note["workers=2"]
+    assert "workers=2 was faster" in view.html(result)
+
+
+def test_a_step_that_draws_from_its_own_streams_is_checked_and_they_are_put_back():
+    rng = np.random.default_rng(0)
+
+    def step(model, batch):
+        return F.cross_entropy(model(batch[0] * random.random() * rng.random()), batch[1])
+
+    assert tune(convnet(), images(), step=step, **only("fused")).options["fused"]
+    assert rng.random() == np.random.default_rng(0).random()
+
+
+def test_a_loss_that_never_repeats_is_said_to_be_unchecked():
+    def step(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1]) * np.random.default_rng().uniform(1, 9)
+
+    table = tune(convnet(), images(), step=step, **only("fused", "cache")).table
+    assert "cannot be checked" in table.note["fused optimizer"]
+    assert table.kept["heap retention"] == heap.possible() and not table.kept["fused optimizer"]
+
+
+def test_only_the_first_run_is_diagnosed_and_its_findings_lead(monkeypatch):
+    def step(model, batch):
+        watched.append(watching.is_watching())
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    watched, finding = [], Finding("gc", "", 0.5, "The collector pauses.", "")
+    monkeypatch.setattr("perfnb.benchmarks.forking._obstacle", lambda _: "of this test")
+    monkeypatch.setattr(watching, "diagnose", lambda record: [finding])
+    result = tune(convnet(), images(), step=step, **only("fused"))
+    assert [found for found, _ in itertools.groupby(watched)] == [True, False]
+    assert watched.count(True) == 5
+    assert result.table.index[0] == "gc.freeze" and finding.message in view.html(result)
+    watched.clear()
+    jobs.train(convnet(), images(), step=step, sweep={"fused": [False, True]}, repeats=1)
+    assert set(watched) == {False}
+
+
+def test_the_pasted_code_replaces_persistent_workers():
+    loader = DataLoader(range(4), num_workers=1, persistent_workers=True, collate_fn=worker_count)
+    assert set(loader) == {1}
+    exec(_code({"workers": 2}, "cpu", False, persistent=True), {"loader": loader})
+    assert set(loader) == {2}
+
+
+def worker_count(_):
+    return torch.utils.data.get_worker_info().num_workers
 
 
 def test_data_that_never_repeats_is_checked_on_kept_batches():
@@ -162,6 +215,28 @@ def test_a_one_shot_iterator_is_refused_unread():
     with pytest.raises(PerfnbError, match="one-shot"):
         tune(convnet(), batches)
     assert len(list(batches)) == 8 and perfnb.runs().empty
+
+
+def test_so_is_a_generator_inside_a_dataset():
+    class Stream(IterableDataset):
+        def __init__(self):
+            self.rows = (row for row in images().dataset)
+
+        def __iter__(self):
+            return self.rows
+
+    loader = DataLoader(Stream(), 4)
+    with pytest.raises(PerfnbError, match="one-shot"):
+        tune(convnet(), loader)
+    assert len(list(loader)) == 8
+
+
+def test_a_step_that_holds_another_of_the_optimizers_parameters_is_refused():
+    model, scale = convnet(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([*model.parameters(), scale])
+    with pytest.raises(PerfnbError, match="put them all in the model"):
+        tune(model, images(), optimizer=optimizer, step=lambda net, b: net(b[0]).mean() * scale)
+    assert scale.grad is None
 
 
 @pytest.mark.parametrize("budget", [0, "60", float("nan"), True])

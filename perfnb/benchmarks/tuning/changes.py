@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from perfnb.benchmarks.tuning.measuring import Measure
 from perfnb.benchmarks.tuning.workbench import Options, Workbench
 from perfnb.data.prefetching import Prefetcher
 from perfnb.memory import heap
+from perfnb.profiling.cores import available_cores
 from perfnb.training.inputs import why_no_workers
 from perfnb.training.speedups import why_not_fused
 
@@ -40,8 +40,8 @@ Proposal = list[Change] | str
 
 
 def _cores() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, psutil.cpu_count(logical=False) or usable or 1)
+    usable = available_cores()
+    return min(usable, psutil.cpu_count(logical=False) or usable)
 
 
 def _workers(count: int) -> Change:

@@ -6,14 +6,13 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-
-import numpy as np
+from functools import partial
 
 from perfnb.analysis.statistics import Verdict, judge
-from perfnb.analysis.tuning import BASELINE, TUNED, Attempt, Outcome
+from perfnb.analysis.tuning import BASELINE, HOPELESS, TUNED, Attempt, Outcome
 from perfnb.benchmarks.engine import Report, Trials, describe
 from perfnb.benchmarks.forking import OutOfTime
-from perfnb.benchmarks.tuning.changes import SAME, Change, Changes
+from perfnb.benchmarks.tuning.changes import ROUNDING, Change, Changes, Proposal
 from perfnb.benchmarks.tuning.measuring import Measure
 from perfnb.benchmarks.tuning.workbench import Options, Workbench
 from perfnb.errors import PerfnbError
@@ -22,6 +21,9 @@ from perfnb.profiling.timeline import Clock
 _WORTHWHILE = 1.03
 _MOST_ROUNDS = 10
 _CONFIRMING_ROUNDS = 4
+_NOISE_FACTOR = 4
+"""Identical trials can differ, as on a GPU. A candidate may differ by this many times as much."""
+_NO_ARITHMETIC = {"cache", "freeze_gc"}
 _RETRY_GAIN = 1.3
 """A change that did not help is tried again once the step has become this much faster."""
 
@@ -42,10 +44,14 @@ class Budget:
         self.report((self.clock() - self.began) / self.seconds, activity)
 
 
-def agree(ours: list[float], theirs: list[float], tolerance: float) -> bool:
-    count = min(len(ours), len(theirs))
-    scale = max((abs(loss) for loss in theirs[:count] if math.isfinite(loss)), default=0)
-    return bool(np.allclose(ours[:count], theirs[:count], 0, tolerance * scale, equal_nan=True))
+def gap(ours: list[float], theirs: list[float]) -> float:
+    """The largest difference between two trials' first losses, as a share of the largest loss."""
+    pairs = list(zip(ours, theirs, strict=False))
+    scale = max((abs(b) for _, b in pairs if math.isfinite(b)), default=0)
+    gaps = [abs(a - b) for a, b in pairs if a != b and not (math.isnan(a) and math.isnan(b))]
+    if not gaps:
+        return 0.0
+    return max(gaps) / scale if scale and all(map(math.isfinite, gaps)) else math.inf
 
 
 class Search:
@@ -63,7 +69,8 @@ class Search:
         self._gain = 1.0
         self._tried_at: dict[str, float] = {}
         """The gain so far when a change was tried; infinite if it is not to be tried again."""
-        self._repeatable = True
+        self._noise = 0.0
+        self._noise_on_kept_batches: float | None = None
 
     def run(self) -> None:
         bench, outcome, budget = self._bench, self._outcome, self._budget
@@ -77,7 +84,7 @@ class Search:
             return
         outcome.samples = guide.samples
         self.warm_up[BASELINE] = self._baseline.seconds
-        self._repeatable = agree(self._baseline.losses, guide.losses, SAME)
+        self._noise = _NOISE_FACTOR * gap(self._baseline.losses, guide.losses)
         with suppress(OutOfTime):
             while (pending := self._pending()) and self._spare() > self._best.took:
                 self._try(pending[0], self._spare() / len(pending))
@@ -91,8 +98,15 @@ class Search:
         seconds = self._budget.seconds
         return self._budget.end - min(max(needed, seconds / 4), seconds / 2.5) - self._clock()
 
+    def _proposals(self) -> dict[str, Proposal]:
+        found = self._changes.propose(self._options, self._best)
+        attempts = self._outcome.attempts.values()
+        if any(a.verdict == "rejected" and "workers" in a.options for a in attempts):
+            found.update(workers=[], fewer=[])  # any other number would be rejected too
+        return found
+
     def _pending(self) -> list[Change]:
-        proposals = self._changes.propose(self._options, self._best).values()
+        proposals = self._proposals().values()
         changes = [c for found in proposals if not isinstance(found, str) for c in found]
         fresh = [change for change in changes if change.name not in self._tried_at]
         stale = self._gain / _RETRY_GAIN
@@ -132,8 +146,11 @@ class Search:
             attempts[change.name] = _failure(change, error)
             return
         found, helps = _judged(trials), _helps(trials)
+        notes = [change.caveat] if change.caveat else []
+        if found.runs == 1:
+            notes.append("too slow to repeat" if _settled(trials) else "no budget for more rounds")
         attempts[change.name] = Attempt(
-            change.options, found.verdict, change.caveat, found.speedup, found.low, found.high
+            change.options, found.verdict, "; ".join(notes), found.speedup, found.low, found.high
         )
         attempts[change.name].runs, attempts[change.name].helped = found.runs, helps
         attempts[change.name].start_up = max(0, latest[TUNED].start_up - latest[BASELINE].start_up)
@@ -144,22 +161,30 @@ class Search:
             self._tried_at[change.name] = self._gain
 
     def _disagreement(self, change: Change, found: Measure, deadline: float) -> str | None:
-        ours, theirs = found.losses, self._best.losses
-        if not self._repeatable:
-            if "workers" in change.options:
-                return "the data differs from pass to pass, so its loss cannot be checked"
-            losses = self._bench.losses_on_kept_batches
-            theirs = losses(self._options, deadline)
-            ours = losses({**self._options, **change.options}, deadline)
-        if agree(ours, theirs, change.tolerance):
+        ours, theirs, noise = found.losses, self._best.losses, self._noise
+        workers = change.options.get("workers")
+        anyway = "" if workers is None else f"; if other draws will do, set workers={workers}"
+        if noise > (most := max(ROUNDING, change.tolerance)):
+            if change.options.keys() <= _NO_ARITHMETIC:
+                return None
+            if workers is not None:
+                return f"the loss differs from run to run, so it cannot be checked{anyway}"
+            losses = partial(self._bench.losses_on_kept_batches, deadline=deadline)
+            theirs = losses(self._options)
+            if self._noise_on_kept_batches is None:
+                self._noise_on_kept_batches = _NOISE_FACTOR * gap(losses(self._options), theirs)
+            if (noise := self._noise_on_kept_batches) > most:
+                return "the loss differs from run to run, so it cannot be checked; seed the step"
+            ours = losses({**self._options, **change.options})
+        if gap(ours, theirs) <= max(change.tolerance, noise):
             return None
-        a, b = max(zip(ours, theirs, strict=False), key=lambda pair: abs(pair[0] - pair[1]))
-        why = ", as when the dataset draws random numbers" if "workers" in change.options else ""
-        return f"it computes another loss ({a:.6g} for {b:.6g}){why}"
+        a, b = max(zip(ours, theirs, strict=False), key=lambda pair: gap([pair[0]], [pair[1]]))
+        why = "" if workers is None else ", as when the dataset draws random numbers"
+        return f"it computes another loss ({a:.6g} for {b:.6g}){why}{anyway}"
 
     def _explain_the_rest(self) -> None:
         attempts = self._outcome.attempts
-        for topic, found in self._changes.propose(self._options, self._best).items():
+        for topic, found in self._proposals().items():
             if not isinstance(found, str):
                 for change in found:
                     attempts.setdefault(change.name, _failure(change, OutOfTime()))
@@ -201,7 +226,7 @@ def _gains(trials: Trials) -> list[float]:
 def _settled(trials: Trials) -> bool:
     found = _judged(trials)
     if found.runs < 3:
-        return max(_gains(trials)) < 0.5
+        return max(_gains(trials)) < HOPELESS
     proven = found.low > 1 and found.speedup >= _WORTHWHILE
     return proven or found.high < _WORTHWHILE + 0.02 or found.runs >= _MOST_ROUNDS
 

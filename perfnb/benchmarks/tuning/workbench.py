@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from perfnb.benchmarks.copies import Keywords, copies
+from perfnb.benchmarks.copies import Keywords, copies, starting_state
 from perfnb.benchmarks.forking import Isolation, OutOfTime
 from perfnb.benchmarks.state import State
 from perfnb.benchmarks.tuning.measuring import LOSSES, Measure, Window, measure
@@ -75,7 +75,7 @@ class Workbench:
         state.restore()
         data = job.inputs.train if isinstance(job.inputs.train, ArrayBatches) else keywords["data"]
         is_batched = data is job.inputs.train or not isinstance(data, Dataset)
-        self._user = keywords["model"]
+        self._user = keywords
         self._keywords = {
             **own,
             # No scheduler and no validation: a trial runs on past the job's last step.
@@ -89,7 +89,7 @@ class Workbench:
         }
         batches = length(job.inputs.train)
         self.epoch_steps = batches and math.ceil(batches / job.settings.accumulate)
-        self.state = State(data)
+        self.state = starting_state(self._keywords)
         self.isolation = Isolation(job.device)
         self.seconds = min(0.5, max(0.04, budget / 240))
         """How long a trial is timed for, in the search."""
