@@ -23,8 +23,9 @@ import perfnb
 
 STEPS = 200
 DIGITS = load_digits()
-X = torch.tensor(DIGITS.images / 16, dtype=torch.float32)[:, None]
-Y = torch.tensor(DIGITS.target)
+# Through NumPy, since a process that has started torch's threads cannot be forked.
+X = torch.from_numpy((DIGITS.images / 16).astype("float32"))[:, None]
+Y = torch.from_numpy(DIGITS.target)
 planted: list[float] = []
 """The seconds that the fault took, by its own clock."""
 
@@ -164,11 +165,11 @@ def one_run(job: str) -> tuple[list[Any], float | None]:
 
 def runs(job: str, count: int) -> list[tuple[list[Any], float | None]]:
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        return pool.map(one_run, [job] * count, chunksize=1)
+        return pool.map_async(one_run, [job] * count, chunksize=1).get(timeout=30 * count)
 
 
 def main() -> None:
-    torch.optim.Adam(mlp().parameters()), perfnb.profile  # their imports, before any fork
+    torch.optim.Adam(nn.Linear(1, 1).parameters()), perfnb.profile  # their imports, before any fork
     for job, (_, kind, places) in FAULTS.items():
         right, errors = 0, []
         for findings, share in runs(job, 10):

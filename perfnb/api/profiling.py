@@ -12,7 +12,7 @@ import torch
 from perfnb.api import screen
 from perfnb.diagnosis.watching import is_watching
 from perfnb.errors import PerfnbError, one_of, whole_number
-from perfnb.observing.session import observed
+from perfnb.observing.session import Observation
 from perfnb.profiling.device import describe_device
 from perfnb.profiling.recorder import Listener, Recorder
 from perfnb.records import store
@@ -62,7 +62,7 @@ def profile(
         recorder.listen(_view())
     with screen.quiet_interrupt(record), recorder.running():
         recorder.announce("")
-        with observed(recorder, log_every, float(min_time) if ops else None):
+        with Observation(recorder, log_every, float(min_time) if ops else None).attached():
             yield screen.as_result(Run(record), shown=display)
 
 

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.autograd import DeviceType
 
 MAX_ROWS = 2000
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
+
+
+def start_quietly(profiler: torch.profiler.profile) -> None:
+    """Kineto prints a line at each start and stop, unless its first start finds this level."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        if _LOG_LEVEL not in os.environ:
+            os.environ[_LOG_LEVEL] = "6"
+            stack.callback(os.environ.pop, _LOG_LEVEL)
+        profiler.start()
 
 
 class OpProbe:
@@ -18,9 +32,7 @@ class OpProbe:
         activities = [torch.profiler.ProfilerActivity.CPU]
         activities += [torch.profiler.ProfilerActivity.CUDA] * self._on_cuda
         self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*Profiler clears events")
-            self._profiler.start()
+        start_quietly(self._profiler)
 
     @staticmethod
     def is_free() -> bool:

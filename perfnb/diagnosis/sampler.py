@@ -15,7 +15,7 @@ from perfnb.diagnosis.alarm import alarm
 from perfnb.records.diagnosis import Frame
 
 INTERVAL = 0.01
-_EARLY_INTERVAL, _EARLY_SECONDS = 0.004, 0.5
+_EARLY_INTERVAL, _EARLY_TICKS = 0.004, 125
 _FOLLOW_UP = 300e-6
 _LATE = 250e-6
 """A tick that is handled this late has waited for a call into C to return."""
@@ -48,17 +48,19 @@ class Sampler:
         self._described: dict[int, tuple[Frame, ...]] = {}
         self._random = random.Random(0).random
         self._follow_up: _FollowUp | None = None
+        self._ticks = 0
 
     def __enter__(self) -> Sampler:
         self._alarm = alarm(self._ring)
-        self._began = self._until = self._due = self._seen = time.perf_counter()
+        self._until = self._due = self._seen = time.perf_counter()
         self._used = usage.of_thread()
         self._advance()
-        self._alarm.set(self._due - self._began)
+        self._alarm.set(self._due - self._seen)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._alarm.close()
+        self._follow_up = None
 
     def frames(self, stack: int) -> tuple[Frame, ...]:
         if stack not in self._described:
@@ -83,8 +85,8 @@ class Sampler:
         return self._numbers.get(key, 0)
 
     def _advance(self) -> None:
-        early = self._until - self._began < _EARLY_SECONDS
-        self._width = _EARLY_INTERVAL if early else self.interval
+        self._width = _EARLY_INTERVAL if self._ticks < _EARLY_TICKS else self.interval
+        self._ticks += 1
         self._due = self._until + self._random() * self._width
         self._until += self._width
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 from torch import nn
@@ -60,11 +60,14 @@ class Watcher:
         self._ops: OpProbe | None = None
         self._facts: dict[str, Any] = {}
         self._loop = 0
+        recorder.gauges.append(self._thin)
+        recorder.conclusions.append(self._conclude)
         self.restart()
 
     def restart(self) -> None:
         """Forget the beats so far, which have turned out not to be training steps."""
         self._probing.close()
+        self._sampled = False
         self._beats, self._next_beat, self._next_look = 0, 1, _FIRST_LOOK
         self._table, self._growth, self._ops = ModuleTable(), Growth(), None
 
@@ -90,11 +93,12 @@ class Watcher:
                     stack.enter_context(self._counters)
                     stack.enter_context(self.sampler)
                     stack.callback(self._probing.close)
-                    self._recorder.gauges.append(self._thin)
-                    self._recorder.conclusions.append(self._conclude)
                 yield
             finally:
-                with interrupts_deferred(), self._recorder.aside():
+                with (
+                    interrupts_deferred(),
+                    self._recorder.aside() if self._sampled else nullcontext(),
+                ):
                     self._facts = self._counters.facts()
                     stack.close()
 
@@ -126,7 +130,7 @@ class Watcher:
         elif wants_ops and step == OP_STEPS[0] and OpProbe.is_free():
             self._ops = OpProbe()
             self._probing.callback(self._ops.stop)
-        sampled = step in MODULE_STEPS or (wants_ops and self._ops is not None)
+        sampled = self._sampled = step in MODULE_STEPS or (wants_ops and self._ops is not None)
         self.steps.set_sampled(sampled)
         planned = (
             *MODULE_STEPS,
@@ -151,6 +155,8 @@ class Watcher:
 
     def _conclude(self) -> None:
         record = self._recorder.record
+        if not self._facts:  # it was interrupted before it began to watch
+            return
         steps = len(record.steps)
         record.sampled = [step for step in record.sampled if step < steps]
         self.samples.add(1, "optimizer", self._loop, 0.0)

@@ -42,7 +42,7 @@ _installed: weakref.WeakSet[Hooks] = weakref.WeakSet()
 class Hooks:
     def __init__(self, journal: Journal, reader: Reader, witness: Witness) -> None:
         self._journal, self._reader, self._witness = journal, reader, witness
-        self._thread: int | None = get_ident()
+        self._thread: int | None = None
         self._known: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
         self._stepping: FrameType | None = None
         self._unscaled: tuple[int, Any] = (0, None)
@@ -51,6 +51,7 @@ class Hooks:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._retire)
+            self._thread = get_ident()
             _installed.add(self)
             for patch in (
                 patched(DataLoader, "__iter__", self._wrap_iter),

@@ -69,29 +69,36 @@ class _Session(dict[str, Any]):
             journal.add((self.reader.section, began, journal.stamp(), name, None))
 
 
-@contextmanager
-def observed(
-    recorder: Recorder, log_every: int, min_op_time: float | None, clock: Clock = time.perf_counter
-) -> Iterator[None]:
-    watcher = Watcher(recorder, None, min_op_time)
-    recorder.timeline.settle()
-    session = _Session(recorder, log_every, watcher, clock)
-    recorder.timeline, watcher.steps = session.journal, session
-    recorder.conclusions.append(lambda: setattr(watcher, "trained", session.reader.trained))
-    with ExitStack() as stack:
-        try:
-            with interrupts_deferred():
-                stack.callback(session.witness.forget)
-                stack.enter_context(session.hooks.installed())
-                stack.enter_context(collecting(session))
-                stack.enter_context(
-                    marks.listening(
-                        marks.Marks(recorder.record, session.section, session.mark_step)
-                    )
-                )
-                stack.enter_context(watcher.watching())
-            yield
-        finally:
-            with interrupts_deferred():
-                session.journal.phase = IDLE  # an interrupt may have landed inside a hook
-                stack.close()
+class Observation:
+    """Feeds a recorder while it is attached, which `bench overhead` does in many short turns."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        log_every: int,
+        min_op_time: float | None = None,
+        clock: Clock = time.perf_counter,
+    ) -> None:
+        watcher = self._watcher = Watcher(recorder, None, min_op_time)
+        recorder.record.seconds["setup"] = 0.0  # opening the view is no part of the user's block
+        session = self._session = _Session(recorder, log_every, watcher, clock)
+        recorder.timeline, watcher.steps = session.journal, session
+        recorder.conclusions.insert(0, lambda: setattr(watcher, "trained", session.reader.trained))
+        self._marks = marks.Marks(recorder.record, session.section, session.mark_step)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        session = self._session
+        with ExitStack() as stack:
+            try:
+                with interrupts_deferred():
+                    stack.callback(session.witness.forget)
+                    stack.enter_context(session.hooks.installed())
+                    stack.enter_context(collecting(session))
+                    stack.enter_context(marks.listening(self._marks))
+                    stack.enter_context(self._watcher.watching())
+                yield
+            finally:
+                with interrupts_deferred():
+                    session.journal.phase = IDLE  # an interrupt may have landed inside a hook
+                    stack.close()

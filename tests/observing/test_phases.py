@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import perfnb
-from perfnb.observing.session import observed
+from perfnb.observing.session import Observation
 from perfnb.profiling.recorder import Recorder
 from perfnb.records.record import Record
 from perfnb.records.run import Run
@@ -58,7 +58,7 @@ class Descent(torch.optim.Optimizer):
 def watched(log_every=1):
     began, recorder = clock(), Recorder(Record("test"), clock)
     run = Run(recorder.record)
-    with recorder.running(), observed(recorder, log_every, None, clock):
+    with recorder.running(), Observation(recorder, log_every, None, clock).attached():
         yield run
     assert run.wall == clock() - began
 

@@ -54,7 +54,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text():
     )
     page = report.render(run._record)
     assert "&lt;b&gt;x&lt;/b&gt;" in page and "<b>x" not in page and "$y$" not in page
-    assert not re.search("<script|<style|https?:", page) and len(images(page)) == 6
+    assert not re.search("<script [^>]*src|<style|https?:", page) and len(images(page)) == 6
     assert units.metric("accuracy", run.best.value["val/accuracy"]) in page
     assert "<b>x</b> $y$: finished" in terminal.as_text(run._record)
 

@@ -13,7 +13,7 @@ from perfnb.analysis.pace import MIN_STALL_SECONDS
 from perfnb.analysis.sites import COMPUTE, Site, logger_in, seconds_in
 from perfnb.records.diagnosis import USER, Finding, Stack
 
-MIN_STALL_SHARE, MIN_STEADY_SHARE, MIN_LOGGING_SHARE, MIN_SYNC_SHARE = 0.08, 0.15, 0.05, 0.05
+MIN_STALL_SHARE, MIN_STEADY_SHARE, MIN_LOGGING_SHARE, MIN_SYNC_SHARE = 0.05, 0.15, 0.05, 0.05
 MIN_STEADY_SECONDS = 0.001
 MIN_ONE_OFF_SECONDS = 0.5
 _MIN_SAMPLED_SECONDS = 0.02

@@ -15,7 +15,7 @@ MIN_FAULT_SHARE = 0.15
 MIN_FAULTS = 2000
 """A step."""
 MIN_GROWTH_BYTES, MIN_GROWTH_NODES = 1000, 3
-MIN_UNNAMED_BYTES = 100e6
+MIN_UNNAMED_BYTES, MIN_MEASURED_BYTES = 100e6, 10e6
 _MAX_FAULT_SECONDS = 5e-6
 """System time that is more than this for each fault has another cause."""
 _PAGE = 4096
@@ -77,7 +77,14 @@ def growth(evidence: Evidence) -> Iterator[Finding]:
                 f"{name}.append(value.item())  # keep a number, not the tensor\n"
                 f"{name} = collections.deque(maxlen=100)  # or keep only the latest, detached"
             )
-        yield _leak(evidence, name, entry["bytes"], what, fix)
+        step_bytes = entry["bytes"]
+        if nodes >= MIN_GROWTH_NODES:  # what a graph holds cannot be weighed from Python
+            step_bytes = max(step_bytes, _resident_growth(evidence, MIN_MEASURED_BYTES))
+            if step_bytes == entry["bytes"]:
+                yield replace(_leak(evidence, name, step_bytes, what, fix), message=f"{what}.")
+                continue
+            what += f". The process grows by {_size(step_bytes)} a step"
+        yield _leak(evidence, name, step_bytes, what, fix)
     if not named and (step_bytes := _resident_growth(evidence)):
         what = f"The process grows by {_size(step_bytes)} a step, and no variable in view does"
         fix = "import tracemalloc\ntracemalloc.start()  # then compare two take_snapshot()s"
@@ -94,8 +101,8 @@ def _leak(evidence: Evidence, where: str, step_bytes: float, what: str, fix: str
     )
 
 
-def _resident_growth(evidence: Evidence) -> float:
-    """Bytes a step, if each fifth of the run added its part and the total is large."""
+def _resident_growth(evidence: Evidence, least: float = MIN_UNNAMED_BYTES) -> float:
+    """Bytes a step, if each fifth of the run added its part and the total is `least`."""
     gauges = evidence.record.gauges.read()
     running = (gauges["step"] > 0) & ~np.isnan(gauges["memory_bytes"])
     steps, sizes = gauges["step"][running], gauges["memory_bytes"][running]
@@ -105,7 +112,7 @@ def _resident_growth(evidence: Evidence) -> float:
     floors = np.array([part.min() for part in np.array_split(sizes, 5)])
     starts = [part[0] for part in np.array_split(steps, 5)]
     total = floors[-1] - floors[0]
-    if total < MIN_UNNAMED_BYTES or np.diff(floors).min() < total / 8 or starts[-1] == starts[0]:
+    if total < least or np.diff(floors).min() < total / 8 or starts[-1] == starts[0]:
         return 0.0
     return float(total / (starts[-1] - starts[0]))
 
