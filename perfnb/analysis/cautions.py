@@ -3,44 +3,25 @@
 from __future__ import annotations
 
 import itertools
-import shlex
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from perfnb.analysis.differences import differing, values
+from perfnb.analysis import retesting
+from perfnb.analysis.differences import HARMLESS, differing, values
 from perfnb.analysis.digest import Digest
 from perfnb.analysis.study import Group, Study
 
 _HARDWARE = ("cpu", "cores", "device")
 _DATA = ("data", "input_shape", "image_size", "mean", "std")
-_HARMLESS = ("seed", "repeats", "log_every", "directions")
-"""Settings that may vary among the runs of one group."""
-_FLAGS = {
-    "plain": False,
-    "prefetch": "auto",
-    "cache": True,
-    "kernels": "auto",
-    "precision": "float32",
-    "accumulate": 1,
-    **dict.fromkeys(("channels_last", "fused", "freeze_gc", "compile"), False),
-    "workers": None,
-    "threads": None,
-    "batch_size": None,
-    "image_size": None,
-    "epochs": None,
-    "steps": None,
-    "lr": None,
-    "device": None,
-}
-"""The settings that a sweep can vary, with the values that go without saying."""
-_SET_BY_PLAIN = ("prefetch", "cache", "kernels")
+_SOFTWARE = ("git_commit", "torch", "threads")
 
 
 def cautions(study: Study) -> list[str]:
     found = [sentence for group in study.groups for sentence in _about(group, study)]
     for what, part, keys in (("hardware", "environment", _HARDWARE), ("data", "config", _DATA)):
         seen = {k: [v for v in values(study.counted, part, k) if v is not None] for k in keys}
-        if key := next((key for key in keys if len(seen[key]) > 1), None):
+        if what == "data":
+            seen["samples in an epoch"] = _epoch_sizes(study.counted)
+        if key := next((key for key in seen if len(seen[key]) > 1), None):
             found.append(
                 f"The runs used different {what} ({key}: {_some(map(str, seen[key]))}), which "
                 "alone can change their speed."
@@ -51,6 +32,13 @@ def cautions(study: Study) -> list[str]:
         labels = _some(f"{case} | {name}" for case, name in study.unmatched)
         found.append(f"Not every benchmark timed these, so they are left out: {labels}.")
     return [*found, *_order(study), *_untested(study)]
+
+
+def _epoch_sizes(runs: list[Digest]) -> list[int]:
+    """Where they are further apart than a dropped last batch would put them."""
+    known = [run for run in runs if run.epoch_samples > 0 and run.batch > 0]
+    sizes = sorted({round(run.epoch_samples) for run in known})
+    return sizes if sizes and sizes[-1] - sizes[0] >= max(run.batch for run in known) else []
 
 
 def _some(words: Iterable[str]) -> str:
@@ -71,11 +59,12 @@ def _about(group: Group, study: Study) -> Iterator[str]:
         short = sum(not run.seconds[study.unit] > 0 for run in group.counted)
         if short:
             yield f"{group.name}: left out {short} of {len(group.runs)} runs (too short to time)."
-    mixed = [key for key in differing(group.counted, "config") if key not in _HARMLESS]
+    mixed = [key for key in differing(group.counted, "config") if key not in HARMLESS]
+    mixed += [key for key in differing(group.counted, "environment") if key in _SOFTWARE]
     if mixed:
         yield (
-            f"The runs of {group.name} differ among themselves in {_some(mixed)}; give each "
-            "set-up its own name, or choose runs by id."
+            f"The runs of {group.name} differ among themselves in {_some(dict.fromkeys(mixed))}; "
+            "give each set-up its own name, or choose runs by id."
         )
 
 
@@ -108,11 +97,6 @@ def _order(study: Study) -> Iterator[str]:
             f"so a change in the machine's load or heat reads as a difference. "
             f"{remedy} interleaves them."
         )
-    if study.by_round and study.others:
-        yield (
-            "With one benchmark on a side its rounds are the sample, so the intervals leave out "
-            "how much one run of it differs from the next."
-        )
 
 
 def _interleaved(first: list[Digest], second: list[Digest]) -> bool:
@@ -126,45 +110,5 @@ def _untested(study: Study) -> Iterator[str]:
     groups = [g for g in study.others if study.verdicts[g.name].verdict == "untested"]
     if not groups or not study.baseline.counted:
         return
-    groups.insert(0, study.baseline)
-    start = "One run on a side cannot tell a change from noise. To test it"
-    if command := _sweep(groups):
-        yield f"{start}: `{command}`"
-        return
-    names = [group.counted[0].name for group in groups]
-    if len(set(names)) < len(names):
-        names = [f"NAME{at + 1}" for at in range(len(names))]
-    yield (
-        f"{start}, run each five times, in turns and under its own name, and then: "
-        f"`perfnb compare {' '.join(map(shlex.quote, names))}`"
-    )
-
-
-def _sweep(groups: list[Group]) -> str | None:
-    """The sweep that repeats these runs, where they differ only in one of `train`'s flags."""
-    runs = [run for group in groups for run in group.counted]
-    config, keys = runs[0].config, differing(runs, "config")
-    implied = _SET_BY_PLAIN if any(run.config.get("plain") for run in runs) else ()
-    varied = [key for key in keys if key not in (*_HARMLESS, *implied)]
-    if any(run.config.get("profile") or "plain" not in run.config for run in runs):
-        return None
-    if len(varied) != 1 or varied[0] not in _FLAGS or None in values(runs, "config", varied[0]):
-        return None
-    tuned = [run for run in runs if not run.config["plain"]]
-    if any(run.config[key] != _FLAGS[key] for run in tuned for key in implied):
-        return None  # `plain` would override them
-    built_in = config["model"] in ("convnet", "mlp", "resnet18")
-    digits = config["data"] == "digits"
-    words = [config["model"] if built_in else "MODEL", "digits" if digits else "DATA"]
-    # A loader of one's own has its batch size already, and an optimizer its rate.
-    unsaid = (*varied, *implied, "lr", "device", *(() if digits else ("batch_size", "image_size")))
-    for key, usual in _FLAGS.items():
-        if key not in unsaid and config.get(key) not in (None, usual):
-            words.append(f"--{key.replace('_', '-')} {_word(config[key])}")
-    choices = ",".join(map(_word, values(runs, "config", varied[0])))
-    flag = f"--sweep {varied[0].replace('_', '-')}={choices}"
-    return f"perfnb train {' '.join(words)} {flag} --repeats 5"
-
-
-def _word(value: Any) -> str:
-    return {True: "on", False: "off"}[value] if isinstance(value, bool) else str(value)
+    advice = retesting.advice([study.baseline, *groups])
+    yield f"One run on a side cannot tell a change from noise. {advice}"

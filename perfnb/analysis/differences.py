@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from perfnb.analysis import statistics
+from perfnb.analysis import module_times, statistics
 from perfnb.analysis.digest import Digest
+from perfnb.analysis.module_times import Change
 from perfnb.analysis.study import Group, Study
 
+HARMLESS = ("seed", "repeats", "log_every", "directions")
+"""Settings that may vary among the runs of one group."""
 _BOOKKEEPING = ("trial", "candidates", "tuning")
-_MODULES_SHOWN = 6
 
 
 def values(runs: Iterable[Digest], part: str, key: str) -> list[Any]:
@@ -44,10 +46,6 @@ def settings(study: Study) -> list[tuple[str, list[list[Any]]]]:
     ]
 
 
-Change = tuple[str, float, float]
-"""A phase or a module, with its seconds in the baseline and in the other group."""
-
-
 @dataclass(frozen=True)
 class Waterfall:
     per: str
@@ -56,6 +54,18 @@ class Waterfall:
     """They sum to the two groups' typical times."""
     modules: list[Change]
     """The largest changes first, and then the rest as one. Empty unless both sides have them."""
+
+    @property
+    def total(self) -> Change:
+        _, before, after = zip(*self.phases, strict=True)
+        return "all", sum(before), sum(after)
+
+
+def waterfalls(study: Study, most: int) -> dict[Group, Waterfall]:
+    """For the candidates that differ most from the baseline, in their own order."""
+    ratios = {g: ratio for g in study.others if (ratio := study.verdicts[g.name].speedup) > 0}
+    largest = sorted(ratios, key=lambda group: -max(ratios[group], 1 / ratios[group]))[:most]
+    return {g: found for g in study.others if g in largest and (found := waterfall(study, g))}
 
 
 def waterfall(study: Study, group: Group) -> Waterfall | None:
@@ -76,9 +86,11 @@ def waterfall(study: Study, group: Group) -> Waterfall | None:
         means = _mean([_per_unit(run.phases[unit], run, unit) for run in runs])
         total = scale * statistics.typical(sample)
         phases.append({phase: total * s / sum(means.values()) for phase, s in means.items()})
-        own = _mean([_per_unit(run.modules, run, unit) for run in runs if run.modules])
-        modules.append({} if unit == "run" else {name: scale * s for name, s in own.items()})
-    return Waterfall(per, _changes(*phases), _largest(_changes(*modules)) if all(modules) else [])
+        # A module's time is that of a typical step, which has a full batch.
+        batches = [max(1, run.batch) if unit == "sample" else 1 for run in runs]
+        factors = [(run.modules, scale / n) for run, n in zip(runs, batches, strict=True)]
+        modules.append(module_times.mean([] if unit == "run" else factors))
+    return Waterfall(per, _changes(*phases), module_times.changes(*modules))
 
 
 def _per_unit(per_step: dict[str, float], run: Digest, unit: str) -> dict[str, float]:
@@ -94,11 +106,3 @@ def _mean(tables: list[dict[str, float]]) -> dict[str, float]:
 def _changes(before: dict[str, float], after: dict[str, float]) -> list[Change]:
     changes = ((name, before.get(name, 0.0), after.get(name, 0.0)) for name in before | after)
     return [change for change in changes if change[1] or change[2]]
-
-
-def _largest(changes: list[Change]) -> list[Change]:
-    changes = sorted(changes, key=lambda change: -abs(change[2] - change[1]))
-    if len(changes) <= _MODULES_SHOWN + 1:
-        return changes
-    _, before, after = zip(*changes[_MODULES_SHOWN:], strict=True)
-    return [*changes[:_MODULES_SHOWN], (f"{len(before)} other modules", sum(before), sum(after))]

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from perfnb.analysis import rounds
+from perfnb.analysis import module_times, rounds
 from perfnb.analysis.curves import Curve, curves
+from perfnb.analysis.module_times import ModuleTimes
 from perfnb.records.best import Best
 from perfnb.records.record import STEP_PHASES, Record
 from perfnb.records.rows import Floats
@@ -35,8 +36,10 @@ class Digest:
     bests: dict[str, Best]
     batch: float = math.nan
     """The samples in a typical step."""
-    modules: dict[str, float] = field(default_factory=dict)
-    """Seconds per step in each module itself, forward and backward, without its children."""
+    epoch_samples: float = math.nan
+    """The samples in its first epoch, if that is known to be whole."""
+    modules: ModuleTimes = field(default_factory=ModuleTimes)
+    """In a typical step."""
     curves: dict[str, Curve] = field(default_factory=dict)
     step_times: Floats | None = None
     """After warm-up, at each of PERCENTS."""
@@ -71,7 +74,9 @@ def digest(record: Record) -> Digest:
     if rounds.is_benchmark(record):
         found.cases = rounds.read_cases(record)
         return found
-    found.curves = curves(record, record.steps.read())
+    steps = record.steps.read()
+    found.curves, found.epoch_samples = curves(record, steps), _epoch_samples(record, steps)
+    found.modules = module_times.read(record.modules)
     steady = record.steady_steps()
     if len(steady["wall"]):
         phases = {phase: float(steady[phase].mean()) for phase in STEP_PHASES}
@@ -81,8 +86,11 @@ def digest(record: Record) -> Digest:
             found.seconds["sample"] = 1 / speed
         found.batch = float(np.median(steady["samples"][:1000]))
         found.step_times = np.percentile(np.sort(steady["wall"]), PERCENTS)
-    for module in record.modules:
-        label = f"{module['path']} ({module['type']})" if module["path"] else module["type"]
-        own = module["own_forward"] + module["own_backward"]
-        found.modules[label] = found.modules.get(label, 0) + own
     return found
+
+
+def _epoch_samples(record: Record, steps: dict[str, Floats]) -> float:
+    first = steps["epoch"] == steps["epoch"][:1]
+    to_the_end = record.config.get("epochs") and not record.config.get("steps")
+    whole = not first.all() or (to_the_end and record.status == "finished")
+    return (whole and float(steps["samples"][first].sum())) or math.nan

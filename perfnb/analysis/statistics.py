@@ -144,6 +144,10 @@ def _welch(baseline: Floats, candidate: Floats) -> tuple[_Estimate, int]:
     if total < 1e-28:  # constant times: what is left is rounding, in the means too
         return _Estimate(round(mean, 12), 0.0, counts.sum() - 2), len(sides[1])
     freedom = total**2 / (variances**2 / (counts - 1)).sum()
+    if counts.min() < 5 and counts.max() >= 2 * counts.min():
+        # A few runs that agree by chance would borrow the many's degrees of freedom: Welch's own
+        # number calls two runs different from ten identical ones 10% of the time.
+        freedom = counts.min() - 1
     return _Estimate(mean, math.sqrt(total), freedom), len(sides[1])
 
 

@@ -95,11 +95,6 @@ class Study:
         return len(sweeps) == 1 and bool(set.intersection(*map(set, sides)))
 
     @cached_property
-    def by_round(self) -> bool:
-        """Whether benchmarks' rounds must stand in for runs, because some group has only one."""
-        return self.of_benchmarks and any(len(group.counted) == 1 for group in self.groups)
-
-    @cached_property
     def _timings(self) -> dict[Digest, dict[Series, Floats]]:
         """Each benchmark's rounds. Those of one candidate, as of a cell, match under any name."""
         found = {
@@ -128,7 +123,10 @@ class Study:
         return [key for key in every if key not in self.series]
 
     def times(self, group: Group, series: Series | None = None) -> Floats:
-        """The sample: seconds per unit of work, a value for each run."""
+        """The sample: seconds per unit of work, a value for each run.
+
+        A benchmark is one run too: like a run's steps, its rounds share the machine's state.
+        """
         if self.of_benchmarks:
             return self._call_times(group, [series] if series else self._sound_series)
         if not self.paired:
@@ -145,8 +143,6 @@ class Study:
 
     def _call_times(self, group: Group, series: list[Series]) -> Floats:
         each = [rounds.over_cases([self._timings[run][s] for s in series]) for run in group.counted]
-        if self.by_round and each:
-            return np.concatenate(each)
         return np.array([statistics.typical(times) for times in each])
 
     @cached_property
@@ -166,3 +162,14 @@ class Study:
             for group in self.others
         }
         return statistics.judge_each(pairs, paired=False, margin=self.margin)
+
+    def looks_slower(self, series: Series, group: Group) -> bool:
+        """Whether an untested case is worth a test: most of its rounds are beyond the margin."""
+        found = self.case_verdicts[series, group]
+        if found.verdict != "untested" or math.isnan(found.speedup):
+            return False
+        before, after = (
+            np.concatenate([self._timings[run][series] for run in side.counted])
+            for side in (self.baseline, group)
+        )
+        return bool(np.nanpercentile(after, 25) > np.nanpercentile(before, 75) * (1 + self.margin))

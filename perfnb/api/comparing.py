@@ -59,7 +59,7 @@ def compare(
     if baseline is None and (others or limit is not None):
         raise PerfnbError("There is no baseline; name it first, and then the runs to compare.")
     reader = _Reader(margin)
-    sides = reader.index.newest_two() if baseline is None else [baseline, *others]
+    sides = reader.index.newest_sides() if baseline is None else [baseline, *others]
     result = Comparison(reader.source(sides), margin)
     if display and baseline is None and screen.notebook() is not None:
         _pick(result, sides, reader)
@@ -104,7 +104,7 @@ class _Reader:
         return store.Index()
 
     def source(self, given: Sequence[Any]) -> Record | Study:
-        sides = []
+        sides: list[list[Path | Record | Digest]] = []
         for side in given:
             if isinstance(side, Comparison) and isinstance(side._source, Study):
                 sides += [list(group.runs) for group in side._source.groups]
@@ -116,6 +116,9 @@ class _Reader:
                 return record
             sides = [[record]]
         runs = [[self._digest(member) for member in side] for side in sides]
+        if len(runs) == 1 and sum(run.cases is not None for run in runs[0]) > 1:
+            # Alone they would be one row that says nothing, so the newest meets the others.
+            runs.append([max(runs[0], key=lambda run: run.started)])
         return Study(groups_of(_apart(runs)), self._margin)
 
     def _members(self, side: Any) -> Iterator[Path | Record | Digest]:

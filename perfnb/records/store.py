@@ -121,20 +121,30 @@ class Index:
             )
         return [self.home / header["id"] for header in chosen]
 
-    def newest_two(self) -> list[list[str]]:
-        """The ids of the two newest names of one kind, the older first; else of two runs."""
+    def newest_sides(self) -> list[list[str]]:
+        """Ids: of the newest sweep's candidates, or of two names, or of two runs, older first."""
         self._need_runs()
         done = [h for h in self.headers if h["status"] == "finished"] or self.headers[:1]
-        named: dict[str, list[str]] = {}
-        for header in done:
-            if _kind(header) == _kind(done[0]):
-                named.setdefault(header["name"], []).append(header["id"])
-        sides = list(named.values())
-        return (sides if len(sides) > 1 else [[found] for found in sides[0]])[:2][::-1]
+        swept = [header for header in done if _sweep(header) and _sweep(header) == _sweep(done[0])]
+        if len(sides := _by_name(swept)) > 1:
+            return [sides[name] for name in sorted(sides)]
+        alike = list(_by_name([h for h in done if _kind(h) == _kind(done[0])]).values())
+        return (alike if len(alike) > 1 else [[found] for found in alike[0]])[:2][::-1]
 
     def _need_runs(self) -> None:
         if not self.headers:
             raise PerfnbError(f"There are no runs in {self.home}; train first, or set PERFNB_HOME.")
+
+
+def _by_name(headers: list[dict[str, Any]]) -> dict[str, list[str]]:
+    ids: dict[str, list[str]] = {}
+    for header in headers:
+        ids.setdefault(header["name"], []).append(header["id"])
+    return ids
+
+
+def _sweep(header: dict[str, Any]) -> Any:
+    return (header["config"].get("trial") or {}).get("group")
 
 
 def _kind(header: dict[str, Any]) -> Any:
@@ -146,14 +156,10 @@ def _kind(header: dict[str, Any]) -> Any:
 
 def _standing_for(named: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The finished runs, with the trials that failed beside them; else those that failed."""
-
-    def sweep(header: dict[str, Any]) -> Any:
-        return (header["config"].get("trial") or {}).get("group")
-
     finished = [header for header in named if header["status"] == "finished"]
     failed = [header for header in named if header["status"] in ("failed", "crashed")]
-    sweeps = set(map(sweep, finished)) - {None}
-    return finished + [header for header in failed if not finished or sweep(header) in sweeps]
+    sweeps = set(map(_sweep, finished)) - {None}
+    return finished + [header for header in failed if not finished or _sweep(header) in sweeps]
 
 
 def remove(folder: Path) -> None:

@@ -37,7 +37,8 @@ def bundle(comparison: Comparison, slot: str = "") -> dict[str, str]:
     source = comparison._source
     if isinstance(source, Record):
         return benchmark.bundle(source, comparison._margin)
-    return {"text/html": render(source, slot), "text/plain": comparison_text.as_text(source)}
+    shown = render(source, slot, in_notebook=True)
+    return {"text/html": shown, "text/plain": comparison_text.as_text(source)}
 
 
 def page(comparison: Comparison) -> str:
@@ -51,11 +52,14 @@ def _opening(title: str) -> str:
     return _PAGE.format(title=html.escape(title))
 
 
-def render(study: Study, slot: str = "") -> str:
+def render(study: Study, slot: str = "", in_notebook: bool = False) -> str:
     colors = dict(zip(study.groups, itertools.cycle(_COLORS)))
     drawn = [(g, run) for g in study.groups for run in g.runs[-_RUNS_DRAWN:] if run.curves]
     baselines = [g for g in study.others if g.counted] if len(study.groups) <= _BASELINES else []
-    views = {g: _by_baseline(study.against(g), colors) for g in [study.baseline, *baselines]}
+    views = {
+        group: _by_baseline(study.against(group), colors, in_notebook)
+        for group in [study.baseline, *baselines]
+    }
     metrics = _metrics([run for _, run in drawn])
     data: dict[str, Any] = {
         "slot": slot,
@@ -88,9 +92,9 @@ def render(study: Study, slot: str = "") -> str:
     )
 
 
-def _by_baseline(study: Study, colors: Colors) -> dict[str, str]:
+def _by_baseline(study: Study, colors: Colors, in_notebook: bool) -> dict[str, str]:
     return {
-        "top": comparison_markup.top(study, colors),
+        "top": comparison_markup.top(study, colors, in_notebook),
         "waterfalls": comparison_markup.waterfalls(study, colors),
     }
 

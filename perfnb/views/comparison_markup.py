@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from perfnb.analysis import differences
 from perfnb.analysis.cautions import cautions
-from perfnb.analysis.differences import Change
+from perfnb.analysis.module_times import Change
 from perfnb.analysis.study import Group, Study
 from perfnb.views import comparison_text, verdicts
 from perfnb.views.charts import GREEN, ORANGE, RED
@@ -84,45 +84,50 @@ def _verdict_table(
         for label, line in zip(labels, lines, strict=True)
     ]
     axis = '<span style="float:left">◂ slower</span><span style="float:right">faster ▸</span>'
-    stands_out = [tint and line.verdict.verdict in ("slower", "failed") for line in lines]
     return table(
         ["", *headings, "speed-up", "95% interval", axis, "verdict"],
         rows,
         [_LEFT, *map(_right, ("7%", "11%", "8%", "11%")), f"{_LEFT};width:22%", _right("10%")],
-        ["background-color:rgba(224,86,91,0.14)" if marked else "" for marked in stands_out],
+        [_tint(line) if tint else "" for line in lines],
     )
 
 
-def _caution(sentence: str) -> str:
+def _tint(line: Line) -> str:
+    if line.verdict.verdict in ("slower", "failed"):
+        return "background-color:rgba(224,86,91,0.14)"
+    return "background-color:rgba(238,138,43,0.16)" if line.looks_slower else ""
+
+
+def _caution(sentence: str, as_magic: bool) -> str:
+    sentence = sentence.replace("`perfnb ", "`%perfnb ") if as_magic else sentence
     code = f'<code style="background-color:{RULE};padding:1px 4px;font-size:11px">'
-    worded = re.sub(r"`(perfnb[^`]*)`", lambda found: f"{code}{found[1]}</code>", text(sentence))
+    worded = re.sub(r"`(%?perfnb[^`]*)`", lambda found: f"{code}{found[1]}</code>", text(sentence))
     return (
         f'<div class="perfnb-warning" style="margin-top:6px;padding:3px 8px;border-left:3px solid '
         f'{ORANGE};background-color:rgba(238,138,43,0.1)">{worded}</div>'
     )
 
 
-def top(study: Study, colors: Colors) -> str:
+def top(study: Study, colors: Colors, in_notebook: bool) -> str:
     """The verdicts, what weakens them, and for benchmarks each case."""
     headings, lines = comparison_text.overview(study)
     labels = [named(line.group, colors) for line in lines]
     parts = [
         f'<div style="margin-bottom:6px"><b style="font-size:16px">'
-        f"{text(comparison_text.title(study))}</b> "
-        f'<span style="{MUTED}">{text(comparison_text.method(study))}</span></div>',
+        f"{text(comparison_text.title(study))}</b>"
+        f'<div style="{MUTED}">{text(comparison_text.method(study))}</div></div>',
         _verdict_table(headings, lines, labels, study.margin),
-        *map(_caution, cautions(study)),
+        *(_caution(sentence, in_notebook) for sentence in cautions(study)),
     ]
     headings, lines = comparison_text.cases(study)
     if lines:
-        slower = sum(line.verdict.verdict == "slower" for line in lines)
         labels = [text(line.label) for line in lines]
-        parts.append(heading("Case by case", f"{slower} of {len(lines)} slower"))
+        parts.append(heading("Case by case", comparison_text.tally(lines)))
         parts.append(_verdict_table(headings, lines, labels, study.margin, tint=True))
     return "".join(parts)
 
 
-def _steps(changes: list[Change], first: str, headings: list[str], total: bool) -> str:
+def _steps(changes: list[Change], first: str, headings: list[str], total: Change | None) -> str:
     """Each bar starts where the one above it ended, so the last ends at the whole difference."""
     ends = [0.0, *itertools.accumulate(after - before for _, before, after in changes)]
     low, width = min(ends), (max(ends) - min(ends)) or 1
@@ -140,31 +145,27 @@ def _steps(changes: list[Change], first: str, headings: list[str], total: bool) 
         row(text(name), *times, *ends[at : at + 2]) for at, (name, *times) in enumerate(changes)
     ]
     if total:
-        _, before, after = zip(*changes, strict=True)
-        rows.append([f"<b>{cell}</b>" for cell in row("all", sum(before), sum(after), 0, ends[-1])])
+        rows.append([f"<b>{cell}</b>" for cell in row(*total, 0, ends[-1])])
     columns = [_LEFT, *[_right("14%")] * 3, f"{_LEFT};width:28%"]
     return table([first, *headings, "change", ""], rows, columns)
 
 
 def waterfalls(study: Study, colors: Colors) -> str:
-    """For the candidates that differ most from the baseline."""
-    found = {g: w for g in study.others if (w := differences.waterfall(study, g))}
-    ratios = {group: study.verdicts[group.name].speedup for group in found}
-    largest = sorted(found, key=lambda g: -max(ratios[g], 1 / ratios[g]))[:_WATERFALLS]
-    shown, parts = [group for group in found if group in largest], []
-    for group in shown:
-        fall, sides = found[group], (study.baseline, group)
-        dots = [f'<span style="color:{colors[side]}">●</span>' for side in sides]
-        title = f'<div style="margin-top:6px">{named(group, colors)}</div>'
-        parts.append(title + _steps(fall.phases, "phase", dots, total=True))
+    found, parts = differences.waterfalls(study, _WATERFALLS), []
+    for group, fall in found.items():
+        dots = [f'<span style="color:{colors[side]}">●</span>' for side in (study.baseline, group)]
+        title = f'<div style="margin-top:8px">{named(group, colors)} <span style="{MUTED}">'
+        verdict = study.verdicts[group.name].verdict
+        by_phase = _steps(fall.phases, "phase", dots, fall.total)
+        parts.append(f"{title}{verdict}</span></div>{by_phase}")
         if fall.modules:
-            first = "module, from a few sampled steps"
-            parts.append(title + _steps(fall.modules, first, dots, total=False))
+            by_module = _steps(fall.modules, "module", dots, None)
+            parts.append(f"{title}from a few sampled steps</span></div>{by_module}")
     if not parts:
         return ""
-    detail = f"time per {found[shown[0]].per}, against {study.baseline.name}"
-    if len(found) > len(shown):
-        detail += f"; the {len(shown)} largest differences of {len(found)}"
+    detail = f"time per {next(iter(found.values())).per}, against {study.baseline.name}"
+    if len(found) == _WATERFALLS < len(study.others):
+        detail += f"; the {len(found)} largest differences"
     return heading("Where the difference comes from", detail) + halves(*parts)
 
 
@@ -175,6 +176,7 @@ def details(study: Study, colors: Colors) -> str:
     for title, detail, rows in (
         ("Best values", "median of the runs, and range" * several, comparison_text.bests(study)),
         ("Step time", "after warm-up", comparison_text.step_times(study)),
+        ("Whole run", "median of the runs" * several, comparison_text.whole_runs(study)),
         ("What differs", "in settings and environment", comparison_text.settings(study)),
     ):
         if rows:
@@ -183,4 +185,4 @@ def details(study: Study, colors: Colors) -> str:
             parts.append(heading(title, detail) + table(["", *names], cells, columns))
         elif title == "What differs" and study.others:
             parts.append(heading(title, "nothing in the recorded settings or environment"))
-    return halves(parts[0], "".join(parts[1:])) if len(names) <= 2 and parts[1:] else "".join(parts)
+    return halves(*parts) if len(names) <= 2 and parts[1:] else "".join(parts)

@@ -17,11 +17,13 @@ from perfnb.analysis.comparison import Comparison
 from perfnb.analysis.digest import PERCENTS
 from perfnb.analysis.statistics import Verdict, typical
 from perfnb.analysis.study import Group, Study
-from perfnb.records.record import Record
+from perfnb.records.record import PHASES, Record
 from perfnb.views import benchmark, terminal, units, verdicts
 
 WIDTH = 120
+_WATERFALLS = 3
 _STEP_TIMES = {"median": 50, "95th percentile": 95, "99th percentile": 99, "slowest": 100}
+_PARTS_OF_A_RUN = {"wall time": PHASES, "set-up": ("setup",), "validation": ("validation",)}
 
 Cells = list[list[str]]
 
@@ -32,6 +34,7 @@ class Line:
     group: Group
     figures: list[str]
     verdict: Verdict
+    looks_slower: bool = False
 
 
 def title(study: Study) -> str:
@@ -61,7 +64,7 @@ def overview(study: Study) -> tuple[list[str], list[Line]]:
         speed = study.unit == "sample" and seconds > 0
         figure = units.number(1 / seconds) if speed else verdicts.time(seconds)
         lines.append(Line(group.name, group, [f"{verdict.runs:,}", figure], verdict))
-    return ["rounds" if study.by_round else "runs", heading or f"per {study.unit}"], lines
+    return ["runs", heading or f"per {study.unit}"], lines
 
 
 def cases(study: Study) -> tuple[list[str], list[Line]]:
@@ -71,8 +74,20 @@ def cases(study: Study) -> tuple[list[str], list[Line]]:
         label = " · ".join(part for part in series if part not in ("", "call"))
         label += f" · {group.name}" if len(study.others) > 1 else ""
         times = (typical(study.times(side, series)) for side in (study.baseline, group))
-        lines.append(Line(label, group, list(map(verdicts.time, times)), verdict))
+        figures = list(map(verdicts.time, times))
+        lines.append(Line(label, group, figures, verdict, study.looks_slower(series, group)))
     return ["baseline", "per call"], lines if len(study.series) > 1 else []
+
+
+def tally(lines: list[Line]) -> str:
+    """What the cases come to."""
+    counts = {
+        "slower": sum(line.verdict.verdict == "slower" for line in lines),
+        "failed": sum(line.verdict.verdict == "failed" for line in lines),
+        "slower in most rounds, but untested": sum(line.looks_slower for line in lines),
+    }
+    found = [f"{count} of {len(lines)} {what}" for what, count in counts.items() if count]
+    return "; ".join(found) or f"none of {len(lines)} is shown to be slower"
 
 
 def change(before: float, after: float) -> str:
@@ -81,9 +96,14 @@ def change(before: float, after: float) -> str:
 
 
 def settings(study: Study) -> Cells:
+    def word(value: Any) -> str:
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        return units.MISSING if value is None else str(value)
+
     def cell(key: str, found: list[Any]) -> str:
-        words = [units.MISSING if value is None else str(value) for value in found or [None]]
-        words = [word[:8] for word in words] if key == "git_commit" else words
+        words = [word(value) for value in found or [None]]
+        words = [commit[:8] for commit in words] if key == "git_commit" else words
         return ", ".join(words) if len(words) <= 4 else f"{len(words)} values"
 
     return [[key, *(cell(key, v) for v in found)] for key, found in differences.settings(study)]
@@ -121,6 +141,22 @@ def step_times(study: Study) -> Cells:
     return rows if any(sides) else []
 
 
+def whole_runs(study: Study) -> Cells:
+    """Medians over each group's runs. The speed-up leaves out all but the steps after warm-up."""
+    if study.of_benchmarks:
+        return []
+    sides = [differences.shown_runs(group) for group in study.groups]
+    rows = [["steps", *(f"{np.median([run.steps for run in runs]):,.0f}" for runs in sides)]]
+    for label, phases in _PARTS_OF_A_RUN.items():
+        seconds = [
+            float(np.median([sum(run.phases["run"][phase] for phase in phases) for run in runs]))
+            for runs in sides
+        ]
+        if any(seconds):
+            rows.append([label, *(units.duration(s) if s else "0" for s in seconds)])
+    return rows
+
+
 def _table(headings: list[str], rows: list[list[Any]], left: tuple[int, ...] = (0,)) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for at, heading in enumerate(headings):
@@ -137,7 +173,7 @@ def _verdict_table(headings: list[str], lines: list[Line]) -> Table:
             *line.figures,
             verdicts.speedup(line.verdict),
             verdicts.interval(line.verdict),
-            verdicts.colored(line.verdict.verdict),
+            verdicts.colored(line.verdict.verdict) + ", looks slower" * line.looks_slower,
         ]
         for line in lines
     ]
@@ -148,16 +184,16 @@ def summary(study: Study) -> Parts:
     parts: list[Any] = [Text.assemble((title(study), "bold"), f": {method(study)}"), ""]
     parts.append(_verdict_table(*overview(study)))
     if (by_case := cases(study))[1]:
-        parts += ["", _verdict_table(*by_case)]
+        parts += ["", f"Case by case: {tally(by_case[1])}", _verdict_table(*by_case)]
     names = [group.name for group in study.groups]
-    for group in study.others[:3]:
-        if found := differences.waterfall(study, group):
-            rows = [
-                [name, verdicts.time(before), verdicts.time(after), change(before, after)]
-                for name, before, after in found.phases + found.modules
-            ]
-            parts += ["", _table([f"per {found.per}", names[0], group.name, "change"], rows)]
-    for heading, rows in (("best", bests(study)), ("what differs", settings(study))):
+    for group, found in differences.waterfalls(study, _WATERFALLS).items():
+        by_phase = [*found.phases, found.total]
+        for first, changes in (("phase", by_phase), ("module", found.modules)):
+            rows = [[name, *map(verdicts.time, times), change(*times)] for name, *times in changes]
+            headings = [f"{first}, per {found.per}", names[0], group.name, "change"]
+            parts += ["", _table(headings, rows)] if rows else []
+    tables = {"best": bests, "whole run": whole_runs, "what differs": settings}
+    for heading, rows in ((heading, cells(study)) for heading, cells in tables.items()):
         if rows:
             parts += ["", _table([heading, *names], rows)]
     return Parts(*parts)

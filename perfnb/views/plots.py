@@ -48,6 +48,8 @@ def comparison_documents() -> dict[str, Any]:
         "log": _overlay(at, "linear", "log"),
         "spread": _overlay("$snap_y{0.[0]}% within <b>$snap_x{%.3g} ms</b>", "log", "linear"),
     }
+    plots["spread"].xaxis.formatter = PrintfTickFormatter(format="%g ms")
+    plots["spread"].yaxis.formatter = PrintfTickFormatter(format="%g%%")
     return {key: json_item(plot, theme=None) for key, plot in plots.items()}
 
 

@@ -1,5 +1,7 @@
 """`compare`, on stored runs whose times are known."""
 
+import itertools
+import shlex
 import subprocess
 import sys
 
@@ -50,6 +52,30 @@ def test_one_run_a_side_is_untested_however_many_steps_and_names_the_test(capsys
     assert "perfnb compare a 'my cell'" in warned("a", "my cell")
 
 
+def test_the_named_test_runs_and_gives_a_verdict():
+    for name, plain in (("stock", True), ("mine", False)):
+        perfnb.train("mlp", steps=3, optimizer="sgd", plain=plain, name=name, display=False)
+    command = warned("stock", "mine").split("`")[1]
+    assert command == (
+        "perfnb train mlp digits --steps 3 --optimizer sgd --sweep plain=on,off --repeats 5"
+    )
+    run("a", batch=32), run("b", batch=64)
+    words = shlex.split(warned("a", "b").split("`")[1])
+    assert main([*words[1:-1], "2", "--steps", "3", "--plain"]) == 0
+    table = perfnb.compare().table
+    assert table.runs.to_dict() == {"batch_size=32": 2, "batch_size=64": 2}
+    assert table.verdict.iloc[1] != "untested"
+
+
+def test_no_sweep_is_named_for_a_change_that_it_could_not_repeat():
+    run("a", prefetch=False, environment={"git_commit": "1"})
+    run("b", prefetch=2, environment={"git_commit": "2"})
+    assert "`perfnb compare a b`" in warned("a", "b")
+    own = {"model": "Net", "data": "Photos", "step": "f", "optimizer": "LBFGS"}
+    run("c", batch=4, **own), run("d", batch=8, **own)
+    assert "MODEL DATASET --optimizer OPTIMIZER --step STEP --sweep batch-size=4,8" in warned(*"cd")
+
+
 def test_real_runs_compare_by_their_throughput():
     first, second = (jobs.train(jobs.classifier(), jobs.loader(batch_size=n)) for n in (4, 8))
     table = perfnb.compare(first, "last").table
@@ -90,9 +116,19 @@ def test_warnings():
     assert "different data (data: digits, photos)" in warned("a", "photos")
     run("later", batch=64)
     assert "differ among themselves in batch_size" in warned("a", "later")
+    run("photos", data="photos", environment={"git_commit": "other"})
+    assert "differ among themselves in git_commit" in warned("a", "photos")
     assert "did not finish" in warned("a", run("stopped", status="interrupted").id)
     with pytest.warns(UserWarning, match="not interleaved|hardware"):
         perfnb.compare("a", "elsewhere", display=False)
+
+
+def test_two_loaders_of_one_class_are_told_apart_by_their_epochs():
+    own = {"data": "DataLoader", "epochs": 1}
+    run("a", steps=30, **own), run("small", steps=10, **own)
+    run("dropped", steps=7, batch=32, **own), run("cut", steps=3, **own | {"epochs": None})
+    assert "different data (samples in an epoch: 80, 240)" in warned("a", "small")
+    assert "different data" not in warned("a", "dropped", "cut")
 
 
 @pytest.mark.parametrize(
@@ -110,26 +146,36 @@ def test_a_run_is_never_on_both_sides():
         perfnb.compare("a", "a")
 
 
-def test_the_waterfall_names_the_phase_and_the_module():
-    records = made_up.record("a"), made_up.record("b", 2, batch=16, waits=4)
-    for record, own in zip(records, (1e-3, 6e-3), strict=True):
-        module = {"type": "Linear", "own_forward": own, "own_backward": own}
-        record.modules = [
-            {
-                **module,
-                "path": "same",
-                "own_forward": 0,
-                "own_backward": record.config["batch_size"],
-            }
-        ]
-        record.modules.append({**module, "path": "head"})
+def waterfall(*records):
     study = perfnb.compare(*map(perfnb.Run, records))._source
-    found = differences.waterfall(study, study.others[0])
-    assert found.per == "8 samples"
-    changes = {name: after - before for name, before, after in found.phases + found.modules}
+    return differences.waterfall(study, study.others[0])
+
+
+def test_the_waterfall_names_the_phase_and_the_module():
+    before, after = made_up.record("a"), made_up.record("b", 2, batch=16, waits=4)
+    before.modules = made_up.modules("net", 1, same=8, head=2)
+    after.modules = made_up.modules("renamed", 2, same=16, head=12, added=3)
+    found = waterfall(before, after)
+    assert found.per == "8 samples" and found.total == pytest.approx(("all", 5e-3, 8e-3))
+    changes = {name: 1e3 * (new - old) for name, old, new in found.phases + found.modules}
     moved = {name: change for name, change in changes.items() if abs(change) > 1e-9}
-    assert moved == pytest.approx({"data": 3e-3, "head (Linear)": 8e-3 / 2})
-    assert [key for key, _ in differences.settings(study)] == ["batch_size"]
+    assert moved == pytest.approx({"data": 3, "head (Linear)": 4, "added (Linear)": 1.5})
+
+
+def test_fused_layers_count_with_their_parent_on_both_sides():
+    stock, fused = made_up.record("stock"), made_up.record("fused")
+    stock.modules = made_up.modules("net", 1, a=20, b=30, c=9, head=2)
+    fused.modules = made_up.modules("net", 25, head=2)
+    label = "model (Sequential) with 3 modules, a to c"
+    for records, times in (((stock, fused), (0.06, 0.025)), ((fused, stock), (0.025, 0.06))):
+        whole, head = waterfall(*records).modules
+        assert whole == pytest.approx((label, *times))
+        assert head == pytest.approx(("head (Linear)", 2e-3, 2e-3))
+
+
+def test_only_what_differs_is_listed():
+    study = perfnb.compare(run("a"), run("b", batch=16, environment={"threads": 4}))._source
+    assert differences.settings(study) == [("batch_size", [[8], [16]]), ("threads", [[2], [4]])]
 
 
 def test_a_long_curve_is_bounded_keeps_its_spike_and_knows_its_samples_and_time():
@@ -155,23 +201,32 @@ def test_callables_keep_their_complete_rounds_and_a_failure_has_its_own_status()
     assert table.runs.tolist() == [3, 3, 0] and table.speedup["new"] == pytest.approx(2)
 
 
-def test_two_cells_compare_by_their_rounds_until_each_has_two_runs():
-    for turn in range(2):
+def test_a_benchmark_is_one_sample_however_many_rounds():
+    for turn, word in enumerate(["untested", "faster"]):
         benchmark("x", {"call": {"x": 2 * NOISE[turn]}})
         benchmark("y", {"call": {"y": NOISE[2 + turn]}})
         result = perfnb.compare("x", "y")
         assert result.table.speedup["y"] == pytest.approx(2, rel=0.02)
-        assert result.table.runs["y"] == (8, 2)[turn]
-        assert ("not interleaved" in " ".join(result.warnings)) == (turn == 0)
+        assert result.table.loc["y", ["runs", "verdict"]].tolist() == [turn + 1, word]
+        assert ("perfnb.bench({'x': …, 'y': …})" in " ".join(result.warnings)) == (turn == 0)
+    newest = benchmark("x", {"call": {"x": NOISE[4]}})
+    assert perfnb.compare("x").table.speedup[f"x ({newest.id})"] == pytest.approx(2, rel=0.02)
 
 
 def test_a_regression_in_two_small_cases_stands_out(capsys):
-    noise = iter(NOISE)
-    for name, worse in (("before", ()), ("after", (0, 1))):
-        cases = {
-            f"size {n}": {"f": 2**n * next(noise) * (1.2 if n in worse else 1)} for n in range(12)
-        }
-        benchmark(name, cases)
+    generator = np.random.default_rng(0)
+
+    def take_turns():
+        for name, worse in (("before", ()), ("after", (0, 1))):
+            times = generator.lognormal(0, 0.01, (12, 8))
+            times[list(worse)] *= 1.2
+            benchmark(name, {f"size {n}": {"f": 2**n * times[n]} for n in range(12)})
+
+    take_turns()
+    assert main(["compare", "before", "after", "--fail-if-slower", "10%"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line[:6] for line in lines if "looks slower" in line] == ["size 0", "size 1"]
+    take_turns(), take_turns()
     result = perfnb.compare("before", "after")
     assert result.cases.query("verdict == 'slower'").case.tolist() == ["size 0", "size 1"]
     assert result.table.speedup["after"] == pytest.approx(1.2 ** (-2 / 12), rel=0.005)
@@ -234,6 +289,13 @@ def test_the_magic_takes_objects_and_commas_and_no_names_mean_the_newest(shell):
     for line in ("{first} {rest}", f"p=1,q=2 {second.id},{third.id}", ""):
         table = shell.run_line_magic("perfnb", f"compare {line}").table
         assert table.runs.to_dict() == {"p=1,q=2": 1, "b": 2}
+
+
+def test_no_names_after_a_sweep_mean_all_of_that_sweep():
+    for group in ("earlier", "newest"):
+        for turn, name in itertools.product((1, 2), "cab"):
+            run(name, trial={"group": group, "round": turn})
+    assert list(perfnb.compare().table.runs.items()) == [("a", 2), ("b", 2), ("c", 2)]
 
 
 def test_comparing_loads_no_torch_or_numba(tmp_path):

@@ -86,6 +86,15 @@ def test_intervals_cover_the_truth_95_times_in_100(paired, counts, spreads):
     assert 0.937 < np.mean(covered) < 0.963
 
 
+@pytest.mark.parametrize("counts", [(10, 2), (2, 10), (30, 3)])
+def test_a_few_runs_against_many_raise_no_more_false_alarms(counts):
+    generator, alarms = np.random.default_rng(0), []
+    for _ in range(1500):
+        old, new = (generator.lognormal(0, 0.05, count) for count in counts)
+        alarms.append(judge(old, {"new": new}, paired=False)["new"].verdict in ("faster", "slower"))
+    assert np.mean(alarms) < 0.05
+
+
 @pytest.mark.parametrize("paired", [True, False])
 def test_many_candidates_raise_no_more_false_alarms_than_one(paired):
     generator, alarms, covered = np.random.default_rng(1), [], []

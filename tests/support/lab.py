@@ -32,10 +32,16 @@ class Lab:
         self.page = browser.new_page(viewport={"width": 1280, "height": 1100})
         self.page.set_default_timeout(90_000)
         self.errors, self.outside_requests = [], []
-        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.page.on("pageerror", self._on_error)
         self.page.on("console", self._on_console)
         self.page.on("request", self._on_request)
         self.page.on("dialog", lambda dialog: dialog.accept())
+
+    def _on_error(self, error):
+        # JupyterLab's widget manager throws this for a notebook that opens with no kernel.
+        stack = error.stack or str(error)
+        if not ("(reading 'kernel')" in stack and "jupyterlab-manager" in stack):
+            self.errors.append(stack)
 
     def _on_console(self, message):
         if message.type == "error" and "perfnb" in message.text:

@@ -60,6 +60,15 @@ def record(
     return made
 
 
+def modules(variable, own, **layers):
+    """A Sequential of Linear layers, with the milliseconds that a step spends in each itself."""
+    rows = [(variable, "Sequential", 0, own), *((p, "Linear", 1, ms) for p, ms in layers.items())]
+    return [
+        {"path": p, "type": kind, "depth": depth, "own_forward": ms / 2e3, "own_backward": ms / 2e3}
+        for p, kind, depth, ms in rows
+    ]
+
+
 def run(name, scale=1.0, **options):
     return stored(record(name, scale, **options))
 

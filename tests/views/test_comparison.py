@@ -15,6 +15,11 @@ PLOTTED = """async () => {
     const lines = bokeh.documents.at(-3).get_model_by_name("lines").data;
     return lines.y.map((values) => values.at(-1));
 }"""
+FIRST_POINTS_ON_A_LOG_SCALE = """async () => {
+    const [bokeh] = await Promise.all(perfnbBokeh.values());
+    const { x, y } = bokeh.documents.at(-2).get_model_by_name("lines").data;
+    return x.map((along, at) => [...along.slice(0, 2), ...y[at].slice(0, 2)]);
+}"""
 
 
 def test_a_benchmark_leaves_out_the_columns_that_do_not_apply(capsys):
@@ -40,6 +45,17 @@ def test_users_text_stays_text(capsys):
     page = comparison.page(perfnb.compare(*runs))
     assert "<b>x</b>" not in page and page.count("</script>") == 1 and "&lt;b&gt;x" in page
     assert f"[red]b against {NAME}" in capsys.readouterr().out
+
+
+def test_the_whole_run_shows_what_the_speed_up_leaves_out(capsys):
+    slow = made_up.record("slow", prefetch=2)
+    slow.seconds["validation"] = 90
+    result = perfnb.compare(made_up.run("quick", prefetch=False), perfnb.Run(slow))
+    assert result.table.speedup["slow"] == pytest.approx(1)
+    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"wall time 1.4 s 1 min 31 s", "validation 0 1 min 30 s", "prefetch off 2"} < set(rows)
+    assert ">%perfnb train mlp" in comparison.bundle(result)["text/html"]
+    assert ">perfnb train mlp" in comparison.page(result)
 
 
 def change_the_metric(page, expected):
@@ -78,6 +94,14 @@ def test_pick_runs_change_the_metric_and_reopen_with_no_kernel(tmp_path):
         view.get_by_text(f"old and new against {NAME}").wait_for()
         change_the_metric(page, [20, 10, 5])
         assert "4.00×" in view.inner_text() and view.count() == 1
+
+        view.get_by_label("X axis").select_option("samples")
+        view.get_by_label("smoothing").fill("0.5")
+        view.get_by_label("log scale").check()
+        view.get_by_role("checkbox", name="old").uncheck()
+        slowest, fastest = page.evaluate(FIRST_POINTS_ON_A_LOG_SCALE)
+        assert slowest == pytest.approx([8, 16, 1000, (0.5 * 1000 + 20) / 1.5])
+        assert fastest == pytest.approx([8, 16, 250, (0.5 * 250 + 5) / 1.5])
 
         saved = lab.save("pick.ipynb")
         assert len(json.dumps(saved)) < 1_000_000 and "widget-view" not in json.dumps(saved)

@@ -103,7 +103,8 @@ async function showCharts(root, place, data, state, library) {
   }
 
   const metrics = data.metrics.map((name) => [name, name]);
-  const slider = make("input", { type: "range", min: 0, max: 0.98, step: 0.02, style: "width:90px" });
+  const slider = make("input", { type: "range", min: 0, max: 0.98, step: 0.02 });
+  slider.style.width = "90px";
   slider.value = state.smoothing;
   slider.oninput = () => update({ smoothing: slider.valueAsNumber });
   const log = make("input", { type: "checkbox", checked: state.log });
@@ -127,8 +128,8 @@ async function showCharts(root, place, data, state, library) {
     return labelled(box, name);
   });
   const muted = (text) => make("span", { style: `color:${GREY}` }, text);
-  const column = (style, ...children) => make("div", { style: `${style};min-width:0` }, ...children);
-  const caption = bar(labelled("Steps that end within a time,", muted("% by ms, after warm-up")));
+  const column = (style, ...parts) => make("div", { style: `${style};min-width:0` }, ...parts);
+  const caption = bar(labelled("Step time", muted("share of steps within it, after warm-up")));
   caption.style.minHeight = "23px";
   const charts = make(
     "div",

@@ -5,7 +5,7 @@ const COLUMNS = {
   id: "id",
   status: "status",
   started: "started",
-  what: "",
+  what: "job",
   steps: "steps",
   wall: "wall",
   throughput: "samples",
@@ -65,7 +65,8 @@ function start(root, part, { slot, runs, sides: first }) {
     const made = cells.map((cell, at) => {
       const align = at < 2 ? "center;width:1%" : at < 2 + TEXT_COLUMNS ? "left" : "right";
       const rules = `padding:2px 6px;border-bottom:1px solid ${RULE};white-space:nowrap;${style}`;
-      return make(tag, { style: `${rules};max-width:260px;text-align:${align};overflow:hidden` }, cell);
+      const fit = `max-width:260px;overflow:hidden;text-overflow:ellipsis;text-align:${align}`;
+      return make(tag, { style: `${rules};${fit}` }, cell);
     });
     return make("tr", { style: "background:transparent" }, ...made);
   }
@@ -124,7 +125,8 @@ function start(root, part, { slot, runs, sides: first }) {
   filter.oninput = list;
   together.onchange = changed;
   const tickShown = () => changed([...marks.keys()].forEach((run) => ticked.add(run.id)));
-  const headings = row("th", ["", "baseline", ...Object.values(COLUMNS)], `color:${GREY};font-weight:normal`);
+  const titles = ["", "baseline", ...Object.values(COLUMNS)];
+  const headings = row("th", titles, `color:${GREY};font-weight:normal`);
   const style = "width:100%;margin:0;border-collapse:collapse;table-layout:auto;font-size:12px";
   const table = make("table", { style }, make("tbody", {}, headings), body);
   part("table").replaceWith(

@@ -1,0 +1,103 @@
+"""The time in each module of two runs, lined up so that the differences mean something."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+_SHOWN = 6
+_MOVED = 0.1
+"""Work has moved into a parent if its own time grew by this share of what its children took."""
+
+Change = tuple[str, float, float]
+"""A phase or a module, with its seconds in the baseline and in the other group."""
+
+
+@dataclass
+class ModuleTimes:
+    own: dict[str, float] = field(default_factory=dict)
+    """By label, seconds in a module itself, forward and backward, without its children."""
+    parents: dict[str, str] = field(default_factory=dict)
+
+
+def read(rows: Sequence[Mapping[str, Any]]) -> ModuleTimes:
+    """From a record's modules, among which a parent comes before its children."""
+    found, above = ModuleTimes(), list[str]()
+    for at, row in enumerate(rows):
+        path = "model" if _is_whole_model(row, rows[at + 1 : at + 2]) else row["path"]
+        label = f"{path} ({row['type']})" if path else row["type"]
+        del above[row["depth"] :]
+        if above and label not in found.own:
+            found.parents[label] = above[-1]
+        above.append(label)
+        found.own[label] = found.own.get(label, 0) + row["own_forward"] + row["own_backward"]
+    return found
+
+
+def _is_whole_model(row: Mapping[str, Any], following: Sequence[Mapping[str, Any]]) -> bool:
+    """Its path is then the name of a variable, which need not be the same in the next run."""
+    return row["depth"] == 0 and any(
+        child["depth"] == 1 and not child["path"].startswith(f"{row['path']}.")
+        for child in following
+    )
+
+
+def mean(runs: Sequence[tuple[ModuleTimes, float]]) -> ModuleTimes:
+    """Of those runs that timed their modules, each multiplied by its factor."""
+    found, timed = ModuleTimes(), [(times, factor) for times, factor in runs if times.own]
+    for times, factor in timed:
+        for label, seconds in times.own.items():
+            if label not in found.own and label in times.parents:
+                found.parents[label] = times.parents[label]
+            found.own[label] = found.own.get(label, 0) + seconds * factor / len(timed)
+    return found
+
+
+def changes(before: ModuleTimes, after: ModuleTimes) -> list[Change]:
+    """The largest first, and then the rest as one. Empty unless both sides timed their modules."""
+    if not (before.own and after.own):
+        return []
+    sides, absorbed = (dict(before.own), dict(after.own)), dict[str, list[str]]()
+    for side, (mine, theirs) in zip(sides, ((before, after), (after, before)), strict=True):
+        for parent, labels in _absorbed(mine, theirs).items():
+            side[parent] += sum(side.pop(label) for label in labels)
+            absorbed.setdefault(parent, []).extend(labels)
+    found = [
+        (_with(label, absorbed.get(label, [])), sides[0].get(label, 0.0), sides[1].get(label, 0.0))
+        for label in sides[0] | sides[1]
+    ]
+    found.sort(key=lambda change: -abs(change[2] - change[1]))
+    if len(found) <= _SHOWN + 1:
+        return found
+    _, first, second = zip(*found[_SHOWN:], strict=True)
+    return [*found[:_SHOWN], (f"{len(first)} other modules", sum(first), sum(second))]
+
+
+def _absorbed(mine: ModuleTimes, theirs: ModuleTimes) -> dict[str, list[str]]:
+    """By parent, my modules whose work the other side does in that parent itself.
+
+    Fused or compiled layers are never called, so their time is their parent's. Apart, they would
+    read as layers that cost nothing, under a parent that had become far slower.
+    """
+    missing: dict[str, list[str]] = {}
+    for label in mine.own:
+        parent: str | None = label
+        while parent is not None and parent not in theirs.own:
+            parent = mine.parents.get(parent)
+        if parent not in (None, label):
+            missing.setdefault(str(parent), []).append(label)
+    return {
+        parent: labels
+        for parent, labels in missing.items()
+        if theirs.own[parent] - mine.own[parent] > _MOVED * sum(mine.own[one] for one in labels)
+    }
+
+
+def _with(label: str, absorbed: list[str]) -> str:
+    if not absorbed:
+        return label
+    if len(absorbed) == 1:
+        return f"{label} with {absorbed[0]}"
+    paths = [one.rpartition(" (")[0] for one in absorbed]
+    return f"{label} with {len(paths)} modules, {paths[0]} to {paths[-1]}"
