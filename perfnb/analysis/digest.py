@@ -74,23 +74,41 @@ def digest(record: Record) -> Digest:
     if rounds.is_benchmark(record):
         found.cases = rounds.read_cases(record)
         return found
-    steps = record.steps.read()
-    found.curves, found.epoch_samples = curves(record, steps), _epoch_samples(record, steps)
-    found.modules = module_times.read(record.modules)
-    steady = record.steady_steps()
-    if len(steady["wall"]):
-        phases = {phase: float(steady[phase].mean()) for phase in STEP_PHASES}
+    steps, totals, first_epoch = _read_steps(record)
+    found.curves, found.modules = curves(record, steps), module_times.read(record.modules)
+    to_the_end = record.config.get("epochs") and not record.config.get("steps")
+    if first_epoch < found.steps or (to_the_end and record.status == "finished"):
+        found.epoch_samples = float(steps["samples"][:first_epoch].sum())
+    unsteady = record.unsteady_steps()
+    if count := found.steps - len(unsteady):
+        left_out = record.steps.pick(unsteady)
+        # Rounding must not take a phase that ran only in the warm-up below zero.
+        phases = {p: max(0.0, totals[p] - float(left_out[p].sum())) / count for p in STEP_PHASES}
         found.phases |= {"sample": phases, "step": phases}
-        found.seconds["step"] = float(steady["wall"].mean())
+        steady = np.delete(steps["wall"], unsteady)
+        found.seconds["step"] = float(steady.mean())
         if (speed := record.throughput) > 0:
             found.seconds["sample"] = 1 / speed
-        found.batch = float(np.median(steady["samples"][:1000]))
-        found.step_times = np.percentile(np.sort(steady["wall"]), PERCENTS)
+        found.batch = float(np.median(steps["samples"][:1000]))
+        steady.sort()
+        at = PERCENTS / 100 * (count - 1)
+        below, above = steady[np.floor(at).astype(np.intp)], steady[np.ceil(at).astype(np.intp)]
+        found.step_times = below + (above - below) * (at % 1)
     return found
 
 
-def _epoch_samples(record: Record, steps: dict[str, Floats]) -> float:
-    first = steps["epoch"] == steps["epoch"][:1]
-    to_the_end = record.config.get("epochs") and not record.config.get("steps")
-    whole = not first.all() or (to_the_end and record.status == "finished")
-    return (whole and float(steps["samples"][first].sum())) or math.nan
+def _read_steps(record: Record) -> tuple[dict[str, Floats], dict[str, float], int]:
+    """`wall` and `samples`, each phase's sum, and the number of steps in the first epoch.
+
+    By chunks: with a million steps, fresh memory for a copy of every column is most of the cost.
+    """
+    steps = {name: np.empty(len(record.steps)) for name in ("wall", "samples")}
+    totals, first_epoch = dict.fromkeys(STEP_PHASES, 0.0), 0
+    epoch = record.steps.read(0, 1)["epoch"]
+    for start, rows in record.steps.chunks(2**13):
+        for name, column in steps.items():
+            column[start : start + len(rows[name])] = rows[name]
+        for phase in STEP_PHASES:
+            totals[phase] += float(rows[phase].sum())
+        first_epoch += int(np.count_nonzero(rows["epoch"] == epoch))
+    return steps, totals, first_epoch

@@ -88,7 +88,7 @@ def reference(members: list[Timed]) -> Timed:
 def by_case(cases: Cases, margin: float) -> dict[Timed, Verdict]:
     """A verdict for all but the copies. The candidates of all cases share one correction."""
     against = {case: reference(members) for case, members in cases.items()}
-    found = {}
+    found: dict[Timed, Verdict] = {}
     for role in ("baseline", "candidate"):
         members = (timed for members in cases.values() for timed in members if timed.role == role)
         pairs = {t: (against[t.case].times, t.times) for t in members if t is not against[t.case]}

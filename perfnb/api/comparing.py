@@ -7,6 +7,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ from perfnb.records.run import Run
 
 One = str | Run | Comparison
 Side = One | Sequence[One]
+
+_READERS = 2
+"""Runs that are read at once; one of a million steps takes a few hundred megabytes meanwhile."""
 
 
 class Regression(PerfnbError):
@@ -115,7 +119,9 @@ class _Reader:
             if is_benchmark(record):
                 return record
             sides = [[record]]
-        runs = [[self._digest(member) for member in side] for side in sides]
+        with ThreadPoolExecutor(_READERS, "perfnb reader") as pool:
+            pending = [pool.map(self._digest, side) for side in sides]
+            runs = [list(side) for side in pending]
         if len(runs) == 1 and sum(run.cases is not None for run in runs[0]) > 1:
             # Alone they would be one row that says nothing, so the newest meets the others.
             runs.append([max(runs[0], key=lambda run: run.started)])

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 from rich.cells import cell_len
 
+from perfnb.records import store
 from perfnb.views import terminal, units
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "id": str,
@@ -23,17 +27,30 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 
 
 def cells(run: Mapping[Any, Any]) -> dict[str, str]:
-    """A row of `perfnb.runs()` as text."""
-    return {c: units.MISSING if pd.isna(run[c]) else f(run[c]) for c, f in _FORMATS.items()}
+    """A run's summary as text."""
+    missing = [c for c in _FORMATS if run[c] is None or run[c] != run[c]]
+    return {c: units.MISSING if c in missing else f(run[c]) for c, f in _FORMATS.items()}
+
+
+def print_store() -> None:
+    """With no DataFrame in between: importing pandas takes longer than reading a thousand runs."""
+    headers, problems = store.scan()
+    _print([store.summary(header) for header in headers])
+    for problem in problems.values():
+        print(f"perfnb: {problem}", file=sys.stderr)
 
 
 def print_runs(runs: pd.DataFrame) -> None:
+    _print(runs.to_dict("records"))
+
+
+def _print(runs: Sequence[Mapping[Any, Any]]) -> None:
     """Padded here: a rich table takes a second to lay out a thousand rows."""
-    if runs.empty:
+    if not runs:
         print("No runs yet; `perfnb train` makes one.")
         return
     rows = [[column.replace("best_val_", "best val ") for column in _FORMATS]]
-    rows += [list(cells(run).values()) for run in runs.to_dict("records")]
+    rows += [list(cells(run).values()) for run in runs]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
     def padded(at: int, cell: str) -> str:

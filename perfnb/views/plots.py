@@ -14,6 +14,7 @@ from bokeh.models import (
     BasicTicker,
     ColumnDataSource,
     HoverTool,
+    NoOverlap,
     NumeralTickFormatter,
     PrintfTickFormatter,
     Range1d,
@@ -49,6 +50,7 @@ def comparison_documents() -> dict[str, Any]:
         "spread": _overlay("$snap_y{0.[0]}% within <b>$snap_x{%.3g} ms</b>", "log", "linear"),
     }
     plots["spread"].xaxis.formatter = PrintfTickFormatter(format="%g ms")
+    plots["spread"].xaxis.major_label_policy = NoOverlap(min_distance=8)
     plots["spread"].yaxis.formatter = PrintfTickFormatter(format="%g%%")
     return {key: json_item(plot, theme=None) for key, plot in plots.items()}
 

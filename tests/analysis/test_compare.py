@@ -13,8 +13,8 @@ from perfnb import PerfnbError
 from perfnb.__main__ import main
 from perfnb.analysis import differences
 from perfnb.analysis.curves import POINTS, SPEED, STEP_TIME
-from perfnb.analysis.digest import digest
-from perfnb.records.record import GAUGE_COLUMNS
+from perfnb.analysis.digest import PERCENTS, digest
+from perfnb.records.record import GAUGE_COLUMNS, STEP_PHASES
 from tests.support import jobs, made_up
 from tests.support.made_up import benchmark, in_turns, run
 
@@ -176,6 +176,18 @@ def test_fused_layers_count_with_their_parent_on_both_sides():
 def test_only_what_differs_is_listed():
     study = perfnb.compare(run("a"), run("b", batch=16, environment={"threads": 4}))._source
     assert differences.settings(study) == [("batch_size", [[8], [16]]), ("threads", [[2], [4]])]
+
+
+def test_a_digest_has_the_statistics_of_the_steady_steps():
+    record = made_up.record("noisy", steps=0)
+    for at, phases in enumerate(np.random.default_rng(0).lognormal(-7, 1, (9000, 5)).tolist()):
+        record.add_step(1 + at // 8500, 8, *phases)
+    record.sampled = [5, 77]
+    found, steady = digest(record), record.steady_steps()
+    assert found.phases["step"] == pytest.approx({p: steady[p].mean() for p in STEP_PHASES})
+    assert found.step_times == pytest.approx(np.percentile(steady["wall"], PERCENTS))
+    assert found.seconds["step"] == pytest.approx(steady["wall"].mean())
+    assert found.epoch_samples == 8 * 8500
 
 
 def test_a_long_curve_is_bounded_keeps_its_spike_and_knows_its_samples_and_time():

@@ -1,6 +1,8 @@
 """How comparisons are shown, in text and in real JupyterLab and Chromium."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -38,6 +40,16 @@ def test_overhead_is_shown_as_a_cost(capsys):
     times = {"bare": [1, 1, 1], "profiled": [1.0121, 1.0122, 1.0123]}
     perfnb.show(made_up.benchmark("overhead", {"200 µs step": times}, suite="overhead"))
     assert "1.012×  1.012 to 1.012  equivalent" in capsys.readouterr().out
+
+
+def test_the_store_is_listed_without_pandas(home):
+    made_up.run(NAME), made_up.run("empty", steps=0)
+    (home / made_up.run("damaged").id / "run.json").write_text("{")
+    code = "import sys, perfnb.views.listing as view; view.print_store(); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    _, empty, whole, loaded = done.stdout.splitlines()
+    assert NAME in whole and "1,600/s" in whole and empty.split()[-2:] == ["–", "–"]
+    assert "is damaged" in done.stderr and "pandas" not in loaded.split()
 
 
 def test_users_text_stays_text(capsys):
