@@ -30,7 +30,7 @@ from perfnb.records.writer import StoreWriter
 from perfnb.training.settings import Settings
 
 _STOCK = {"prefetch": False, "cache": False, "kernels": False}
-_OFF = {"workers": None, "threads": None, "channels_last": False, "fused": False}
+_OFF: dict[str, Any] = {"workers": None, "threads": None, "channels_last": False, "fused": False}
 _OFF |= {"freeze_gc": False, "precision": "float32", "compile": False, "plain": False}
 _TUNED = (*_STOCK, "workers", "threads", "channels_last", "fused", "freeze_gc")
 

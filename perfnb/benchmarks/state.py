@@ -23,6 +23,11 @@ def _matmul_precision() -> str | None:
         return None
 
 
+def _set_matmul_precision(level: str | None) -> None:
+    if level is not None:
+        torch.set_float32_matmul_precision(level)
+
+
 def _set_default_device(device: torch.device) -> None:
     torch.set_default_device(None if device.type == "cpu" else device)  # "cpu" would slow every op
 
@@ -32,7 +37,7 @@ _SETTINGS: tuple[Access, ...] = (
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, _set_default_device),
-    (_matmul_precision, lambda level: level and torch.set_float32_matmul_precision(level)),
+    (_matmul_precision, _set_matmul_precision),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     attribute(mkldnn, "enabled"),

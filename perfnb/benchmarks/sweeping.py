@@ -32,7 +32,7 @@ def combinations(keywords: Keywords, sweep: Any, prefix: str | None) -> dict[str
     if not isinstance(sweep, Mapping) or not sweep:
         raise PerfnbError(f"sweep is {sweep!r:.40}; give a dict such as {{'prefetch': [0, 2]}}.")
     axes = [_axis(str(key), values, keywords) for key, values in sweep.items()]
-    found = {}
+    found: dict[str, Keywords] = {}
     for picks in itertools.product(*axes):
         name = " ".join([*([prefix] if prefix else []), *(word for word, _, _ in picks)])
         store.check_name(name)

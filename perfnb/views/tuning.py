@@ -16,10 +16,11 @@ from perfnb.views.charts import GREEN, GREY, ORANGE, RED
 
 _PASTE = "Paste above your loop, with your names for model, optimizer and loader"
 _LEGEND = "Each change is set against the best set-up before it; the total comes from fresh trials."
-_COLORS = {"slower": RED, "failed": RED, "rejected": ORANGE}
+_COLORS = {"faster": GREEN, "slower": RED, "failed": RED, "rejected": ORANGE}
 _WIDTH = 100
 _NOISY = "too noisy"
 _CLEAR = 1.25
+_UNTRIED = ("untested", 0)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ def _headline(result: Tuning) -> tuple[str, str]:
     if result._holds:
         before, after = (units.number(result._throughput(side)) for side in (BASELINE, TUNED))
         doubt = "" if found.verdict == "faster" else ", too few for proof; raise the budget"
+        if late := [n for n, a in outcome.attempts.items() if (a.verdict, a.runs) == _UNTRIED]:
+            doubt += f" · the budget ran out before {', '.join(late)}; run it again or raise it"
         speeds = f"{before} → {after} samples a second"
         return f"{_times(found.speedup)} faster", f"{speeds} · {evidence}{doubt}"
     if result._record.status != "finished":
@@ -89,7 +92,7 @@ def _subtitle(result: Tuning) -> str:
 
 
 def _notes(result: Tuning) -> list[tuple[str, str]]:
-    findings = [("Finding", message) for message in result._outcome.findings]
+    findings = [("Finding", message.replace("`", "")) for message in result._outcome.findings]
     return [*findings, *headlines.notes(result._record)]
 
 
@@ -118,7 +121,7 @@ def _line(*cells: tuple[str, int, str]) -> str:
     return f'<div style="margin:2px 0">{"".join(boxes)}</div>'
 
 
-def _columns(first: str, bar: str, cells: tuple[str, ...], note: str, color: str) -> str:
+def _columns(first: str, bar: str, cells: tuple[str, ...], note: str) -> str:
     speedup, interval, rounds, verdict = map(markup.text, cells)
     right = "text-align:right"
     return _line(
@@ -127,7 +130,7 @@ def _columns(first: str, bar: str, cells: tuple[str, ...], note: str, color: str
         (speedup, 8, right),
         (interval, 12, f"{right};{markup.MUTED}"),
         (rounds, 6, f"{right};{markup.MUTED}"),
-        (verdict, 12, f"text-align:center;color:{color}"),
+        (verdict, 12, f"text-align:center;color:{_COLORS.get(verdict, GREY)}"),
         (markup.text(note), 31, markup.MUTED),
     )
 
@@ -153,7 +156,7 @@ def html(result: Tuning) -> str:
         f'{f";color:{GREEN}" if result._holds else ""}">{headline}</span> '
         f"{markup.text(detail)}</div>"
     ]
-    headings = ("speed-up", "95% interval", "rounds", "verdict")
+    headings: tuple[str, ...] = ("speed-up", "95% interval", "rounds", "verdict")
     for title, rows in sections.items():
         parts.append(f'<div style="margin-top:6px;border-top:1px solid {markup.RULE}"></div>')
         if title == "Not tried":
@@ -161,9 +164,9 @@ def html(result: Tuning) -> str:
             for row in rows:
                 parts.append(_line((row.name, 14, ""), (markup.text(row.note), 85, markup.MUTED)))
             continue
-        parts.append(_columns(f"<b>{title}</b>", "", headings, "", GREY))
+        parts.append(_columns(f"<b>{title}</b>", "", headings, ""))
         headings = ("",) * len(headings)
-        parts += [_columns(r.name, _bar(r, longest), r.cells, r.note, r.color) for r in rows]
+        parts += [_columns(r.name, _bar(r, longest), r.cells, r.note) for r in rows]
     if result._holds:
         parts += [_block(_PASTE, result.code), _block("Or, as **tuning.options", _call(result))]
     parts.append('<div style="margin-top:8px"></div>')
@@ -190,7 +193,8 @@ def summary(result: Tuning) -> Group:
             if title == "Not tried":
                 untried.add_row(f"  {row.name}", Text(row.note, "dim"))
             else:
-                table.add_row(f"  {row.name}", *row.cells[:3], Text(row.cells[3], row.color))
+                verdict = Text(row.cells[3], _COLORS.get(row.cells[3], GREY))
+                table.add_row(f"  {row.name}", *row.cells[:3], verdict)
                 if row.note:
                     notes.add_row(f"  {row.name}", Text(row.note, "dim"))
     return Group(

@@ -100,7 +100,7 @@ def test_cells_and_dicts_from_the_magic(shell):
     for name in ("loop", "builtin"):
         assert shell.run_cell(f"%%perfnb bench --name {name} --repeats 3\ntotal = 6").success
     assert shell.user_ns["total"] == 6
-    assert perfnb.compare("loop", "builtin").table.runs.tolist() == [3, 3]
+    assert perfnb.compare("loop", "builtin").table.verdict.tolist() == ["baseline", "untested"]
     assert isinstance(shell.run_cell("%%perfnb bench\n1 / 0").error_in_exec, ZeroDivisionError)
 
 

@@ -72,15 +72,23 @@ def test_errors_and_crashes_are_reported():
         forked(lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("end", [OutOfTime, KeyboardInterrupt])
-def test_no_process_outlives_a_deadline_or_an_interrupt(tmp_path, end):
+def test_no_process_outlives_a_deadline_or_an_interrupt(tmp_path, end, interruptible):
     parent = os.getpid()
 
     def stuck():
         (tmp_path / "pid").write_text(str(os.getpid()))
         if end is KeyboardInterrupt:
             os.kill(parent, signal.SIGINT)
-        time.sleep(600)
+        time.sleep(30)
 
     with pytest.raises(end):
         forked(stuck, time.perf_counter() + 1.5 if end is OutOfTime else None)

@@ -1,9 +1,7 @@
 """`tune`'s decisions, on a fake clock and a job whose speed under each option is known."""
 
-import itertools
 import json
 import random
-from math import inf, nan
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +16,7 @@ from perfnb.benchmarks.forking import OutOfTime
 from perfnb.benchmarks.state import State
 from perfnb.benchmarks.tuning import changes
 from perfnb.benchmarks.tuning.measuring import Measure, Window, measure
-from perfnb.benchmarks.tuning.search import Budget, Search, gap
+from perfnb.benchmarks.tuning.search import Budget, Search
 from perfnb.records.diagnosis import Finding
 from perfnb.records.record import Record
 from perfnb.training.job import make_job
@@ -66,6 +64,9 @@ class Bench:
 
     def first_baseline(self, options, guide, deadline):
         return self.measure(options, deadline)
+
+    def losses(self, options, **_):
+        return [self.effect(options) or 2.3]
 
     def measure(self, options, deadline, stretch=1):
         self.log.append(dict(options))
@@ -141,20 +142,6 @@ def test_another_loss_or_an_error_rules_a_change_out_however_fast():
         "failed",
     ]
     assert "2.31 for 2.3" in result.table.note["fused optimizer"]
-
-
-def test_losses_that_differ_as_much_between_identical_trials_still_agree():
-    jitter = itertools.cycle([1e-4, -1e-4])
-    bench = Bench(load=0.02, effect=lambda _: 2.3 + next(jitter))
-    assert tuned(bench).speedup == pytest.approx(2, rel=0.03)
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs", "found"),
-    [([4, 1.5], [4, 1, 9], 0.125), ([nan, inf], [nan, inf], 0), ([1, nan], [1, 1], inf)],
-)
-def test_the_gap_between_losses(ours, theirs, found):
-    assert gap(ours, theirs) == found
 
 
 def test_held_settings_are_not_varied_and_those_on_request_are_marked():

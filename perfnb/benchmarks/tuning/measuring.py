@@ -21,7 +21,7 @@ from perfnb.training.job import Job
 from perfnb.training.objective import Objective
 
 LOSSES = 6
-"""So many are compared. Over more steps, training amplifies differences of rounding."""
+"""At most so many steps' losses are compared."""
 _WARM_SHARE = 0.2
 
 

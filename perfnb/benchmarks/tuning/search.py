@@ -6,13 +6,13 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from perfnb.analysis.statistics import Verdict, judge
 from perfnb.analysis.tuning import BASELINE, HOPELESS, TUNED, Attempt, Outcome
 from perfnb.benchmarks.engine import Report, Trials, describe
 from perfnb.benchmarks.forking import OutOfTime
-from perfnb.benchmarks.tuning.changes import ROUNDING, Change, Changes, Proposal
+from perfnb.benchmarks.tuning.changes import Change, Changes, Proposal
+from perfnb.benchmarks.tuning.losses import LossCheck
 from perfnb.benchmarks.tuning.measuring import Measure
 from perfnb.benchmarks.tuning.workbench import Options, Workbench
 from perfnb.errors import PerfnbError
@@ -21,9 +21,6 @@ from perfnb.profiling.timeline import Clock
 _WORTHWHILE = 1.03
 _MOST_ROUNDS = 10
 _CONFIRMING_ROUNDS = 4
-_NOISE_FACTOR = 4
-"""Identical trials can differ, as on a GPU. A candidate may differ by this many times as much."""
-_NO_ARITHMETIC = {"cache", "freeze_gc"}
 _RETRY_GAIN = 1.3
 """A change that did not help is tried again once the step has become this much faster."""
 
@@ -44,16 +41,6 @@ class Budget:
         self.report((self.clock() - self.began) / self.seconds, activity)
 
 
-def gap(ours: list[float], theirs: list[float]) -> float:
-    """The largest difference between two trials' first losses, as a share of the largest loss."""
-    pairs = list(zip(ours, theirs, strict=False))
-    scale = max((abs(b) for _, b in pairs if math.isfinite(b)), default=0)
-    gaps = [abs(a - b) for a, b in pairs if a != b and not (math.isnan(a) and math.isnan(b))]
-    if not gaps:
-        return 0.0
-    return max(gaps) / scale if scale and all(map(math.isfinite, gaps)) else math.inf
-
-
 class Search:
     """It fills `outcome` in as it goes, so that an interrupted search has something to show."""
 
@@ -69,8 +56,6 @@ class Search:
         self._gain = 1.0
         self._tried_at: dict[str, float] = {}
         """The gain so far when a change was tried; infinite if it is not to be tried again."""
-        self._noise = 0.0
-        self._noise_on_kept_batches: float | None = None
 
     def run(self) -> None:
         bench, outcome, budget = self._bench, self._outcome, self._budget
@@ -84,7 +69,7 @@ class Search:
             return
         outcome.samples = guide.samples
         self.warm_up[BASELINE] = self._baseline.seconds
-        self._noise = _NOISE_FACTOR * gap(self._baseline.losses, guide.losses)
+        self._check = LossCheck(bench, self._baseline.losses, guide.losses)
         with suppress(OutOfTime):
             while (pending := self._pending()) and self._spare() > self._best.took:
                 self._try(pending[0], self._spare() / len(pending))
@@ -161,26 +146,8 @@ class Search:
             self._tried_at[change.name] = self._gain
 
     def _disagreement(self, change: Change, found: Measure, deadline: float) -> str | None:
-        ours, theirs, noise = found.losses, self._best.losses, self._noise
-        workers = change.options.get("workers")
-        anyway = "" if workers is None else f"; if other draws will do, set workers={workers}"
-        if noise > (most := max(ROUNDING, change.tolerance)):
-            if change.options.keys() <= _NO_ARITHMETIC:
-                return None
-            if workers is not None:
-                return f"the loss differs from run to run, so it cannot be checked{anyway}"
-            losses = partial(self._bench.losses_on_kept_batches, deadline=deadline)
-            theirs = losses(self._options)
-            if self._noise_on_kept_batches is None:
-                self._noise_on_kept_batches = _NOISE_FACTOR * gap(losses(self._options), theirs)
-            if (noise := self._noise_on_kept_batches) > most:
-                return "the loss differs from run to run, so it cannot be checked; seed the step"
-            ours = losses({**self._options, **change.options})
-        if gap(ours, theirs) <= max(change.tolerance, noise):
-            return None
-        a, b = max(zip(ours, theirs, strict=False), key=lambda pair: gap([pair[0]], [pair[1]]))
-        why = "" if workers is None else ", as when the dataset draws random numbers"
-        return f"it computes another loss ({a:.6g} for {b:.6g}){why}{anyway}"
+        losses = found.losses, self._best.losses
+        return self._check.objection(change, self._options, *losses, deadline)
 
     def _explain_the_rest(self) -> None:
         attempts = self._outcome.attempts

@@ -12,9 +12,11 @@ from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from perfnb.analysis.findings.evidence import Evidence
 from perfnb.benchmarks.copies import Keywords, copies, starting_state
 from perfnb.benchmarks.forking import Isolation, OutOfTime
 from perfnb.benchmarks.state import State
@@ -24,6 +26,7 @@ from perfnb.data.hazards import Hazards
 from perfnb.data.iterables import length
 from perfnb.data.trees import leaves, map_tensors
 from perfnb.records.diagnosis import Finding
+from perfnb.records.record import Record
 from perfnb.training.job import job_from
 
 Options = Mapping[str, Any]
@@ -39,6 +42,25 @@ def _start_numba() -> None:
     import numba
 
     numba.njit(lambda: 0)()
+
+
+def _over_the_steps(record: Record) -> list[Finding]:
+    """The findings, with shares of the steps: a run this short is largely set-up."""
+    found, loop = [], Evidence(record).loop
+    for finding in record.findings:
+        share = min(1.0, finding.share * record.wall / loop) if loop else finding.share
+        before, after = f"{finding.share:.0%} of the run", f"{share:.0%} of the steps' time"
+        message = finding.message.replace(before, after)
+        found.append(dataclasses.replace(finding, share=share, message=message))
+    return found
+
+
+def _nudge(model: nn.Module, share: float) -> None:
+    generator = torch.Generator().manual_seed(0)  # the job's own draws must stay the same
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+            noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
+            parameter.data.mul_(1 + share * noise)
 
 
 class _Watched:
@@ -110,7 +132,7 @@ class Workbench:
                 found, record = measure(job, window, self.epoch_steps, deadline, diagnose=True)
         finally:
             self.state.restore()
-        self.findings, self.hazard = record.findings, source.hazard
+        self.findings, self.hazard = _over_the_steps(record), source.hazard
         if found.step > 2 * self.seconds:  # rounds are worth more than steps
             self._least = 2
         if len(source.shapes) > 1:  # steps differ in their work, so all must time the same ones
@@ -134,14 +156,22 @@ class Workbench:
     def measure(self, options: Options, deadline: float, stretch: float = 1) -> Measure:
         return self._run(options, self._window(options, stretch), deadline)
 
-    def losses_on_kept_batches(self, options: Options, deadline: float) -> list[float]:
-        """For data that differs from pass to pass, whatever the seeds."""
-        if not self._batches:
-            first = itertools.islice(self.job.inputs.train, LOSSES)
+    def losses(
+        self, options: Options, count: int, deadline: float, kept: bool, nudge: float = 0
+    ) -> list[float]:
+        """The first `count`, with each weight off by about the share `nudge`.
+
+        `kept` batches are for data that differs from pass to pass, whatever the seeds.
+        """
+        accumulate = self.job.settings.accumulate
+        if kept and not self._batches:
+            first = itertools.islice(self.job.inputs.train, LOSSES * accumulate)
             self._batches = [map_tensors(batch, Tensor.clone) for batch in first]
             self.state.restore()
-        fixed = {**options, "data": self._batches, "batch_size": None, "workers": None}
-        return self._run(fixed, Window(1, 2, 0), deadline).losses
+        if kept:
+            options = {**options, "data": self._batches, "batch_size": None, "workers": None}
+        window = Window(1, max(1, math.ceil(count / accumulate) - 1), 0)
+        return self._run(options, window, deadline, nudge).losses
 
     def _window(self, options: Options, stretch: float) -> Window:
         if self._fixed is not None:
@@ -156,20 +186,25 @@ class Workbench:
         steps = max(self._least, 2 * ahead)
         return Window(max(warm_up, ahead), steps, self.seconds * stretch, workers or 1)
 
-    def _run(self, options: Options, window: Window, deadline: float) -> Measure:
+    def _run(self, options: Options, window: Window, deadline: float, nudge: float = 0) -> Measure:
         if options["kernels"]:
             _start_numba()
         began = time.perf_counter()
         try:
-            found = self.isolation.run(partial(self._trial, options, window, deadline), deadline)
+            work = partial(self._trial, options, window, deadline, nudge)
+            found = self.isolation.run(work, deadline)
         finally:
             self.state.restore()
         return dataclasses.replace(found, took=time.perf_counter() - began)
 
-    def _trial(self, options: Options, window: Window, deadline: float) -> Measure:
+    def _trial(
+        self, options: Options, window: Window, deadline: float, nudge: float = 0
+    ) -> Measure:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the first run has shown them once
             with copies({**self._keywords, **options}, self._user) as own:
+                if nudge:
+                    _nudge(own["model"], nudge)
                 if any(finding.kind == "gc" for finding in self.findings):
                     gc.collect()  # a child's first collection also copies every page it touches
                 return measure(job_from(own), window, self.epoch_steps, deadline)[0]
