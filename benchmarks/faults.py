@@ -95,7 +95,7 @@ def loop(
 ) -> perfnb.Run:
     loader = DataLoader(data or TensorDataset(X, Y), 32, shuffle=True, drop_last=True)
     optimizer, step, losses = torch.optim.Adam(model.parameters()), 0, []
-    with perfnb.profile(display=__name__ == "__main__") as run:
+    with perfnb.profile(*sys.argv[1:2], display=__name__ == "__main__") as run:
         while step < steps:
             for x, y in loader:
                 optimizer.zero_grad()
@@ -126,14 +126,14 @@ def making_garbage() -> perfnb.Run:
 
 
 def with_postfix() -> perfnb.Run:
-    with tempfile.TemporaryFile("w") as file, tqdm(total=STEPS, file=file) as bar:
+    with tempfile.TemporaryFile("w") as file, tqdm(total=500, file=file) as bar:
 
         def show(step: int, output: torch.Tensor, loss: torch.Tensor) -> None:
             value, began = loss.item(), time.perf_counter()
             bar.set_postfix(loss=value)
             planted.append(time.perf_counter() - began)
 
-        return loop(cnn(), after=show)
+        return loop(cnn(), after=show, steps=500)
 
 
 def with_large_activations() -> perfnb.Run:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 
 from perfnb.commands import parsing
 from perfnb.errors import PerfnbError
@@ -13,7 +12,9 @@ def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     try:
         if words == ["runs"]:
-            _list_runs()
+            from perfnb.views.listing import print_store
+
+            print_store()
         elif isinstance(result := parsing.execute(words, "perfnb"), str):
             print(f"Deleted run {result}.")
     except PerfnbError as error:
@@ -22,16 +23,6 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _list_runs() -> None:
-    from perfnb.views.listing import print_runs
-
-    with warnings.catch_warnings(record=True) as problems:
-        warnings.simplefilter("always", UserWarning)
-        print_runs(parsing.execute(["runs"], "perfnb"))
-    for problem in problems:
-        print(f"perfnb: {problem.message}", file=sys.stderr)
 
 
 if __name__ == "__main__":

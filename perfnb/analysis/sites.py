@@ -6,12 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from perfnb.records.diagnosis import USER, Frame, Stack
-from perfnb.records.record import Record
 
-FUNCTION_COLUMNS = ("function", "where", "source", "phase", "seconds", "share")
 COMPUTE = ("forward", "backward", "optimizer")
 _LOGGERS = re.compile(
     r"(tqdm|logging|rich|loguru|fastprogress|tensorboardX?|wandb|mlflow|trackio|comet_ml|neptune"
@@ -62,7 +59,7 @@ class Sites:
             return None
         if stack.phase in COMPUTE:
             frame = next((f for f in reversed(frames) if f.origin == USER), frames[-1])
-            return Site(short(frame), frame.file, frame.origin == USER, frame.line), frame
+            return Site(frame.label, frame.file, frame.origin == USER, frame.line), frame
         depth = max((end for end in range(len(path) + 1) if path[:end] in self._loop), default=1)
         caller, called = frames[depth - 1], frames[depth:]
         for frame in called:
@@ -74,7 +71,7 @@ class Sites:
                     if frame.function.endswith(name) and not frame.origin.startswith("tqdm"):
                         return Site(frame.function, frame.file, False), frame
         if caller.origin == USER:
-            return Site(caller.source or short(caller), caller.file, True, caller.line), caller
+            return Site(caller.source or caller.label, caller.file, True, caller.line), caller
         named = (f for f in called if not _PASSES_ON.match(f.function.rpartition(".")[2]))
         frame = next(named, frames[-1])
         return Site(frame.function, frame.file, False), frame
@@ -101,22 +98,3 @@ class Sites:
 
 def seconds_in(stacks: Iterable[Stack]) -> float:
     return sum(stack.seconds for stack in stacks)
-
-
-def short(frame: Frame) -> str:
-    return "top level" if frame.function == "<module>" else frame.function
-
-
-def functions(record: Record) -> list[dict[str, Any]]:
-    """Sampled time by phase and by the user's innermost line, largest first."""
-    sums: dict[tuple[str, str, str, str], float] = {}
-    for stack in record.stacks:
-        if stack.frames and stack.seconds:
-            frames = stack.frames
-            frame = next((f for f in reversed(frames) if f.origin == USER), frames[-1])
-            key = short(frame), frame.place, frame.source, stack.phase
-            sums[key] = sums.get(key, 0) + stack.seconds
-    return [
-        dict(zip(FUNCTION_COLUMNS, (*key, seconds, min(1, seconds / record.wall)), strict=True))
-        for key, seconds in sorted(sums.items(), key=lambda item: -item[1])
-    ]

@@ -30,6 +30,8 @@ JOBS = {"a tiny step": (8, 16), "a larger step": (256, 1024)}
 TURNS = 40
 """In a round, so that it holds about one of the profile's writes to the store."""
 WHOLE_RUN = 500
+AGE = 60.0
+"""The steady cases time a run that is this many seconds old; a younger one samples more often."""
 
 
 class _Loop:
@@ -63,14 +65,14 @@ class _Profile:
         self._watched, self._since = 0.0, time.perf_counter()
         self.recorder = Recorder(Record("overhead", config={"profile": True}), self._clock)
         self.recorder.listen(StoreWriter(home))
-        self._observation = Observation(self.recorder, log_every=10)
+        self.observation = Observation(self.recorder, log_every=10)
 
     def _clock(self) -> float:
         return self._watched + time.perf_counter() - self._since
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self._observation.attached():
+        with self.observation.attached():
             self._since = time.perf_counter()
             yield
             self._watched, self._since = self._clock(), time.perf_counter()
@@ -91,6 +93,7 @@ def _in_steady_state(loop: _Loop, folder: Path, stack: ExitStack) -> list[Candid
     profile = _Profile(folder)
     with profile.watching():
         loop.steps(max(MODULE_STEPS) + 2)
+    profile.observation.watcher.sampler.sampled_seconds = AGE
     found = [
         Candidate("unwatched", "baseline", 0, loop.step, turns=TURNS),
         Candidate("perfnb profile", "candidate", 0, loop.step, profile.watching),

@@ -56,7 +56,7 @@ class SignalAlarm:
         signal.siginterrupt(signal.SIGURG, False)
 
     def set(self, seconds: float) -> None:
-        self._delay[2:] = divmod(max(1000, int(seconds * 1e9)), 10**9)
+        self._delay[2], self._delay[3] = divmod(max(1000, int(seconds * 1e9)), 10**9)
         self._libc.timer_settime(self._timer, 0, self._delay, None)
 
     def close(self) -> None:

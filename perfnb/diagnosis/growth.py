@@ -173,5 +173,5 @@ class _Scale:
 def _contents(item: Any) -> list[Any]:
     for base in (list, tuple, deque):
         if issubclass(type(item), base):
-            return list(itertools.islice(base.__iter__(item), _MAX_OBJECTS))  # type: ignore[arg-type]
+            return list(itertools.islice(base.__iter__(item), _MAX_OBJECTS))
     return list(dict.values(item if issubclass(type(item), dict) else _attributes(item)))

@@ -55,7 +55,8 @@ class ModuleTable:
             found = []
             for key in children.get(parent, ()):
                 own, inner = self._medians(key), below(key)
-                row = {"path": key[-1][0], "type": key[-1][1], "depth": len(key) - 1, **own}
+                row: dict[str, Any] = {"path": key[-1][0], "type": key[-1][1], **own}
+                row["depth"] = len(key) - 1
                 for way in ("forward", "backward"):
                     row[f"own_{way}"] = own[way]
                     row[way] += sum(child[f"own_{way}"] for child in inner)

@@ -54,7 +54,7 @@ class OpProbe:
                 times = event.device_time_total, event.self_device_time_total
             shapes = ", ".join(filter(None, map(_shape, event.input_shapes or ())))
             calls.setdefault((event.name, shapes), []).append((times[0] / 1e6, times[1] / 1e6))
-        rows = []
+        rows: list[dict[str, Any]] = []
         for (name, shapes), seen in calls.items():
             whole = [seconds for seconds, _ in seen]
             if (mean := statistics.fmean(whole)) >= min_time:

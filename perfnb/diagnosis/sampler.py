@@ -1,4 +1,4 @@
-"""Finds out, about a hundred times a second, which line the training thread is on."""
+"""Finds out, many times a second, which line the training thread is on."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from types import CodeType, FrameType
 
 from perfnb.diagnosis import frames, producers, usage
 from perfnb.diagnosis.alarm import alarm
+from perfnb.diagnosis.frames import Point
 from perfnb.records.diagnosis import Frame
 
-INTERVAL = 0.01
-_EARLY_INTERVAL, _EARLY_TICKS = 0.004, 125
+_SHORTEST, _LONGEST, _SLOWING = 0.004, 0.1, 1 / 150
+"""A sample costs up to 0.2 ms, so the interval is this share of the time that has been sampled."""
 _FOLLOW_UP = 300e-6
 _LATE = 250e-6
 """A tick that is handled this late has waited for a call into C to return."""
@@ -40,15 +41,15 @@ class Sampler:
     def __init__(
         self, phase: Callable[[], str], place: Callable[[int, float], None], collector: CodeType
     ) -> None:
-        self.interval = INTERVAL
+        self.interval, self.longest = _SHORTEST, _LONGEST
+        self.sampled_seconds = 0.0
         self.states: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self._phase, self._place, self._collector = phase, place, collector
         self._numbers: dict[tuple[int, ...], int] = {(): 0}
-        self._stacks: list[list[frames.Point]] = [[]]
+        self._stacks: list[list[Point]] = [[]]
         self._described: dict[int, tuple[Frame, ...]] = {}
         self._random = random.Random(0).random
         self._follow_up: _FollowUp | None = None
-        self._ticks = 0
 
     def __enter__(self) -> Sampler:
         self._alarm = alarm(self._ring)
@@ -71,8 +72,9 @@ class Sampler:
         """A tick that falls in a collection is handled as the collector's callback begins."""
         return any(code is self._collector for code, _ in self._stacks[stack][-1:])
 
-    def number(self, frame: FrameType | None, further: list[frames.Point] | None = None) -> int:
-        parts, outer = [], frame
+    def number(self, frame: FrameType | None, further: list[Point] | None = None) -> int:
+        parts: list[int] = []
+        outer = frame
         while outer is not None:  # hashing a code object would hash all its constants
             parts += id(outer.f_code), outer.f_lasti
             outer = outer.f_back
@@ -85,10 +87,10 @@ class Sampler:
         return self._numbers.get(key, 0)
 
     def _advance(self) -> None:
-        self._width = _EARLY_INTERVAL if self._ticks < _EARLY_TICKS else self.interval
-        self._ticks += 1
-        self._due = self._until + self._random() * self._width
-        self._until += self._width
+        self.interval = min(self.longest, max(_SHORTEST, self.sampled_seconds * _SLOWING))
+        self.sampled_seconds += self.interval
+        self._due = self._until + self._random() * self.interval
+        self._until += self.interval
 
     def _ring(self, frame: FrameType) -> None:
         try:
@@ -105,7 +107,7 @@ class Sampler:
     def _sample(self, frame: FrameType, now: float, used: usage.Usage) -> None:
         late, seconds = now - self._due, 0.0
         while self._due <= now:
-            seconds += self._width
+            seconds += self.interval
             self._advance()
         waits_for_data = self._phase() == "data"
         producer = producers.behind(frame) if waits_for_data else None

@@ -27,7 +27,7 @@ class Samples:
         """At the limit, keep what sampling half as often would have taken, and go on at that."""
         if len(self._rows) < _MAX_SAMPLES:
             return
-        interval = self._sampler.interval = 2 * self._sampler.interval
+        interval = self._sampler.longest = 2 * self._sampler.longest
         before, self._rows = self._rows.read(), Rows(self._rows.columns)
         table = np.column_stack(list(before.values()))
         draws = np.random.default_rng(round(interval * 1e3)).random(len(table))

@@ -119,6 +119,7 @@ class Watcher:
             self._probing.close()
         if step == 1:
             self._counters.restart()
+            self.sampler.sampled_seconds = 0.0  # a short loop may follow a long set-up
             self._loop = self.sampler.number(sys._getframe())
         if step >= self._next_look:
             self._growth.look(step, self._variables())

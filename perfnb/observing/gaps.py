@@ -10,7 +10,7 @@ from perfnb.records.diagnosis import USER, Frame
 
 _BINDS = re.compile(r"for\s.+?\sin\s(?P<source>.*)|[\w\s,.*()\[\]]+?\s*=(?!=)(?P<value>.*)")
 _SOUNDS_LIKE_INPUT = re.compile(r"(batch|load|fetch|next)\w*\(", re.IGNORECASE)
-_OWN_SAMPLES = 3
+_OWN_SAMPLES, _OWN_SECONDS = 3, 0.025
 
 
 def makes_a_batch(stack: tuple[Frame, ...], model_call: tuple[Frame, ...], by_order: bool) -> bool:
@@ -57,11 +57,12 @@ class Gaps:
             )
         return self._verdicts[stack]
 
-    def input_share(self, samples: list[tuple[int, float]]) -> float:
+    def input_share(self, samples: list[tuple[int, float]], gap: float) -> float:
         if samples:
             total = sum(seconds for _, seconds in samples)
             part = sum(seconds for stack, seconds in samples if self.is_input(stack))
-            if len(samples) >= _OWN_SAMPLES or total >= 0.025:
+            # A lone sample speaks for its gap only if the gap is as long as it stands for.
+            if len(samples) >= _OWN_SAMPLES or (gap >= _OWN_SECONDS and gap >= 0.8 * total):
                 return part / total
             self._input, self._all = self._input + part, self._all + total
         return self._input / self._all if self._all else 0.0

@@ -45,6 +45,9 @@ class Hooks:
         self._thread: int | None = None
         self._known: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
         self._stepping: FrameType | None = None
+        self._has_batch = False
+        """Whether a loader has given one since the last step or evaluation."""
+        self._has_loss = False
         self._unscaled: tuple[int, Any] = (0, None)
 
     @contextmanager
@@ -107,7 +110,9 @@ class Hooks:
             finally:
                 journal.phase = IDLE
                 journal.add((fetch, began, journal.stamp(), id(iterator), size))
-            witness.fetched(iterator)
+                had_batch, self._has_batch = self._has_batch, size != ENDED
+            if had_batch or witness.is_curious:  # or the step has just seen to the listeners
+                witness.fetched(iterator)
             return batch
 
         return next_batch
@@ -150,11 +155,12 @@ class Hooks:
     def _leave(self, module: nn.Module, began: Any, inputs: Any) -> None:
         journal = self._journal
         learned, journal.phase = journal.phase == "forward", IDLE
-        size = sizes.of_values(inputs)
         if learned:
+            size = 0 if self._has_batch else sizes.of_values(inputs)
             journal.add((self._reader.forward, began, journal.stamp(), id(module), size))
         else:
-            about = size, not module.training, torch.is_grad_enabled()
+            about = sizes.of_values(inputs), not module.training, torch.is_grad_enabled()
+            self._has_batch = False
             journal.add((self._reader.evaluation, began, journal.stamp(), id(module), about))
             self._witness.evaluated(id(module), with_gradients=about[2])
 
@@ -189,7 +195,8 @@ class Hooks:
             (_, loss), self._unscaled = self._unscaled, (0, None)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             return None, False
-        return self._witness.later(loss), type(loss.grad_fn).__name__ in _SCALINGS
+        is_first, self._has_loss = not self._has_loss, True  # alone, it needs no sum or mean
+        return self._witness.later(loss), is_first or type(loss.grad_fn).__name__ in _SCALINGS
 
     def _wrap_scale(self, inner: Any) -> Any:
         @never_compiled
@@ -221,7 +228,7 @@ class Hooks:
 
     @never_compiled
     def _before_step(self, optimizer: Any, *_: Any) -> None:
-        if not self.is_listening():
+        if self._journal.phase is not IDLE or get_ident() != self._thread:
             return
         caller = sys._getframe(1)
         # One optimizer may wrap another. A step that raised never got its second hook.
@@ -234,8 +241,10 @@ class Hooks:
     @never_compiled
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if self._stepping is sys._getframe(1):
-            self._witness.note_epoch()
+            if self._witness.epoch is not None:
+                self._witness.note_epoch()
             self._stepping, now = None, self._journal.stamp()
+            self._has_batch = self._has_loss = False
             self._journal.add((self._reader.end_optimizer, now, now, None, None))
             self._witness.stepped(optimizer)
 

@@ -253,7 +253,7 @@ class Reader:
             self._ledger.validation["other"] += gap
             phase = phase if self._ledger.trained else "setup"
         elif phase == "unseen":
-            share = 0 if self._passes.epoch else self._gaps.input_share(samples)
+            share = 0 if self._passes.epoch else self._gaps.input_share(samples, gap)
             self._ledger.open.data += gap * share
             self._ledger.after_forward += gap * (1 - share)
         elif self._undecided is not None:
@@ -350,7 +350,7 @@ class Reader:
         self._ledger.trained = True
         if self._passes.epoch == 0:
             part.epoch = self._named_epoch
-            waited = part.other * self._gaps.input_share(self._loose)
+            waited = part.other * self._gaps.input_share(self._loose, part.other)
             part.data, part.other = part.data + waited, part.other - waited
         if self._loose:
             self._keep_loose("other", split=not self._passes.epoch)

@@ -79,7 +79,7 @@ class Observation:
         min_op_time: float | None = None,
         clock: Clock = time.perf_counter,
     ) -> None:
-        watcher = self._watcher = Watcher(recorder, None, min_op_time)
+        watcher = self.watcher = Watcher(recorder, None, min_op_time)
         recorder.record.seconds["setup"] = 0.0  # opening the view is no part of the user's block
         session = self._session = _Session(recorder, log_every, watcher, clock)
         recorder.timeline, watcher.steps = session.journal, session
@@ -96,7 +96,7 @@ class Observation:
                     stack.enter_context(session.hooks.installed())
                     stack.enter_context(collecting(session))
                     stack.enter_context(marks.listening(self._marks))
-                    stack.enter_context(self._watcher.watching())
+                    stack.enter_context(self.watcher.watching())
                 yield
             finally:
                 with interrupts_deferred():

@@ -36,7 +36,7 @@ class Witness:
         self._lead: int | None = None
         self._others: set[int] = set()
         self._marked = False
-        self._epoch: EpochVariable | None = None
+        self.epoch: EpochVariable | None = None
 
     def _first(self, what: str) -> bool:
         is_first = what not in self._met
@@ -105,26 +105,26 @@ class Witness:
             self.has_stepped, self.is_curious = True, False
             with self._recorder.aside():
                 self._watcher.restart()
-            self._epoch = None if self._iterator else EpochVariable.find(sys._getframe())
+            self.epoch = None if self._iterator else EpochVariable.find(sys._getframe())
         self._watcher.beat()
         self._recorder.tick()
 
     def note_epoch(self) -> None:
         """Before a step ends."""
-        if self._epoch is not None and self._epoch.has_changed():
-            self._journal.add((self._reader.epoch, None, None, self._epoch.count, None))
+        if self.epoch is not None and self.epoch.has_changed():
+            self._journal.add((self._reader.epoch, None, None, self.epoch.count, None))
 
     def later(self, value: Any) -> Any:
         """Something that `float` can read once the journal's next event has passed, or None."""
         if not isinstance(value, Tensor):
             return float(value) if isinstance(value, numbers.Real) else None
+        if value.is_cpu:
+            return None if type(number := value.item()) is complex else number
         if value.is_meta or value.is_complex():
             return None
-        if value.is_cpu:
-            return value.item()
         if value.is_cuda and self._journal.on_device:
             return value.detach().to("cpu", torch.float32, non_blocking=True)
         return value.detach().clone()
 
     def forget(self) -> None:
-        self._epoch = None
+        self.epoch = None

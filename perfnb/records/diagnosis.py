@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 MODULE_COLUMNS = (
     "path",
@@ -15,6 +16,7 @@ MODULE_COLUMNS = (
     "own_backward",
 )
 OP_COLUMNS = ("name", "shapes", "count", "total", "own", "mean", "spread", "min", "max")
+FUNCTION_COLUMNS = ("function", "where", "source", "phase", "seconds", "share")
 USER = "user"
 WARM_UP = "first step"
 """The phase of the stacks that were sampled in the first step."""
@@ -50,6 +52,10 @@ class Frame:
     """The line's text, for the user's own code."""
 
     @property
+    def label(self) -> str:
+        return "top level" if self.function == "<module>" else self.function
+
+    @property
     def place(self) -> str:
         return f"{self.file}, line {self.line}"
 
@@ -68,3 +74,18 @@ class Stack:
     """How often the thread was found `blocked`, in `native` code or running `python`."""
     slow_steps: dict[int, float] = field(default_factory=dict)
     """The part of `seconds` that fell in each unusually slow step, or after the last step."""
+
+
+def functions(stacks: list[Stack], wall: float) -> list[dict[str, Any]]:
+    """Sampled time by phase and by the user's innermost line, largest first."""
+    sums: dict[tuple[str, str, str, str], float] = {}
+    for stack in stacks:
+        if stack.frames and stack.seconds:
+            frames = stack.frames
+            frame = next((f for f in reversed(frames) if f.origin == USER), frames[-1])
+            key = frame.label, frame.place, frame.source, stack.phase
+            sums[key] = sums.get(key, 0) + stack.seconds
+    return [
+        dict(zip(FUNCTION_COLUMNS, (*key, seconds, min(1, seconds / wall)), strict=True))
+        for key, seconds in sorted(sums.items(), key=lambda item: -item[1])
+    ]

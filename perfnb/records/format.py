@@ -21,6 +21,7 @@ from perfnb.records.record import GAUGE_COLUMNS, METRIC_COLUMNS, PHASES, STEP_CO
 
 VERSION = 1
 HEADER = "run.json"
+_PIECE = 2**13  # rows that fit the processor's cache
 
 _TYPES = {
     "name": pa.string(),
@@ -136,7 +137,9 @@ def read_record(folder: Path) -> Record:
                     encoded = column.dictionary_encode()
                     record.metric_names, column = encoded.dictionary.to_pylist(), encoded.indices
                 columns.append(column.to_numpy(zero_copy_only=False))
-            getattr(record, stream).extend(np.column_stack(columns))
+            for start in range(0, len(table), _PIECE):
+                rows = np.column_stack([column[start : start + _PIECE] for column in columns])
+                getattr(record, stream).extend(rows)
         for _, steps in record.steps.chunks():
             record.samples += int(steps["samples"].sum())
             record.step_seconds += float(steps["wall"].sum())

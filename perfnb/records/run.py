@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from perfnb.records.diagnosis import MODULE_COLUMNS, OP_COLUMNS, Finding
+from perfnb.records.diagnosis import (
+    FUNCTION_COLUMNS,
+    MODULE_COLUMNS,
+    OP_COLUMNS,
+    Finding,
+    functions,
+)
 from perfnb.records.record import KERNEL_COLUMNS, Record
 
 
@@ -138,10 +144,8 @@ class Run:
 
     @property
     def functions(self) -> pd.DataFrame:
-        """`function where phase seconds share`: sampled time by line of the user's code."""
-        from perfnb.analysis.sites import FUNCTION_COLUMNS, functions
-
-        return pd.DataFrame(functions(self._record), columns=FUNCTION_COLUMNS)
+        """`function where source phase seconds share`: sampled time by line of the user's code."""
+        return pd.DataFrame(functions(self._record.stacks, self.wall), columns=FUNCTION_COLUMNS)
 
     @property
     def sections(self) -> pd.DataFrame:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from perfnb.analysis import findings, sites
-from perfnb.records.diagnosis import Finding
+from perfnb.analysis import findings
+from perfnb.records.diagnosis import Finding, functions
 from perfnb.records.record import Record
 from perfnb.views import units
 
@@ -106,7 +106,7 @@ def _lines(record: Record) -> Listing:
             ],
             line["seconds"],
         )
-        for line in sites.functions(record)[:_MAX_LINES]
+        for line in functions(record.stacks, record.wall)[:_MAX_LINES]
     ]
     headings = "function", "where", "code", "phase", "time", "share"
     return Listing("lines", "Lines, from samples", headings, 4, rows)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.cells import cell_len
 
 from perfnb.records import store
 from perfnb.views import terminal, units
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "id": str,
@@ -38,10 +35,6 @@ def print_store() -> None:
     _print([store.summary(header) for header in headers])
     for problem in problems.values():
         print(f"perfnb: {problem}", file=sys.stderr)
-
-
-def print_runs(runs: pd.DataFrame) -> None:
-    _print(runs.to_dict("records"))
 
 
 def _print(runs: Sequence[Mapping[Any, Any]]) -> None:

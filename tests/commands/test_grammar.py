@@ -87,5 +87,5 @@ def test_mistakes_are_named(line, message):
 def test_a_commands_arguments_are_its_functions_keywords(name):
     keywords = inspect.signature(getattr(perfnb, name)).parameters
     # Lists of words are `compare`'s runs, and the script that is `profile`'s block.
-    flags = [argument.keyword for argument in COMMANDS[name].arguments if not argument.many]
+    flags = [a.keyword for a in COMMANDS[name].arguments if a.keyword not in ("refs", "script")]
     assert flags == [keyword for keyword in keywords if keyword not in ("baseline", "others")]

@@ -30,7 +30,8 @@ def ready(shell):
 
 
 def test_variables_stay_and_each_execution_is_a_run(ready, capsys):
-    cell = "%%perfnb profile --name 'my loop'\nfor at in range(4):\n    learn(torch.ones(3, 4))\nat * 111"
+    cell = "%%perfnb profile --name 'my loop'\n"
+    cell += "for at in range(4):\n    learn(torch.ones(3, 4))\nat * 111"
     first, second = run_cell(ready, cell).result, run_cell(ready, cell).result
     assert ready.user_ns["at"] == 3 and "333" in capsys.readouterr().out
     assert first.id != second.id and perfnb.runs().name.tolist() == ["my loop"] * 2

@@ -47,7 +47,8 @@ def test_phases_are_the_devices_and_no_step_waits_for_it():
         launch(reader.forward, 2, 1, 32)
         launch(reader.backward, 4, float(step), False)
         launch(reader.begin_optimizer, 0, 1, 0.1)
-        launch(reader.end_optimizer, 1, None, None)
+        stream.queued_until += 1
+        launch(reader.end_optimizer, 0, None, None)
         stream.done_until = max(0, stream.queued_until - 14)  # two steps behind
         journal.switch("perfnb")
         journal.switch(IDLE)

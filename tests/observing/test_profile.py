@@ -98,9 +98,8 @@ def test_a_model_that_is_saved_or_copied_meanwhile_holds_nothing_of_perfnb():
 
 
 def test_the_stored_run_is_the_one_in_memory():
-    with perfnb.profile("kept", display=False, ops=True) as run:
-        with perfnb.section("fit"):
-            fit(convnet())
+    with perfnb.profile("kept", display=False, ops=True) as run, perfnb.section("fit"):
+        fit(convnet())
     stored = perfnb.load("kept")
     for table in ("steps", "metrics", "modules", "ops", "functions", "sections", "breakdown"):
         assert getattr(stored, table).equals(getattr(run, table)), table

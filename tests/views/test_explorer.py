@@ -13,10 +13,10 @@ from tests.support.lab import find_browser
 
 @pytest.fixture
 def record():
-    model = nn.ModuleDict({"<i>body</i>": jobs.classifier()})
+    whole = nn.ModuleDict({"<i>body</i>": jobs.classifier()})
     with perfnb.profile(display=False, ops=True) as run, perfnb.section("<u>all</u>"):
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        jobs.by_hand(model["<i>body</i>"], jobs.loader(), optimizer, 25)
+        optimizer = torch.optim.SGD(whole.parameters(), 0.1)
+        jobs.by_hand(whole["<i>body</i>"], jobs.loader(), optimizer, 25)
     return run._record
 
 

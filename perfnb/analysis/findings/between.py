@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
@@ -13,10 +13,11 @@ from perfnb.analysis.pace import MIN_STALL_SECONDS
 from perfnb.analysis.sites import COMPUTE, Site, logger_in, seconds_in
 from perfnb.records.diagnosis import USER, Finding, Stack
 
-MIN_STALL_SHARE, MIN_STEADY_SHARE, MIN_LOGGING_SHARE, MIN_SYNC_SHARE = 0.05, 0.15, 0.05, 0.05
+MIN_STALL_SHARE, MIN_STEADY_SHARE, MIN_LOGGING_SHARE, MIN_SYNC_SHARE = 0.05, 0.15, 0.03, 0.05
 MIN_STEADY_SECONDS = 0.001
 MIN_ONE_OFF_SECONDS = 0.5
 _MIN_SAMPLED_SECONDS = 0.02
+_EARLY_GAPS = 12
 _PART_OF_TRAINING = ("torch.nn.utils", "torch.optim", "torch.amp", "perfnb.training")
 _COMPILER = "torch._dynamo.convert_frame"
 _SYNCS = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(|\b(float|int|bool)\(")
@@ -66,22 +67,22 @@ def _now_and_then(
     site: Site,
     where: str,
     stacks: list[Stack],
-    pauses: dict[int, float],
+    pauses: Mapping[int, float],
     also_at_the_end: bool,
 ) -> Iterator[Finding]:
-    seconds, typical = evidence.timed(stacks), statistics.median(pauses.values())
+    seconds = evidence.timed(stacks)
     when, period = _rhythm(list(pauses), len(evidence.record.steps))
     between = all(stack.phase == "other" for stack in stacks)
+    column = "other" if between else "wall"  # the rows know a pause better than the samples
+    rows = evidence.record.steps.pick(list(pauses)[:1000])[column]
+    typical = statistics.median(rows) - evidence.usual[column]
     compiles = any(f.origin.startswith(_COMPILER) for stack in stacks for f in stack.frames)
     if between:
         is_real = len(pauses) + also_at_the_end >= 2 or typical >= MIN_ONE_OFF_SECONDS
     else:  # a busy machine also holds the model up, but keeps no rhythm
         is_real = compiles or (period is not None and len(pauses) >= 3)
-    if not is_real or seconds < max(MIN_STALL_SHARE * evidence.loop, MIN_SECONDS):
+    if not is_real or typical <= 0 or seconds < max(MIN_STALL_SHARE * evidence.loop, MIN_SECONDS):
         return
-    if period and between:  # the rows know it better than the samples
-        gaps = evidence.record.steps.pick(list(pauses)[:1000])["other"]
-        typical = statistics.median(gaps) - evidence.usual["other"]
     what = f"{when} {duration(typical)} in {where}"
     if compiles:
         what, fix = f"{what}, compiling", _RECOMPILES
@@ -121,11 +122,12 @@ def _rhythm(steps: list[int], last: int) -> tuple[str, int | None]:
     if len(steps) == 1:
         return f"Step {steps[0]:,} stalls", None
     gaps = [b - a for a, b in pairwise(steps)]
-    period, count = Counter(gaps).most_common(1)[0]
-    # A pause that no sample fell in leaves a gap of several periods.
+    # A pause that no sample fell in leaves a gap of several periods. Early ones are seldom missed.
+    early = gaps[:_EARLY_GAPS]
+    period, count = Counter(early).most_common(1)[0]
     if (
         period > 1
-        and count >= len(gaps) / 3
+        and count >= len(early) / 3
         and sum(g % period == 0 for g in gaps) >= 0.7 * len(gaps)
     ):
         teens = period % 100 in (11, 12, 13)

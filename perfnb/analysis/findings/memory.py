@@ -119,6 +119,6 @@ def _resident_growth(evidence: Evidence, least: float = MIN_UNNAMED_BYTES) -> fl
 
 def _size(nbytes: float) -> str:
     for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
-        if nbytes >= unit:
+        if nbytes >= 0.9995 * unit:
             return f"{float(f'{nbytes / unit:.3g}'):,g} {name}"
     return f"{nbytes:.0f} bytes"
