@@ -56,7 +56,6 @@ JOBS = {  # the model, its batch, the steps of a run, and what it is measured ag
         ["stock", RETAINED],
     ),
     "transformers ResNet-18": (from_transformers, (16, 3, 224, 224), 10, ["stock", RETAINED]),
-    "nothing to replace": (mlp, (64, 3, 16, 16), 4000, ["kernels off"]),
 }
 
 
@@ -68,7 +67,7 @@ def one_run(job: str, side: str) -> None:
         model, x = (t.to(memory_format=torch.channels_last) for t in (model, x))
     if side.endswith("compiled"):
         model = torch.compile(model)
-    options = {"perfnb": {}, "kernels off": {"kernels": False}}.get(side, {"plain": True})
+    options = {} if side == "perfnb" else {"plain": True}
     batches = [(x, torch.randint(10, shape[:1]))] * steps
     with perfnb.retain_heap() if side == RETAINED else contextlib.nullcontext():
         perfnb.train(model, batches, device="cpu", display=False, **options)
@@ -80,12 +79,25 @@ def step_seconds(job: str, side: str) -> float:
     return float(perfnb.load("last").steps.wall.median())
 
 
+def nothing_to_replace() -> None:
+    """In one process and many short runs, since two processes differ by more than is sought."""
+    model, batches = mlp(), [(torch.randn(64, 3, 16, 16), torch.randint(10, (64,)))] * 100
+
+    def seconds(kernels: str | bool) -> float:
+        run = perfnb.train(model, batches, device="cpu", kernels=kernels, display=False)
+        return 1 / run.throughput
+
+    times = interleaved({"auto": partial(seconds, "auto"), "off": partial(seconds, False)}, 60)
+    print(f"nothing to replace, against kernels off: {spread(ratios(times['off'], times['auto']))}")
+
+
 def main() -> None:
     for job, (*_, others) in JOBS.items():
         times = interleaved({s: partial(step_seconds, job, s) for s in ("perfnb", *others)}, ROUNDS)
-        print(f"{job}: {spread([t * 1e3 for t in times['perfnb']], '.3g')} ms a step")
+        print(f"{job}: {spread([t * 1e3 for t in times['perfnb']], ',.0f')} ms a step")
         for side in others:
             print(f"  against {side}: {spread(ratios(times[side], times['perfnb']))}", flush=True)
+    nothing_to_replace()
 
 
 if __name__ == "__main__":

@@ -20,7 +20,9 @@ def main(argv: list[str] | None = None) -> int:
     except PerfnbError as error:
         print(f"perfnb: {error}", file=sys.stderr)
         return error.exit_status
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        for line in getattr(interrupt, "_render_traceback_", list)():  # where the run so far is
+            print(f"perfnb: {line}", file=sys.stderr)
         return 130
     return 0
 

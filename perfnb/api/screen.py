@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from perfnb.analysis.comparison import Comparison
 from perfnb.analysis.rounds import is_benchmark
+from perfnb.analysis.tuning import Tuning, is_tuning
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
 if TYPE_CHECKING:
     from perfnb.profiling.recorder import Listener
 
-Result = TypeVar("Result", Run, Comparison)
+Result = TypeVar("Result", Run, Comparison, Tuning)
 
 _shown_by: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
@@ -52,7 +53,9 @@ def quiet_interrupt(record: Record) -> Iterator[None]:
 def show(record: Record) -> None:
     from perfnb.views import benchmark, report, terminal
 
-    if notebook() is not None:
+    if is_tuning(record):
+        show_tuning(Tuning(record))
+    elif notebook() is not None:
         from IPython.display import display
 
         display((benchmark if is_benchmark(record) else report).bundle(record), raw=True)
@@ -75,6 +78,17 @@ def show_comparison(result: Comparison) -> None:
         comparison_text.print_summary(result)
 
 
+def show_tuning(result: Tuning) -> None:
+    from perfnb.views import tuning
+
+    if notebook() is None:
+        tuning.print_summary(result)
+    else:
+        from IPython.display import display
+
+        display(tuning.bundle(result), raw=True)
+
+
 def as_result(result: Result, shown: bool) -> Result:
     """Have `result` display as its report, except as the value of the cell that just showed it."""
     shell = notebook()
@@ -85,12 +99,14 @@ def as_result(result: Result, shown: bool) -> Result:
     return result
 
 
-def _display(result: Run | Comparison) -> None:
+def _display(result: Run | Comparison | Tuning) -> None:
     hook, cell = notebook().displayhook, _shown_by.get(result)
     is_cell_value = hook.msg is not None  # and not an explicit display(run)
     if is_cell_value and cell is not None and cell() is hook.exec_result:
         return
     if isinstance(result, Comparison):
         show_comparison(result)
+    elif isinstance(result, Tuning):
+        show_tuning(result)
     else:
         show(result._record)

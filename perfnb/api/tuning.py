@@ -12,7 +12,7 @@ import torch
 
 from perfnb.analysis.tuning import BASELINE, Outcome, Tuning
 from perfnb.api import screen
-from perfnb.api.reporting import as_tuning, progress
+from perfnb.api.reporting import progress
 from perfnb.api.training import Data
 from perfnb.benchmarks import timing
 from perfnb.benchmarks.copies import refuse_one_shot, starting_state
@@ -124,7 +124,10 @@ def tune(
                     record.notes.update(_notes(bench, outcome))
     finally:
         state.restore()
-    return as_tuning(Tuning(record), display)
+    result = Tuning(record)
+    if display:
+        screen.show_tuning(result)
+    return screen.as_result(result, shown=display)
 
 
 def _describe(record: Record, bench: Workbench, outcome: Outcome, budget: float) -> None:

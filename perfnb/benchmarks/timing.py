@@ -36,6 +36,8 @@ class Candidate:
     call: Callable[[], Any]
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     settling_calls: int = 1
+    turns: int = 1
+    """In a round; the case takes its candidates' most."""
 
 
 def refuse_emulation() -> None:
@@ -57,12 +59,12 @@ def time_case(
     recorder: Recorder,
     clock: Callable[[], float] = time.perf_counter,
 ) -> None:
-    """Round 0 is each candidate's first call. In the others, all run once in a shuffled order."""
+    """Round 0 is each candidate's first call. In the others, all run in a shuffled order."""
     timer = _Timer(case, candidates, _ROUND_SECONDS, device, recorder, clock)
     trials = Trials(timer.candidates, State())
     timer.warm_up(trials)
     for turn in range(1, repeats + 1):
-        timer.note(turn, trials.round(timer.trial))
+        timer.note(turn, trials.round(timer.trial, max(c.turns for c in candidates)))
         recorder.tick()
 
 

@@ -62,7 +62,7 @@ def parse(name: str, words: list[str], program: str, namespace: Namespace) -> di
         found, values = given.get(argument.keyword), []
         if found is None or found == []:
             continue
-        for word in found if argument.many else [found]:
+        for word in found if isinstance(found, list) else [found]:
             try:
                 values.append(argument.read(word, namespace))
             except Unreadable as expected:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -31,6 +31,12 @@ class Prefetcher(Generic[T]):
 
     def __len__(self) -> int:
         return len(self._source)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        """So that `loader = prefetch(loader)` breaks no `len(loader.dataset)`."""
+        if name not in ("dataset", "batch_size", "sampler", "batch_sampler"):
+            raise AttributeError(f"'Prefetcher' object has no attribute {name!r}")
+        return getattr(self._source, name)
 
     def __bool__(self) -> bool:
         return True

@@ -94,6 +94,8 @@ def test_all_is_left_as_found_and_the_result_is_stored(forks, monkeypatch, capsy
 
     assert result.speedup == pytest.approx(16 if heap.possible() else 8)
     assert result.code in capsys.readouterr().out
+    perfnb.show("last")
+    assert result.code in capsys.readouterr().out
     assert perfnb.runs().name.tolist() == ["<b>"]
     assert Tuning(perfnb.load("last")._record).table.equals(result.table)
     assert perfnb.compare("last", display=False).table.speedup["tuned"] == result.speedup

@@ -218,3 +218,9 @@ def test_a_dataset_from_a_cell_with_spawned_workers_is_refused_promptly(shell):
 def test_mistakes_are_refused(options):
     with pytest.raises(PerfnbError):
         prefetch(**{"iterable": [], **options})
+
+
+def test_it_stands_in_for_its_loader():
+    wrapped = prefetch(jobs.loader())
+    assert (len(wrapped), len(wrapped.dataset), wrapped.batch_size) == (4, 50, 16)
+    assert not hasattr(prefetch([1]), "dataset")
