@@ -42,6 +42,15 @@ def logger_in(frames: tuple[Frame, ...]) -> str | None:
     return "print" if is_print else None
 
 
+def is_computing(stack: Stack) -> bool:
+    """Whether it is in a model, a backward pass or an optimizer, and not in code between them."""
+    if stack.phase == "optimizer" and stack.between_calls:  # a closure's callbacks are between
+        own = [at for at, frame in enumerate(stack.frames) if frame.origin == USER]
+        steps = [at for at, frame in enumerate(stack.frames) if frame.function.endswith(".step")]
+        return not (own and steps and own[-1] > steps[-1])
+    return stack.phase in COMPUTE and not stack.between_calls
+
+
 def _path(frames: Iterable[Frame]) -> Path:
     return tuple((frame.file, frame.function) for frame in frames)
 
@@ -50,14 +59,14 @@ class Sites:
     """The loop is the functions that the model runs under. Blame goes to what the loop calls."""
 
     def __init__(self, stacks: list[Stack]) -> None:
-        paths = {_path(stack.frames) for stack in stacks if stack.phase in COMPUTE}
+        paths = {_path(stack.frames) for stack in stacks if is_computing(stack)}
         self._loop = {path[:end] for path in paths for end in range(1, len(path) + 1)}
 
     def blame(self, stack: Stack) -> tuple[Site, Frame] | None:
         frames, path = stack.frames, _path(stack.frames)
         if not frames:
             return None
-        if stack.phase in COMPUTE:
+        if is_computing(stack):
             frame = next((f for f in reversed(frames) if f.origin == USER), frames[-1])
             return Site(frame.label, frame.file, frame.origin == USER, frame.line), frame
         depth = max((end for end in range(len(path) + 1) if path[:end] in self._loop), default=1)
@@ -65,7 +74,7 @@ class Sites:
         for frame in called:
             if frame.origin == USER and not frame.function.endswith(">"):
                 return Site(frame.function, frame.file, True), frame
-        if stack.phase == "data":
+        if stack.phase in ("data", "validation"):
             for name in _DATASET_METHODS:
                 for frame in reversed(called):
                     if frame.function.endswith(name) and not frame.origin.startswith("tqdm"):

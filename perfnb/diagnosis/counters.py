@@ -1,8 +1,9 @@
-"""Totals over a run's steps after the first: collector pauses, page faults and CPU time."""
+"""Totals from a run's first step to its last: collector pauses, page faults and CPU time."""
 
 from __future__ import annotations
 
 import gc
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +18,8 @@ _LONGEST_KEPT = 2
 
 
 class Counters:
-    def __init__(self, phase: Callable[[], str]) -> None:
-        self._phase = phase
+    def __init__(self, phase: Callable[[], str], beats: Callable[[], int]) -> None:
+        self._phase, self._beats, self._thread = phase, beats, threading.get_ident()
         self._collection_began = 0.0
         self.restart()
 
@@ -34,6 +35,13 @@ class Counters:
         self._gc: dict[str, Any] = {"seconds": 0.0, "count": 0, "full": 0, "longest": []}
         self._began, self._used = time.perf_counter(), usage.of_thread()
         self._faults = usage.process_faults()
+        # Any step may be the last, so the totals are noted soon after it, with its number.
+        self._gc_at: tuple[int, dict[str, Any]] = 0, {}
+        self._used_at: tuple[int, dict[str, Any]] = 0, {}
+
+    def notice(self) -> None:
+        if self._beats() != self._used_at[0] and threading.get_ident() == self._thread:
+            self._used_at = self._beats(), self._usage()
 
     @never_compiled
     def on_collection(self, when: str, about: dict[str, int]) -> None:
@@ -42,15 +50,25 @@ class Counters:
             self._collection_began = now
         elif self._collection_began and self._phase() != "perfnb":
             pause, totals = now - self._collection_began, self._gc
+            if self._beats() != self._gc_at[0]:
+                self._gc_at = self._beats(), dict(totals)
             totals["seconds"] += pause
             totals["count"] += 1
             totals["full"] += about["generation"] == 2
             totals["longest"] = sorted([*totals["longest"], pause])[-_LONGEST_KEPT:]
 
     def facts(self) -> dict[str, Any]:
+        last = self._beats() or None
+        return {
+            "gc": self._gc_at[1] if self._gc_at[0] == last else dict(self._gc),
+            **(self._used_at[1] if self._used_at[0] == last else self._usage()),
+            "threads": torch.get_num_threads(),
+            "cores": available_cores(),
+        }
+
+    def _usage(self) -> dict[str, Any]:
         used = usage.of_thread().since(self._used)
         return {
-            "gc": dict(self._gc),
             "thread": {
                 "wall": time.perf_counter() - self._began,
                 "cpu": used.cpu,
@@ -58,6 +76,4 @@ class Counters:
                 "faults": used.faults,
             },
             "faults": usage.process_faults() - self._faults,
-            "threads": torch.get_num_threads(),
-            "cores": available_cores(),
         }

@@ -70,7 +70,8 @@ def origin(filename: str) -> str:
             return package + dotted.removesuffix(".__init__")
     generated = filename.startswith(("<frozen", "<eval_with_key", "<perfnb", "<decorator"))
     launcher = os.path.basename(filename) == "perfnb"
-    return "generated" if generated or launcher or "torchinductor" in filename else USER
+    compiled = (os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "torchinductor") in filename
+    return "generated" if generated or launcher or compiled else USER
 
 
 def is_users(code: CodeType) -> bool:

@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from perfnb.diagnosis import graphs
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_NODES = 3000, 3, 20_000
-_ITEMS_WEIGHED = 8
+_ITEMS_WEIGHED, _MOST_ITEMS_WEIGHED = 8, 4096
 _SMALL_DICT = 64
 _CONTAINERS = (list, deque, dict)
 
 
 @dataclass
 class _Trend:
+    kind: str
     identity: tuple[int, ...]
     first: tuple[int, int]
     """A step, and the length at that step."""
@@ -47,12 +48,14 @@ class Growth:
             if trend is not None and trend.restarted:
                 continue
             identity, length = _measure(value)
-            if type(value) is Tensor and length == _MAX_NODES:
+            if _kind(value) == "sum" and length == _MAX_NODES:
                 continue
             if trend is None:
                 if length:
-                    self._trends[name] = _Trend(identity, (step, length), (step, length))
-            elif identity != trend.identity or length < trend.last[1]:
+                    self._trends[name] = _Trend(
+                        _kind(value), identity, (step, length), (step, length)
+                    )
+            elif (_kind(value), identity) != (trend.kind, trend.identity) or length < trend.last[1]:
                 trend.restarted = True
             else:
                 added, trend.last = length - trend.last[1], (step, length)
@@ -65,15 +68,17 @@ class Growth:
         """Bytes and autograd nodes a step, for each variable that kept growing."""
         found = []
         for name, trend in self._trends.items():
-            if trend.rises >= 2 and trend.looks_since_rise < 2 and not trend.restarted:
+            # An array is replaced at each step anyway, and may be longer by chance.
+            rises, idle = (4, 0) if trend.kind == "array" else (2, 1)
+            if trend.rises >= rises and trend.looks_since_rise <= idle and not trend.restarted:
                 rate = (trend.last[1] - trend.first[1]) / (trend.last[0] - trend.first[0])
                 growth = {"bytes": rate * trend.item_bytes, "nodes": rate * trend.item_nodes}
-                found.append({"name": name, "is_sum": not trend.identity, **growth})
+                found.append({"name": name, "kind": trend.kind, **growth})
         return found
 
 
 def _growable(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Containers and one-value tensors, breadth first. No property or `__getattr__` is run."""
+    """Containers, arrays and running sums, breadth first. No property or `__getattr__` is run."""
     waiting = deque((name, value, 0) for name, value in variables.items())
     seen: set[int] = set()
     while waiting and len(seen) < _MAX_OBJECTS:
@@ -83,7 +88,11 @@ def _growable(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             continue
         seen.add(id(value))
         if kind is Tensor:
-            if value.requires_grad and value.ndim == 0 and not value._is_view():
+            is_plain = value.layout is torch.strided and not (value.is_nested or value._is_view())
+            if is_plain and (value.ndim or value.requires_grad):
+                yield name, value
+        elif kind is np.ndarray:
+            if value.ndim and value.base is None:
                 yield name, value
         elif issubclass(kind, _CONTAINERS):
             if kind is not deque or value.maxlen is None:
@@ -112,9 +121,17 @@ def _base(container: Any) -> Any:
     return next(kind for kind in _CONTAINERS if issubclass(type(container), kind))
 
 
+def _kind(value: Any) -> str:
+    if type(value) in (Tensor, np.ndarray):
+        return "array" if value.ndim else "sum"
+    return "dict" if _base(value) is dict else "list"
+
+
 def _measure(value: Any) -> tuple[tuple[int, ...], int]:
     """What must stay the same for it to be the same thing, and its length."""
-    if type(value) is Tensor:
+    if _kind(value) == "array":
+        return tuple(value.shape[1:]), value.shape[0]
+    if _kind(value) == "sum":
         return (), sum(1 for _ in itertools.islice(graphs.nodes([value.grad_fn]), _MAX_NODES))
     base = _base(value)
     return (id(value), *map(id, itertools.islice(base.__iter__(value), 1))), base.__len__(value)
@@ -122,11 +139,20 @@ def _measure(value: Any) -> tuple[tuple[int, ...], int]:
 
 def _weigh(value: Any, added: int) -> tuple[float, float]:
     """The mean bytes and autograd nodes of the newest items, less what older ones hold too."""
-    if type(value) is Tensor:
+    if _kind(value) == "array":
+        return value.nbytes / value.shape[0], 0.0
+    if _kind(value) == "sum":
         return 0.0, 1.0
-    base, count = _base(value), min(added, _ITEMS_WEIGHED)
+    nbytes, nodes = _weigh_newest(value, min(added, _ITEMS_WEIGHED))
+    if not nbytes and added > _ITEMS_WEIGHED:  # rows of one batch, as `extend` adds them
+        nbytes = _weigh_newest(value, min(added, _MOST_ITEMS_WEIGHED))[0]
+    return nbytes, nodes
+
+
+def _weigh_newest(value: Any, count: int) -> tuple[float, float]:
+    base = _base(value)
     newest_first = reversed(dict.values(value)) if base is dict else base.__reversed__(value)
-    items = list(itertools.islice(newest_first, 2 * count))
+    items = list(itertools.islice(newest_first, count + _ITEMS_WEIGHED))
     scale = _Scale()
     scale.add(items[count:], 0)
     scale.bytes = scale.nodes = 0

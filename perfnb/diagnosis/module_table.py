@@ -40,10 +40,10 @@ class ModuleTable:
         columns = zip(*(step.get(key, (0,) * len(_MEASURES)) for step in self._steps), strict=True)
         return dict(zip(_MEASURES, map(statistics.median, columns), strict=True))
 
-    def outside_seconds(self) -> float:
-        """A step's forward and backward time in no module."""
+    def outside_seconds(self, with_forward: bool) -> float:
+        """A step's backward time, and perhaps its forward time, in no module."""
         own = self._medians(()) if self._steps else {}
-        return own.get("forward", 0) + own.get("backward", 0)
+        return with_forward * own.get("forward", 0) + own.get("backward", 0)
 
     def rows(self) -> list[dict[str, Any]]:
         """Each own time is the median over the steps; the others are their sums."""

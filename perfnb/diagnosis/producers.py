@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from perfnb.data.stage import Stage
-from perfnb.diagnosis.frames import Point, locals_of, outwards, points
+from perfnb.diagnosis.frames import Point, is_users, locals_of, outwards, points
 
 _WAITS_FOR_THREAD = Stage._dequeue.__code__
 _WAITS_FOR_WORKERS = _MultiProcessingDataLoaderIter._next_data.__code__
@@ -41,12 +41,14 @@ def behind(frame: FrameType | None) -> Producer | None:
 
 
 def _workers(iterator: Any) -> Producer:
-    """Another process's stack cannot be read, so the dataset's own method stands for it."""
+    """Another process's stack cannot be read, so the user's code that it runs stands for it."""
     dataset = iterator._dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
     name = "__iter__" if iterator._dataset_kind else "__getitem__"
-    code = getattr(inspect.unwrap(getattr(type(dataset), name, len)), "__code__", None)
+    functions = getattr(type(dataset), name, len), iterator._collate_fn
+    codes = list(filter(None, (getattr(inspect.unwrap(f), "__code__", None) for f in functions)))
+    code = next(filter(is_users, codes), codes[0] if codes else None)
     try:
         states = [psutil.Process(worker.pid).status() for worker in iterator._workers]
     except psutil.Error:  # a worker has just ended

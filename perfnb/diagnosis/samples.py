@@ -7,10 +7,12 @@ from collections import Counter
 import numpy as np
 
 from perfnb.diagnosis.sampler import Sampler
-from perfnb.records.diagnosis import WARM_UP, Frame, Stack
+from perfnb.records.diagnosis import AFTER, BETWEEN_CALLS, WARM_UP, Frame, Stack
 from perfnb.records.record import PHASES
 from perfnb.records.rows import Rows
 
+_PLACES = (*PHASES, *BETWEEN_CALLS.values())
+_PHASE_OF = {place: phase for phase, place in BETWEEN_CALLS.items()}
 _MAX_SAMPLES = 100_000
 _MAX_STORED_STACKS = 1000
 
@@ -21,7 +23,7 @@ class Samples:
         self._rows = Rows(("step", "phase", "stack", "seconds"))
 
     def add(self, step: int, phase: str, stack: int, seconds: float) -> None:
-        self._rows.append(step, PHASES.index(phase), stack, seconds)
+        self._rows.append(step, _PLACES.index(phase), stack, seconds)
 
     def thin(self) -> None:
         """At the limit, keep what sampling half as often would have taken, and go on at that."""
@@ -36,26 +38,30 @@ class Samples:
         self._rows.extend(kept)
 
     def stacks(self, steps: int, slow: set[int], trained: bool) -> list[Stack]:
-        """Largest first. `slow` steps, and the time after the last, are also summed by step."""
+        """Largest first. `slow` steps are also summed by step."""
         sampler = self._sampler
-        found: dict[tuple[str, tuple[Frame, ...], bool], Stack] = {}
+        found: dict[tuple[str, tuple[Frame, ...], bool, bool], Stack] = {}
         members: dict[int, set[int]] = {}
         for _, rows in self._rows.chunks():
             for step, code, number, seconds in zip(
                 *(c.tolist() for c in rows.values()), strict=True
             ):
-                phase, number = PHASES[int(code)], int(number)
+                place, number = _PLACES[int(code)], int(number)
+                phase = _PHASE_OF.get(place, place)
                 if phase == "perfnb":
                     continue
                 if not trained:
                     phase = "other" if phase == "setup" else phase
                 elif steps and step == 0 and phase not in ("setup", "validation"):
                     phase = WARM_UP
-                key = phase, sampler.frames(number), sampler.collecting(number)
-                stack = found.get(key) or found.setdefault(key, Stack(*key[:2], 0.0, key[2]))
+                elif steps and step >= steps and phase != "validation":
+                    phase = AFTER
+                key = phase, sampler.frames(number), sampler.collecting(number), place in _PHASE_OF
+                if (stack := found.get(key)) is None:
+                    stack = found[key] = Stack(*key[:2], 0.0, key[2], between_calls=key[3])
                 stack.seconds += seconds
                 members.setdefault(id(stack), set()).add(number)
-                if steps and (step in slow or step >= steps):
+                if step in slow:
                     stack.slow_steps[int(step)] = stack.slow_steps.get(int(step), 0) + seconds
         for stack in found.values():
             stack.states = dict(

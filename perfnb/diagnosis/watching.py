@@ -51,7 +51,7 @@ class Watcher:
         self, recorder: Recorder, model: nn.Module | None, min_op_time: float | None = None
     ) -> None:
         self._recorder, self._model, self._min_op_time = recorder, model, min_op_time
-        self._counters = Counters(self._phase)
+        self._counters = Counters(self._phase, lambda: self._beats)
         self.steps: Steps = self
         self.sampler = Sampler(self._phase, self._place, Counters.on_collection.__code__)
         self.samples = Samples(self.sampler)
@@ -75,6 +75,7 @@ class Watcher:
         return self._recorder.timeline.phase
 
     def _place(self, stack: int, seconds: float) -> None:
+        self._counters.notice()
         self.steps.place(stack, seconds)
 
     def place(self, stack: int, seconds: float) -> None:
@@ -172,7 +173,8 @@ class Watcher:
             )
         record.facts = self._facts | {
             "beats": self._beats,
-            "outside_modules": self._table.outside_seconds(),
+            # Under `profile`, samples tell the forward time that is between calls.
+            "outside_modules": self._table.outside_seconds(with_forward=self._model is not None),
             "growth": self._growth.facts(),
         }
         record.findings = diagnose(record)

@@ -29,12 +29,11 @@ from perfnb.diagnosis.patches import (
     not_compiled,
     patched,
 )
-from perfnb.observing import sizes
+from perfnb.observing import losses, sizes
 from perfnb.observing.journal import IDLE, Journal
 from perfnb.observing.reader import BEGUN, ENDED, Reader
 from perfnb.observing.witness import Witness
 
-_SCALINGS = ("DivBackward0", "MulBackward0", "DivBackward1", "MulBackward1")
 _MAX_KNOWN = 1000
 _installed: weakref.WeakSet[Hooks] = weakref.WeakSet()
 
@@ -46,8 +45,8 @@ class Hooks:
         self._known: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
         self._stepping: FrameType | None = None
         self._has_batch = False
-        """Whether a loader has given one since the last step or evaluation."""
-        self._has_loss = False
+        """Whether a loader has given one since the last step."""
+        self._has_loss = self._has_accumulated = False
         self._unscaled: tuple[int, Any] = (0, None)
 
     @contextmanager
@@ -155,12 +154,11 @@ class Hooks:
     def _leave(self, module: nn.Module, began: Any, inputs: Any) -> None:
         journal = self._journal
         learned, journal.phase = journal.phase == "forward", IDLE
+        size = sizes.of_values(inputs)
         if learned:
-            size = 0 if self._has_batch else sizes.of_values(inputs)
             journal.add((self._reader.forward, began, journal.stamp(), id(module), size))
         else:
-            about = sizes.of_values(inputs), not module.training, torch.is_grad_enabled()
-            self._has_batch = False
+            about = size, not module.training, torch.is_grad_enabled()
             journal.add((self._reader.evaluation, began, journal.stamp(), id(module), about))
             self._witness.evaluated(id(module), with_gradients=about[2])
 
@@ -172,9 +170,8 @@ class Hooks:
         def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
             if journal.phase is not IDLE or get_ident() != self._thread:
                 return inner(outputs, *args, **kwargs)
-            loss = is_scaled = None
-            if accumulates := kwargs.get("accumulate_grad"):
-                loss, is_scaled = self._loss_of(outputs)
+            accumulates = bool(kwargs.get("accumulate_grad"))
+            loss = self._loss_of(outputs) if accumulates else None
             if witness.is_curious:
                 witness.meet(None, outputs, learns=True)
             began, journal.phase = journal.stamp(), "backward"
@@ -182,21 +179,24 @@ class Hooks:
                 result = inner(outputs, *args, **kwargs)
             finally:
                 journal.phase = IDLE
-                journal.add((event, began, journal.stamp(), loss, is_scaled))
+                journal.add((event, began, journal.stamp(), loss, accumulates))
             if accumulates and not witness.has_stepped:
                 witness.came_round()
             return result
 
         return backward
 
-    def _loss_of(self, outputs: Any) -> tuple[Any, bool]:
+    def _loss_of(self, outputs: Any) -> tuple[Any, losses.Divisor] | None:
         loss = outputs[0] if len(outputs) == 1 else None
         if id(loss) == self._unscaled[0]:
             (_, loss), self._unscaled = self._unscaled, (0, None)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            return None, False
-        is_first, self._has_loss = not self._has_loss, True  # alone, it needs no sum or mean
-        return self._witness.later(loss), is_first or type(loss.grad_fn).__name__ in _SCALINGS
+            return None
+        self._has_accumulated |= self._has_loss
+        may_be_divided, self._has_loss = self._has_accumulated or self._witness.is_curious, True
+        if (value := self._witness.later(loss)) is None:
+            return None
+        return value, losses.divisor_of(loss.grad_fn) if may_be_divided else None
 
     def _wrap_scale(self, inner: Any) -> Any:
         @never_compiled

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from copy import copy
 from typing import Any
 
 from perfnb.observing.logbook import Logbook
+from perfnb.observing.losses import Divisor, combined
 from perfnb.records.record import PHASES, STEP_PHASES, Record
 
 _MAX_VALUES = 2000
@@ -13,12 +15,12 @@ _MAX_VALUES = 2000
 class Part:
     """What has happened since an optimizer last stepped."""
 
-    __slots__ = (*STEP_PHASES, "epoch", "fed", "keys", "loaded", "lr", "root", "sampled", "values")
+    __slots__ = (*STEP_PHASES, *"batches epoch fed keys loaded lr root sampled values".split())
 
     def __init__(self) -> None:
         self.data = self.forward = self.backward = self.optimizer = self.other = 0.0
         self.epoch = 0
-        self.loaded = 0
+        self.batches = self.loaded = 0
         """Samples in the loader's batches."""
         self.fed = 0
         """Samples in the model's inputs, which count if there is no loader."""
@@ -47,8 +49,13 @@ class Ledger:
         self.after_forward = 0.0
         """Gaps that are the loss, if a backward pass follows."""
         self.validation = dict.fromkeys(("data", "forward", "other"), 0.0)
-        self.losses: list[tuple[Any, bool]] = []
-        """Since an optimizer last stepped; each with whether it was multiplied or divided last."""
+        self.losses: list[tuple[Any, Divisor]] = []
+        """Since an optimizer last stepped."""
+        self.sums_losses = False
+        """Set for a trainer that is known to weigh its losses itself."""
+        self._most_losses = 1
+        self._unmerged: tuple[Part, Part] | None = None
+        """The held step's two parts, if the second may yet prove to be a step of its own."""
         self._last_samples = 1
         self._guessed_samples = False
         self._record, self._logbook = record, logbook
@@ -67,6 +74,8 @@ class Ledger:
         if held is None:
             held = self.held = part
         else:
+            is_second = len(held.keys) == 1 and key not in (None, *held.keys)
+            self._unmerged = (copy(held), part) if is_second and part.root is not None else None
             for name in (*STEP_PHASES, "loaded", "values"):
                 setattr(held, name, getattr(held, name) + getattr(part, name))
             held.sampled |= part.sampled
@@ -77,19 +86,21 @@ class Ledger:
             held.keys.append(key)
 
     def _take_losses(self, key: int | None) -> None:
-        # A loop that accumulates gradients has usually divided each loss by their number.
         losses, self.losses = self.losses, []
-        loss = sum(float(value) for value, _ in losses)
-        is_sum = len(losses) == 1 or all(is_scaled for _, is_scaled in losses)
+        most = self._most_losses = max(self._most_losses, len(losses))
+        if most == 1 or self.sums_losses:
+            loss = sum(float(value) for value, _ in losses)
+        else:
+            loss = combined(losses, most, on_one_batch=self.open.batches == 1)
         keys = self.held.keys if self.held is not None else []
         turn = keys.index(key) if key in keys else len(keys)
         name = f"train/loss_{turn + 1}" if turn and key is not None else "train/loss"
-        self.open.values.append((name, loss if is_sum else loss / len(losses)))
+        self.open.values.append((name, loss))
 
-    def add_loss(self, loss: Any, is_scaled: bool) -> None:
+    def add_loss(self, loss: tuple[Any, Divisor]) -> None:
         if len(self.losses) >= _MAX_VALUES:  # no optimizer ever takes them
             self.losses.clear()
-        self.losses.append((loss, is_scaled))
+        self.losses.append(loss)
 
     def add_value(self, name: str, value: Any) -> None:
         """To the step that is being trained or, between steps, to the one before."""
@@ -107,11 +118,18 @@ class Ledger:
             self.open.data += self.unclaimed
         self.unclaimed = 0.0
 
-    def close(self, samples: int | None = None) -> None:
-        """Make a row of the held step."""
-        step, self.held = self.held, None
+    def close(self, samples: int | None = None, again: int | None = None) -> None:
+        """Make a row of the held step. `again` is an optimizer that is about to step again."""
+        step, unmerged, self.held, self._unmerged = self.held, self._unmerged, None, None
         if step is None:
             return
+        if unmerged is not None and again == step.keys[1]:  # it has taken over from the first
+            first, step = unmerged
+            step.values = [(n.replace("train/loss_2", "train/loss"), v) for n, v in step.values]
+            self._add_row(first, None)
+        self._add_row(step, samples)
+
+    def _add_row(self, step: Part, samples: int | None) -> None:
         if samples is None:
             samples = step.loaded or step.fed
             if not samples:

@@ -60,14 +60,19 @@ class Passes:
             latest.validates = None if is_the_only_batch else True
         return bool(latest.validates)
 
-    def take(self) -> int | None:
-        """The size of the batch that training is about to use, if a loader gave it."""
+    def take(self, seen: int) -> int | None:
+        """The size of the batch that training is about to use, if a loader gave it.
+
+        `seen` is the size of the model's input, which tells which batches the loop has skipped.
+        """
         source = self._before if self.latest.validates else self.latest
         if not source.unused:
             return None
         if source.validates is None:
             source.validates, self._training = False, source
             self.epoch += 1
+        while source.unused[0] != seen and seen in source.unused:
+            source.unused.popleft()
         size, source.is_fresh = source.unused.popleft(), False
         while self._beside:  # as in zip(labelled, unlabelled)
             other = self._beside.pop()

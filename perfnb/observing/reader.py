@@ -14,13 +14,12 @@ from perfnb.observing.gaps import Gaps
 from perfnb.observing.ledger import Ledger
 from perfnb.observing.logbook import Logbook
 from perfnb.observing.passes import Passes
+from perfnb.observing.placing import Pile
+from perfnb.records.diagnosis import BETWEEN_CALLS
 from perfnb.records.record import Record
 
 BEGUN, ENDED = -1, -2
 """In place of a batch's size: a pass over a loader has begun, or has ended."""
-_MAX_GAP_SAMPLES = 2000
-
-Sampled = list[tuple[int, float]]
 
 
 @dataclass
@@ -44,14 +43,16 @@ class Reader:
         gaps: Gaps,
         keep_sample: Callable[[int, str, int, float], None],
     ) -> None:
-        self._record, self._gaps, self._keep_sample = record, gaps, keep_sample
+        self._record, self._gaps = record, gaps
         self._logbook = Logbook(record, log_every)
         self._ledger, self._passes = Ledger(record, self._logbook), Passes()
         self._last, self._gap = began, 0.0
-        self._gap_samples: Sampled = []
-        self._loose: Sampled = []
-        """The samples in the open part's `other`."""
+        self._keep = lambda *sample: keep_sample(self._ledger.step, *sample)
+        self._in_gap, self._in_fetch = Pile(self._keep), Pile(self._keep)
+        self._in_other, self._in_unclaimed = Pile(self._keep), Pile(self._keep)
         self._undecided: _Undecided | None = None
+        self._early: list[tuple[int, float, str]] = []
+        """Samples in the call that is about to become undecided."""
         self._validating = self._using = self._saw_forward = self._sampled = self._marked = False
         self._has_val_values = False
         self._stepping: int | None = None
@@ -66,6 +67,9 @@ class Reader:
     def trained(self) -> bool:
         return self._ledger.trained
 
+    def sum_losses(self) -> None:
+        self._ledger.sums_losses = True
+
     def fetch(self, began: float, ended: float, key: int, size: int) -> None:
         if self._undecided is not None:
             self._passes.evaluated(training_follows=False)
@@ -73,7 +77,7 @@ class Reader:
         passes, before = self._passes, self._passes.latest
         current = passes.turn_to(key, is_new=size == BEGUN)
         if current is not before:
-            self._ledger.claim_waits(is_validation=False)
+            self._claim_waits(is_validation=False)
         self._stop_using()
         self._validating = self._validating and bool(current.validates)
         self._book_gap(began, ended, "validation" if self._validating else "other")
@@ -86,6 +90,10 @@ class Reader:
             self._ledger.unclaimed += ended - began
         else:
             self._ledger.open.data += ended - began
+        if self._in_fetch.samples:
+            self._in_unclaimed.add(self._in_fetch.take())
+            if current.validates is not None:
+                self._claim_waits(current.validates)
         if size == ENDED:
             passes.end(key)
         elif size != BEGUN:
@@ -123,22 +131,24 @@ class Reader:
         else:
             self._book_gap(began, ended, "undecided")
         undecided.forward += ended - began
+        if self._early:
+            undecided.samples, self._early = undecided.samples + self._early, []
         if not with_gradients:
             undecided.in_eval_mode[root] = in_eval_mode
             self._quiet[1].add(root)
 
-    def backward(self, began: float, ended: float, loss: Any, is_scaled: bool | None) -> None:
-        """`is_scaled` is None for `autograd.grad`, which leaves the batch in use."""
+    def backward(self, began: float, ended: float, loss: Any, accumulates: bool) -> None:
+        """It does not accumulate in `autograd.grad`, which leaves the batch in use."""
         self._learn()
         # With no module in sight, as in a compiled function, the gap is the forward pass.
         self._book_gap(began, ended, "forward" if self._saw_forward else "unseen")
         part = self._ledger.open
         part.forward, self._ledger.after_forward = part.forward + self._ledger.after_forward, 0.0
         part.backward += ended - began
-        if is_scaled is not None:
+        if accumulates:
             self._using = False
             if loss is not None:
-                self._ledger.add_loss(loss, is_scaled)
+                self._ledger.add_loss(loss)
 
     def zero_grad(self, began: float, ended: float, *_: None) -> None:
         self._book_gap(began, ended, "forward" if self._using else "other")
@@ -149,7 +159,7 @@ class Reader:
         self._book_gap(began, ended, "other")
         held = self._ledger.held
         if held is not None and not self._marked and (key in held.keys or len(held.keys) > 32):
-            self._ledger.close()
+            self._ledger.close(again=key)
         self._stepping, self._ledger.open.lr, self._closure_has_run = key, lr, False
 
     def end_optimizer(self, began: float, ended: float, *_: None) -> None:
@@ -167,6 +177,7 @@ class Reader:
 
     def section(self, began: float, ended: float, phase: str, _: None) -> None:
         self._book_gap(began, ended, "other")
+        self._in_fetch.place("data")
         if phase == "data":
             self._ledger.open.data += ended - began
         else:
@@ -184,7 +195,8 @@ class Reader:
         self._stop_using()
         self._book_gap(began, ended, "other")
         self._ledger.finish()
-        self._keep_loose("other", split=False)
+        self._in_other.place("other")
+        self._in_unclaimed.place("data")
 
     def epoch(self, _: None, __: None, number: int, ___: None) -> None:
         self._named_epoch = number
@@ -207,25 +219,16 @@ class Reader:
 
     def sample(self, _: None, __: None, stack: int, about: tuple[float, str]) -> None:
         seconds, phase = about
-        if phase == "other":
-            self._gap_samples.append((stack, seconds))
-            if len(self._gap_samples) > _MAX_GAP_SAMPLES:
-                self._gap_samples = _summed(self._gap_samples)
-            return
-        validates = self._passes.latest.validates
-        if (
-            self._ledger.trained
-            and phase in ("data", "forward")
-            and (self._validating and validates)
-        ):
-            phase = "validation"
-        if phase == "evaluation" and self._undecided is not None:
+        if phase in ("other", "data"):
+            (self._in_gap if phase == "other" else self._in_fetch).add([(stack, seconds)])
+        elif phase != "evaluation":
+            self._keep(phase, stack, seconds)
+        elif self._undecided is not None:
             self._undecided.samples.append((stack, seconds, "forward"))
-        elif phase == "evaluation":
-            phase = "validation" if self._ledger.trained and validates else "forward"
-            self._keep_sample(self._ledger.step, phase, stack, seconds)
-        else:
-            self._keep_sample(self._ledger.step, phase, stack, seconds)
+        elif self._using:
+            self._keep("forward", stack, seconds)
+        else:  # the event of this call is yet to come
+            self._early.append((stack, seconds, "forward"))
 
     def publish(self) -> None:
         """Write the totals so far."""
@@ -235,55 +238,46 @@ class Reader:
         self._record.seconds.update(seconds)
 
     def _book_gap(self, began: float, ended: float, phase: str) -> None:
-        gap, samples = self._gap + began - self._last, self._gap_samples
-        self._gap, self._last = 0.0, ended
+        gap, ledger, pile = self._gap + began - self._last, self._ledger, self._in_gap
+        self._gap, self._last, is_input = 0.0, ended, None
         if phase == "optimizer" or (
-            phase == "other" and self._stepping is not None and self._ledger.losses
+            phase == "other" and self._stepping is not None and ledger.losses
         ):
-            self._ledger.open.optimizer += gap
-            phase = "optimizer"
-        elif phase == "other" and self._ledger.trained:
-            self._ledger.open.other += gap
-        elif phase == "forward":
-            self._ledger.after_forward += gap
+            ledger.open.optimizer += gap
+            phase = BETWEEN_CALLS["optimizer"]
+        elif phase == "other" and ledger.trained:
+            ledger.open.other += gap
+            if pile.samples:
+                self._in_other.add(pile.take())
+        elif phase in ("forward", "unseen"):
+            share = 0.0
+            if not self._passes.epoch:  # nanoGPT fetches its next batch before the backward pass
+                share, is_input = self._gaps.in_forward.split(pile.samples, gap)
+            ledger.open.data += gap * share
+            ledger.after_forward += gap * (1 - share)
+            phase = BETWEEN_CALLS["forward"] if phase == "forward" else "forward"
         elif phase == "other":
-            self._ledger.lead += gap
+            ledger.lead += gap
             phase = "setup"
         elif phase == "validation":
-            self._ledger.validation["other"] += gap
-            phase = phase if self._ledger.trained else "setup"
-        elif phase == "unseen":
-            share = 0 if self._passes.epoch else self._gaps.input_share(samples, gap)
-            self._ledger.open.data += gap * share
-            self._ledger.after_forward += gap * (1 - share)
+            ledger.validation["other"] += gap
+            phase = phase if ledger.trained else "setup"
         elif self._undecided is not None:
             self._undecided.between += gap
-            self._undecided.samples += [(*sample, "other") for sample in samples]
-        if samples:
-            self._gap_samples = []
-            if phase in ("other", "unseen"):
-                self._loose += samples
-                if phase == "unseen" or len(self._loose) > _MAX_GAP_SAMPLES:
-                    self._keep_loose(
-                        "forward" if phase == "unseen" else phase, not self._passes.epoch
-                    )
-            elif phase != "undecided":
-                for stack, seconds in samples:
-                    self._keep_sample(self._ledger.step, phase, stack, seconds)
-
-    def _keep_loose(self, phase: str, split: bool) -> None:
-        for stack, seconds in self._loose:
-            is_input = split and self._gaps.is_input(stack)
-            self._keep_sample(self._ledger.step, "data" if is_input else phase, stack, seconds)
-        self._loose = []
+            self._undecided.samples += [(*sample, "other") for sample in pile.take()]
+        if pile.samples:
+            pile.place(phase, is_input)
 
     def _looks_like_validation(self, undecided: _Undecided) -> bool:
         """Before training goes on. A teacher, or a generator that runs every step, is training."""
-        is_validation = bool(self._passes.latest.validates and self._validating) or any(
-            root in self._learners
-            and (in_eval_mode or (self._ledger.trained and root not in self._quiet[0]))
-            for root, in_eval_mode in undecided.in_eval_mode.items()
-        )
+        latest, has_stepped = self._passes.latest, self._ledger.step > 0
+        is_validation = bool(latest.validates and self._validating)
+        for root, in_eval_mode in undecided.in_eval_mode.items():
+            is_occasional = has_stepped and root not in self._quiet[0]
+            if root in self._learners:
+                is_validation |= in_eval_mode or is_occasional
+            else:  # a copy with averaged weights, unless a batch is waiting to be trained on
+                is_validation |= in_eval_mode and is_occasional and not latest.is_fresh
         if is_validation:
             self._passes.evaluated(training_follows=True)
         return is_validation
@@ -296,14 +290,18 @@ class Reader:
             self._ledger.validation["other"] += undecided.between
             self._validating = bool(self._passes.latest.validates)
             if self._validating:
-                self._ledger.claim_waits(is_validation=True)
+                self._claim_waits(is_validation=True)
         else:
             self._ledger.open.forward += undecided.forward + undecided.between
         for stack, seconds, phase in undecided.samples:
             phase = (
                 "forward" if not is_validation else "validation" if self._ledger.trained else phase
             )
-            self._keep_sample(self._ledger.step, phase, stack, seconds)
+            self._keep(phase, stack, seconds)
+
+    def _claim_waits(self, is_validation: bool) -> None:
+        self._ledger.claim_waits(is_validation)
+        self._in_unclaimed.place("validation" if is_validation and self.trained else "data")
 
     def _learn(self) -> None:
         """A backward pass shows that what came before it was training."""
@@ -322,12 +320,12 @@ class Reader:
         if self._stepping is not None and self._closure_has_run:  # as LBFGS runs it, many times
             self._using = True
             return
-        part, loaded, self._closure_has_run = self._ledger.open, self._passes.take(), True
+        part, loaded, self._closure_has_run = self._ledger.open, self._passes.take(size), True
         self._ledger.trained = self._using = True
         self._validating = False
         part.sampled |= self._sampled
         if self._ledger.unclaimed:
-            self._ledger.claim_waits(is_validation=False)
+            self._claim_waits(is_validation=False)
         if self._has_val_values:
             self._has_val_values = False
             self._logbook.end_validation()
@@ -335,6 +333,7 @@ class Reader:
             part.root = root
         if loaded is not None:
             part.loaded += loaded
+            part.batches += 1
             part.epoch = self._passes.epoch
         elif root == part.root:
             part.fed += size
@@ -348,19 +347,13 @@ class Reader:
         self._stop_using()
         ledger, part = self._ledger, self._ledger.open
         self._ledger.trained = True
+        is_input = None
         if self._passes.epoch == 0:
-            part.epoch = self._named_epoch
-            waited = part.other * self._gaps.input_share(self._loose, part.other)
+            share, is_input = self._gaps.between_steps.split(self._in_other.samples, part.other)
+            part.epoch, waited = self._named_epoch, part.other * share
             part.data, part.other = part.data + waited, part.other - waited
-        if self._loose:
-            self._keep_loose("other", split=not self._passes.epoch)
+        if self._in_other.samples:
+            self._in_other.place("other", is_input)
         if ledger.held is None and (self._quiet[0] or self._quiet[1]):
             self._quiet = self._quiet[1], set()
         ledger.hold(key)
-
-
-def _summed(samples: Sampled) -> Sampled:
-    sums: dict[int, float] = {}
-    for stack, seconds in samples:
-        sums[stack] = sums.get(stack, 0) + seconds
-    return list(sums.items())

@@ -32,7 +32,7 @@ class Witness:
         self._watcher, self._gaps, self._config = watcher, gaps, recorder.record.config
         self._met: set[str] = set()
         self._first_model: int | None = None
-        self._iterator: int | None = None
+        self._has_loader = False
         self._lead: int | None = None
         self._others: set[int] = set()
         self._marked = False
@@ -58,10 +58,12 @@ class Witness:
         if learns and self._first("training"):
             stack = self._watcher.sampler.number(sys._getframe())
             self._gaps.trains_at(stack, is_forward=model is not None)
+            if any(f.origin == "transformers.trainer" for f in self._watcher.sampler.frames(stack)):
+                self._reader.sum_losses()
 
     def fetched(self, iterator: Any) -> None:
-        if self.is_curious and hasattr(iterator, "_dataset") and id(iterator) != self._iterator:
-            self._iterator = id(iterator)
+        if hasattr(iterator, "_dataset") and "training" not in self._met:
+            self._has_loader = True
             self._config.update(
                 data=type(iterator._dataset).__name__,
                 batch_size=getattr(iterator._index_sampler, "batch_size", None),
@@ -105,7 +107,7 @@ class Witness:
             self.has_stepped, self.is_curious = True, False
             with self._recorder.aside():
                 self._watcher.restart()
-            self.epoch = None if self._iterator else EpochVariable.find(sys._getframe())
+            self.epoch = None if self._has_loader else EpochVariable.find(sys._getframe())
         self._watcher.beat()
         self._recorder.tick()
 

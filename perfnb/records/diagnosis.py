@@ -20,6 +20,9 @@ FUNCTION_COLUMNS = ("function", "where", "source", "phase", "seconds", "share")
 USER = "user"
 WARM_UP = "first step"
 """The phase of the stacks that were sampled in the first step."""
+AFTER = "after the last step"
+BETWEEN_CALLS = {"forward": "forward, between calls", "optimizer": "optimizer, between calls"}
+"""What a sample is placed under, to become a stack of that phase that is `between_calls`."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,9 @@ class Stack:
     states: dict[str, int] = field(default_factory=dict)
     """How often the thread was found `blocked`, in `native` code or running `python`."""
     slow_steps: dict[int, float] = field(default_factory=dict)
-    """The part of `seconds` that fell in each unusually slow step, or after the last step."""
+    """The part of `seconds` that fell in each unusually slow step."""
+    between_calls: bool = False
+    """In `forward` or `optimizer`, but outside any module and the backward pass."""
 
 
 def functions(stacks: list[Stack], wall: float) -> list[dict[str, Any]]:

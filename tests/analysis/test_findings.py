@@ -1,6 +1,7 @@
 """The rules, on runs of `benchmarks/faults.py` that were recorded, and on made-up ones."""
 
 import ast
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -138,3 +139,29 @@ def test_steady_growth_with_no_variable_is_reported_and_one_jump_is_not(steady, 
 
 def test_a_run_too_short_is_not_called_healthy():
     assert verdict(made_up(steps=3)).startswith("Too short")
+
+
+@pytest.mark.parametrize(
+    ("source", "statement"),
+    [
+        ("if i % 50 == 0: torch.save({'a': big}, path)", "torch.save({'a': big}, path)"),
+        ("torch.save({", "..."),
+        ("bar.set_postfix(loss=f(x))  # (live)", "bar.set_postfix(loss=f(x), refresh=False)"),
+    ],
+)
+def test_a_fix_made_from_the_users_line_is_code(source, statement):
+    inner = (Frame("tqdm.set_postfix", "tqdm.std", "std.py", 1),) * ("bar" in source)
+    seen = dict.fromkeys(range(50, 1000, 50), 0.1)
+    stack = Stack("other", (line(source, 6), *inner), 1.9, slow_steps=seen)
+    (found,) = diagnose(made_up(stack, pauses={(step, "other"): 0.1 for step in seen}))
+    assert statement in ast.unparse(ast.parse(found.fix))
+
+
+def test_copies_of_a_slow_layer_are_one_finding():
+    record = made_up()
+    row = {"type": "Slow", "depth": 0, "calls": 1, "repeats": 32, "elements": 0, "bulk": 0}
+    row |= dict.fromkeys(("forward", "backward", "own_forward", "own_backward"), 0.0004)
+    code = astuple(line("def forward", 8, "Slow.forward"))
+    record.modules = [{**row, "path": f"blocks.{at}", "code": code} for at in range(12)]
+    (found,) = diagnose(record)
+    assert "and 11 more like it take 10 ms a step" in found.message

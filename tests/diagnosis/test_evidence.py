@@ -77,6 +77,17 @@ def test_growth_is_in_bytes_a_step_under_the_variables_name():
     assert growth_of(keep, log=Log()) == {"log.history['outputs']": (4000, 0)}
 
 
+def test_rows_of_a_batch_and_a_joined_tensor_grow_by_the_batch():
+    def keep(variables, _):
+        variables["rows"].extend(torch.zeros(50, 20))
+        variables["joined"] = torch.cat([variables["joined"], torch.zeros(50, 20)])
+
+    assert growth_of(keep, rows=[], joined=torch.zeros(0, 20)) == {
+        "rows": (4000, 0),
+        "joined": (4000, 0),
+    }
+
+
 def test_a_running_loss_grows_by_its_graph():
     weight = torch.ones(3, requires_grad=True)
 

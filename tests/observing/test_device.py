@@ -45,7 +45,7 @@ def test_phases_are_the_devices_and_no_step_waits_for_it():
 
     for step in range(6):
         launch(reader.forward, 2, 1, 32)
-        launch(reader.backward, 4, float(step), False)
+        launch(reader.backward, 4, (float(step), None), True)
         launch(reader.begin_optimizer, 0, 1, 0.1)
         stream.queued_until += 1
         launch(reader.end_optimizer, 0, None, None)

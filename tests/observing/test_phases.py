@@ -111,15 +111,29 @@ def test_a_plain_loop():
     assert run.epochs["train/loss"].tolist() == pytest.approx([mean, mean])
 
 
-@pytest.mark.parametrize("divided", [True, False])
-def test_accumulated_batches_are_one_step(divided):
+SHARED = torch.tensor(6.0)
+
+
+@pytest.mark.parametrize(
+    ("weighed", "factor"),
+    [
+        (lambda loss: loss, 1),
+        (lambda loss: loss / 3, 1),
+        (lambda loss: loss * (1 / 3), 1),
+        (lambda loss: (loss - 1) / 3 + (loss * 0 + 1) / 3, 1),
+        (lambda loss: 0.5 * loss, 0.5),
+        (lambda loss: (loss * 5) / torch.ones(5).sum(), 1),  # a masked mean
+        (lambda loss: (loss * 2) / SHARED, 1),  # over all the step's tokens
+    ],
+)
+def test_accumulated_batches_are_one_step_with_their_mean_loss(weighed, factor):
     model, losses = Net(), []
     optimizer = Descent(model)
     with watched() as run:
         for at, (x, y) in enumerate(DataLoader(Items(24), 4)):
             loss = F.cross_entropy(model(x), y)
-            (loss / 3 if divided else loss).backward()
-            losses.append(loss.item())
+            weighed(loss).backward()
+            losses.append(factor * loss.item())
             if at % 3 == 2:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -148,6 +162,50 @@ def test_two_optimizers_on_one_batch_are_one_step(with_loader):
     assert run.steps.forward.tolist() == [5 * FORWARD] * 5
     assert run.steps.samples.tolist() == [4] * 5
     assert {"train/loss", "train/loss_2"} <= set(run.metrics.name)
+
+
+def test_a_short_last_group_has_its_mean_loss_too():
+    model, losses = Net(), []
+    optimizer = Descent(model)
+    with watched() as run:
+        for at, (x, y) in enumerate(DataLoader(Items(16), 4)):
+            losses.append(F.cross_entropy(model(x), y))
+            (losses[-1] / 3).backward()
+            if at >= 2:
+                optimizer.step()
+    assert series(run, "train/loss")[1] == pytest.approx(losses[3].item())
+
+
+def test_skipped_batches_are_no_samples():
+    model, sizes = Net(), [2, 9, 9, 2, 2, 7]
+    optimizer = Descent(model)
+    with watched() as run:
+        for x, y in DataLoader(Items(9), batch_sampler=[range(size) for size in sizes]):
+            if len(x) > 2:
+                learn(model, optimizer, x, y)
+    assert run.steps.samples.tolist() == [9, 9, 7]
+
+
+def test_one_optimizer_after_another_loses_no_step():
+    model, batches = Net(), list(DataLoader(Items(12), 4))
+    with watched() as run:
+        for optimizer in (Descent(model), Descent(model)):
+            for x, y in batches:
+                learn(model, optimizer, x, y)
+    assert run.steps.samples.tolist() == [4] * 6 and "train/loss_2" not in set(run.metrics.name)
+
+
+def test_evaluating_an_averaged_copy_is_validation():
+    model, averaged, batches = Net(), Net().eval(), list(DataLoader(Items(24), 4))
+    optimizer = Descent(model)
+    with watched() as run:
+        for at, (x, y) in enumerate(batches):
+            learn(model, optimizer, x, y)
+            if at % 3 == 1:
+                with torch.no_grad():
+                    averaged(x)
+    assert run.breakdown["validation"] == 2 * FORWARD
+    assert run.steps.forward.tolist() == [FORWARD] * 6
 
 
 def test_two_optimizers_after_one_backward_are_one_step():

@@ -9,6 +9,7 @@ from perfnb.records.record import Record
 
 RULES = (
     inputs.waiting,
+    inputs.validation_waiting,
     layers.out_of_proportion,
     between.stalls,
     between.logging,

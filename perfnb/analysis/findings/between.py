@@ -8,28 +8,29 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
+from perfnb.analysis.findings import fixes
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
 from perfnb.analysis.pace import MIN_STALL_SECONDS
-from perfnb.analysis.sites import COMPUTE, Site, logger_in, seconds_in
-from perfnb.records.diagnosis import USER, Finding, Stack
+from perfnb.analysis.sites import COMPUTE, Site, is_computing, logger_in, seconds_in
+from perfnb.records.diagnosis import AFTER, USER, Finding, Stack
 
 MIN_STALL_SHARE, MIN_STEADY_SHARE, MIN_LOGGING_SHARE, MIN_SYNC_SHARE = 0.05, 0.15, 0.03, 0.05
 MIN_STEADY_SECONDS = 0.001
 MIN_ONE_OFF_SECONDS = 0.5
 _MIN_SAMPLED_SECONDS = 0.02
 _EARLY_GAPS = 12
-_PART_OF_TRAINING = ("torch.nn.utils", "torch.optim", "torch.amp", "perfnb.training")
+_PART_OF_TRAINING = (
+    "torch.nn.utils",
+    "torch.optim",
+    "torch.amp",
+    "torch.autograd",
+    "perfnb.training",
+)
 _COMPILER = "torch._dynamo.convert_frame"
 _SYNCS = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(|\b(float|int|bool)\(")
 
-_LESS_OFTEN = """
-if step % {period} == 0:  # in place of {now}
-    {call}
-"""
-_IN_BACKGROUND = """
-# Or, if it only writes or uploads, hand a copy to a thread:
-pool = concurrent.futures.ThreadPoolExecutor(1)  # before the loop
-pool.submit(torch.save, copy.deepcopy(model.state_dict()), path)
+_EVERY_STEP = """
+# If training needs it, give it whole batches, or move it into the Dataset. If it only reports:
 """
 _RECOMPILES = "model = torch.compile(model, dynamic=True)  # or pad the batches to one shape"
 _NO_SYNC = """
@@ -43,23 +44,30 @@ def stalls(evidence: Evidence) -> Iterator[Finding]:
     if not evidence.has_steps:
         return
     stacks = [s for s in evidence.stacks("other", *COMPUTE) if not _is_spoken_for(evidence, s)]
+    at_the_end = {site: mine for site, _, mine in evidence.sites.group(evidence.stacks(AFTER))}
     for site, where, mine in evidence.sites.group(stacks):
         by_step: Counter[int] = Counter()
         for stack in mine:
             by_step.update(stack.slow_steps)
-        after = by_step.pop(len(evidence.record.steps), 0)
         pauses = {step: s for step, s in sorted(by_step.items()) if s >= MIN_STALL_SECONDS}
-        in_loop = seconds_in(mine) - after
-        between = all(stack.phase == "other" for stack in mine)
-        if pauses and sum(pauses.values()) >= (0.5 if between else 0.8) * in_loop:
-            yield from _now_and_then(evidence, site, where, mine, pauses, after > 0)
-        elif between and site.own:
-            seconds = evidence.timed(mine) * in_loop / seconds_in(mine)
+        between = not any(map(is_computing, mine))
+        if pauses and sum(pauses.values()) >= (0.5 if between else 0.8) * seconds_in(mine):
+            after = seconds_in(at_the_end.get(site, ()))
+            yield from _now_and_then(evidence, site, where, mine, pauses, after)
+        elif between and site.own and not _is_tensor_work(mine):
+            seconds = evidence.timed(mine)
             each = seconds / evidence.steps
             if seconds >= MIN_STEADY_SHARE * evidence.loop and each >= MIN_STEADY_SECONDS:
                 what = f"Each step spends {duration(each)} outside the model, in {where}"
-                fix = _LESS_OFTEN.format(period=100, now="every step", call=_call(mine, site))
+                fix = _EVERY_STEP + fixes.less_often(mine, site, 100, "every step")
                 yield evidence.finding("stall", where, seconds, what, fix)
+
+
+def _is_tensor_work(stacks: list[Stack]) -> bool:
+    """Between the model and its backward pass, a few long calls into C are the loss."""
+    states = sum((Counter(stack.states) for stack in stacks), Counter[str]())
+    in_loss = all(stack.phase == "forward" for stack in stacks)
+    return in_loss and 2 * states["native"] >= states.total()
 
 
 def _now_and_then(
@@ -68,17 +76,16 @@ def _now_and_then(
     where: str,
     stacks: list[Stack],
     pauses: Mapping[int, float],
-    also_at_the_end: bool,
+    after: float,
 ) -> Iterator[Finding]:
-    seconds = evidence.timed(stacks)
+    """`after` is the time that the same code took after the last step."""
+    between = not any(map(is_computing, stacks))
     when, period = _rhythm(list(pauses), len(evidence.record.steps))
-    between = all(stack.phase == "other" for stack in stacks)
-    column = "other" if between else "wall"  # the rows know a pause better than the samples
-    rows = evidence.record.steps.pick(list(pauses)[:1000])[column]
-    typical = statistics.median(rows) - evidence.usual[column]
+    typical = _typical_pause(evidence, stacks, list(pauses)[:1000])
+    seconds = evidence.timed(stacks) + min(after, typical)
     compiles = any(f.origin.startswith(_COMPILER) for stack in stacks for f in stack.frames)
-    if between:
-        is_real = len(pauses) + also_at_the_end >= 2 or typical >= MIN_ONE_OFF_SECONDS
+    if all(stack.phase == "other" for stack in stacks):
+        is_real = len(pauses) + (after > 0) >= 2 or typical >= MIN_ONE_OFF_SECONDS
     else:  # a busy machine also holds the model up, but keeps no rhythm
         is_real = compiles or (period is not None and len(pauses) >= 3)
     if not is_real or typical <= 0 or seconds < max(MIN_STALL_SHARE * evidence.loop, MIN_SECONDS):
@@ -87,13 +94,24 @@ def _now_and_then(
     if compiles:
         what, fix = f"{what}, compiling", _RECOMPILES
     elif between:
-        now, call = period or "more often", _call(stacks, site)
-        fix = _LESS_OFTEN.format(period=10 * (period or 100), now=now, call=call)
-        if re.search("save|checkpoint|dump|upload", site.function):
-            fix += _IN_BACKGROUND.lstrip()
+        fix = fixes.less_often(stacks, site, 10 * (period or 100), str(period or "more often"))
     else:
         fix = f"# See what {site.function} does only in those steps, and do it less often."
     yield evidence.finding("stall", where, seconds, what, fix)
+
+
+def _typical_pause(evidence: Evidence, stacks: list[Stack], steps: list[int]) -> float:
+    """The rows know how long those steps paused. Samples tell how much of that was this code's."""
+    column = "other" if all(stack.phase == "other" for stack in stacks) else "wall"
+    pause = statistics.median(evidence.record.steps.pick(steps)[column]) - evidence.usual[column]
+    if column == "wall":
+        return float(pause)
+    chosen = set(steps)
+
+    def within(some: list[Stack]) -> float:
+        return sum(s for stack in some for step, s in stack.slow_steps.items() if step in chosen)
+
+    return float(pause * within(stacks) / within(evidence.stacks("other")))
 
 
 def _is_spoken_for(evidence: Evidence, stack: Stack) -> bool:
@@ -101,20 +119,12 @@ def _is_spoken_for(evidence: Evidence, stack: Stack) -> bool:
     if not stack.seconds or logger_in(stack.frames) or (evidence.on_cuda and _waits(stack)):
         return True
     called = _below_user(stack)
-    return stack.phase == "other" and bool(called) and called[0].startswith(_PART_OF_TRAINING)
+    return not is_computing(stack) and bool(called) and called[0].startswith(_PART_OF_TRAINING)
 
 
 def _below_user(stack: Stack) -> list[str]:
     origins = [frame.origin for frame in stack.frames]
     return origins[len(origins) - origins[::-1].index(USER) :] if USER in origins else origins
-
-
-def _call(stacks: list[Stack], site: Site) -> str:
-    """The user's line that calls the site, or that is the site."""
-    frames, function = max(stacks, key=lambda stack: stack.seconds).frames, site.function
-    callers = (a.source for a, b in pairwise(frames) if b.function == function and a.source)
-    line = next(callers, function if any(f.source == function for f in frames) else "...")
-    return line.rpartition(": ")[2] if line.startswith("if ") else line
 
 
 def _rhythm(steps: list[int], last: int) -> tuple[str, int | None]:
@@ -139,26 +149,14 @@ def _rhythm(steps: list[int], last: int) -> tuple[str, int | None]:
 def logging(evidence: Evidence) -> Iterator[Finding]:
     # In Lightning, callbacks run inside the optimizer's step.
     stacks = [s for s in evidence.stacks("other", *COMPUTE) if logger_in(s.frames)]
-    if evidence.has_steps:  # what is printed after the last step is not the loop's
-        last = len(evidence.record.steps)
-        stacks = [s for s in stacks if s.slow_steps.get(last, 0) < s.seconds / 2]
     seconds = evidence.timed(stacks)
     if seconds < MIN_LOGGING_SHARE * evidence.loop or seconds_in(stacks) < _MIN_SAMPLED_SECONDS:
         return
     site, where, mine = evidence.sites.group(stacks)[0]
     library = (logger_in(mine[0].frames) or "").removeprefix("torch.utils.").partition(".")[0]
-    call, frames = _call(mine, site), max(mine, key=lambda stack: stack.seconds).frames
-    line = next((frame.source for frame in reversed(frames) if frame.source), "")
-    if re.search(r"\.set_(postfix|description)\w*\(.+\)$", line):
-        fix = f"{line[:-1]}, refresh=False)  # or only every 50th step"
-    elif call.startswith("for ") or call == "...":
-        fix = "# Have it refresh less often, as in:\ntqdm(loader, mininterval=1)"
-        fix += "\nTQDMProgressBar(refresh_rate=50)  # for Lightning" * ("lightning" in library)
-    else:
-        fix = _LESS_OFTEN.format(period=50, now="every step", call=call)
     each = f" {duration(seconds / evidence.steps)} a step" if evidence.has_steps else " time"
     what = f"Logging through {library} takes{each}, mostly in {where}"
-    yield evidence.finding("logging", where, seconds, what, fix)
+    yield evidence.finding("logging", where, seconds, what, fixes.quieter(mine, site))
 
 
 def _waits(stack: Stack) -> bool:

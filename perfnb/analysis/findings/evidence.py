@@ -14,7 +14,7 @@ MIN_SECONDS = 0.05
 
 
 class Evidence:
-    """The first step is left out of everything: it starts workers, compiles and allocates.
+    """The first step, which starts workers and compiles, and all after the last are left out.
 
     A rule's thresholds are shares of `loop`, so that a long set-up hides nothing. What it reports
     is a share of the whole run.
@@ -23,8 +23,10 @@ class Evidence:
     def __init__(self, record: Record) -> None:
         self.record, self.facts = record, record.facts
         self.has_steps = len(record.steps) > 0
-        first = record.steps.read(0, 1)
-        self.seconds = {p: record.seconds[p] - float(first[p].sum()) for p in STEP_PHASES}
+        self.seconds = {p: 0.0 if self.has_steps else record.seconds[p] for p in STEP_PHASES}
+        for start, rows in record.steps.chunks():
+            for phase in STEP_PHASES:
+                self.seconds[phase] += float(rows[phase][start == 0 :].sum())
         self.loop = sum(self.seconds.values())
         self.steps = max(1, (len(record.steps) or self.facts.get("beats", 0)) - 1)
         self.is_enough = self.loop >= MIN_SECONDS and len(record.steps) != 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,17 +13,25 @@ from perfnb.records.diagnosis import USER, Finding, Stack
 
 MIN_SHARE = 0.1
 MIN_BLOCKED, MIN_COMPUTING, MIN_IN_TORCH = 0.0005, 0.0015, 0.005
-"""Seconds a step. Below these, a thread or workers cost more than they save."""
+"""Seconds a batch. Below these, a thread or workers cost more than they save."""
 
+_BEHIND = "They do not keep up; profile once with num_workers=0 to see why"
 _STARTING = ("_MultiProcessingDataLoaderIter.__init__", "._shutdown_workers")
 _CAUSES = {
     "blocked": "It blocks, so threads help",
     "python": "It computes in Python, so workers help",
     "native": "It computes outside Python, so a thread may help and workers will",
 }
-_WORKERS = "loader = DataLoader(dataset, batch_size=batch_size, shuffle=True,\n" + (
-    "                    num_workers={workers}, persistent_workers=True)"
-)
+_WORKERS = """
+loader = DataLoader(..., num_workers={workers}, persistent_workers=True)  # beside your arguments
+# Random transforms draw other numbers in workers."""
+_SHARDED = """
+# Each worker would yield all of an IterableDataset, so give it a share in __iter__:
+info = torch.utils.data.get_worker_info()
+files = files[info.id :: info.num_workers] if info else files"""
+_RACES = """
+# If loading draws random numbers and so does the model, as in dropout, give loading a
+# torch.Generator of its own first. Otherwise a seeded run will not repeat."""
 _WRAP_FUNCTION = """
 batches = iter(perfnb.prefetch({call}() for _ in itertools.count()))  # with its arguments
 batch = next(batches)  # in the loop, in place of the call
@@ -49,15 +58,34 @@ def waiting(evidence: Evidence) -> Iterator[Finding]:
         s.frames[-1].origin.startswith(("torch.", "perfnb.")) for s in mine
     )
     floor = MIN_IN_TORCH if in_torch else MIN_BLOCKED if cause == "blocked" else MIN_COMPUTING
-    each = seconds / evidence.steps
-    if each < floor:
+    each, record = seconds / evidence.steps, evidence.record
+    batches = record.samples / (record.config.get("batch_size") or math.inf)
+    if seconds / max(evidence.steps, batches - 1) < floor:
         return
     unit = "step" if evidence.has_steps else "batch"
-    what = f"Each {unit} waits {duration(each)} for data, mostly in {where}"
+    what = f"Each {unit} waits {duration(each)} for data, {_place(where, mine)}"
     fix, saves = _remedy(evidence, site.function, mine, cause, seconds)
-    advice = "Its workers do not keep up" if any(map(_has_workers, mine)) else _CAUSES.get(cause)
+    advice = _BEHIND if any(map(_has_workers, mine)) else _CAUSES.get(cause)
     found = evidence.finding("input", where, seconds, what, fix, saves)
     yield replace(found, cause=cause, message=found.message + (f" {advice}." if advice else ""))
+
+
+def validation_waiting(evidence: Evidence) -> Iterator[Finding]:
+    stacks = [s for s in evidence.stacks("validation") if _calls(s, "DataLoaderIter.__next__")]
+    stacks = [s for s in stacks if not s.frames[-1].origin.startswith("torch.") or _has_workers(s)]
+    spent = evidence.record.seconds["validation"]
+    seconds = min(spent, seconds_in(stacks))
+    if seconds >= MIN_SHARE * (evidence.loop + spent) and not evidence.on_cuda:
+        _, where, mine = evidence.sites.group(stacks)[0]
+        what = f"Validation waits {duration(seconds)} for data, {_place(where, mine)}"
+        fix = "val_batches = list(val_loader)  # once, if they fit in memory; or give it workers"
+        yield evidence.finding("input", where, seconds, what, fix)
+
+
+def _place(where: str, stacks: list[Stack]) -> str:
+    return (
+        f"from workers that run {where}" if any(map(_has_workers, stacks)) else f"mostly in {where}"
+    )
 
 
 def _calls(stack: Stack, *functions: str) -> bool:
@@ -77,6 +105,7 @@ def _remedy(
     workers = _WORKERS.format(
         workers=max(4, cores) if cause == "blocked" else min(8, max(2, cores))
     )
+    workers = workers.strip() + _SHARDED * _calls(top, "_IterableDatasetFetcher.fetch")
     if _has_workers(top):
         more = "loader = DataLoader(..., num_workers=2 * loader.num_workers)"
         return more + ("" if cause == "blocked" else f"  # if the {cores} cores allow"), seconds
@@ -92,6 +121,7 @@ def _remedy(
         fix = "for batch in perfnb.prefetch(loader): ..."
     else:
         fix = _WRAP_FUNCTION.format(call=function).strip()
+    fix += _RACES
     if has_loader and seconds > 1.2 * overlap:
         return f"{fix}\n# One thread cannot hide it all; several readers can:\n{workers}", seconds
     return fix, overlap

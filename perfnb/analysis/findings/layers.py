@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from perfnb.analysis.findings.evidence import Evidence, duration
@@ -15,11 +16,17 @@ _PER_CALL, _PER_ELEMENT, _PER_BULK = 100e-6, 10e-9, 3
 """What is in proportion: this a call, this an element, and this many times the backward of its
 large operators, whose forward is usually about half as long."""
 _SMALL_CALL = 0.001
+_CELLS = ("RNNCell", "GRUCell", "LSTMCell")
 
 _VECTORISE = """
 # In {function}, give each operator the whole batch, in place of a loop:
 y = self.layer(x)  # not torch.stack([self.layer(row) for row in x])
 y = torch.vmap(one_sample)(x)  # if the code is written for one sample
+# If each turn needs the one before, try torch.compile on this module.
+"""
+_RECURRENT = """
+# Each turn needs the one before. If all inputs are known ahead, one call does them all:
+outputs, state = nn.{layer}(input_size, hidden_size, batch_first=True)(inputs)  # made in __init__
 """
 _LOOK_INSIDE = """
 # Move what is not tensor work out of {function}. To see its operators:
@@ -27,40 +34,62 @@ _LOOK_INSIDE = """
 """
 
 
+@dataclass
+class _Suspect:
+    row: dict[str, Any]
+    own: float
+    backward: float
+    repeats: float
+    looped: list[dict[str, Any]]
+
+
 def out_of_proportion(evidence: Evidence) -> Iterator[Finding]:
     rows = evidence.record.modules
     probed = sum(map(_own, rows)) + evidence.facts["outside_modules"]
     computing = evidence.seconds["forward"] + evidence.seconds["backward"]
+    computing -= evidence.timed(s for s in evidence.stacks("forward") if s.between_calls)
+    by_code: dict[Frame, list[_Suspect]] = {}
     for at, row in enumerate(rows):
-        if row["code"] is None:  # torch's own layers take as long as their work does
-            continue
-        looped = [
-            child
-            for child in _children(rows, at)
-            if child["calls"] >= LOOP * row["calls"]
-            and child["forward"] < _SMALL_CALL * child["calls"]
-        ]
-        own = _own(row) + sum(child["forward"] + child["backward"] for child in looped)
-        fair = _PER_CALL * row["calls"] + _PER_ELEMENT * row["elements"] + _PER_BULK * row["bulk"]
+        # torch's own layers, which have no code here, take as long as their work does.
+        if row["code"] is not None and (suspect := _suspect(evidence, rows, at)):
+            by_code.setdefault(Frame(*row["code"]), []).append(suspect)
+    for code, suspects in by_code.items():
+        own, top = sum(s.own for s in suspects), max(suspects, key=lambda suspect: suspect.own)
         # Sampled steps may be slower than the rest, so they only share the steady time out.
         seconds = computing * own / probed
-        code = Frame(*row["code"])
-        if own < max(2 * fair, MIN_SECONDS) or seconds < MIN_SHARE * evidence.loop:
+        if own < MIN_SECONDS or seconds < MIN_SHARE * evidence.loop:
             continue
-        repeats = max([row["repeats"], *(child["calls"] / row["calls"] for child in looped)])
-        if repeats < LOOP and not row["own_backward"] and _is_native(evidence, code):
-            continue  # frozen, so there is no backward to tell how much work it does
-        backward = row["own_backward"] + sum(child["backward"] for child in looped)
+        others = f"and {len(suspects) - 1} more like it take" if suspects[1:] else "takes"
         what = (
-            f"`{row['path']}` ({row['type']}, {code.place}) takes "
-            f"{duration(seconds / evidence.steps)} a step, {backward / own:.0%} of it backward, "
+            f"`{top.row['path']}` ({top.row['type']}, {code.place}) {others} "
+            f"{duration(seconds / evidence.steps)} a step, "
+            f"{sum(s.backward for s in suspects) / own:.0%} of it backward, "
         )
-        if repeats >= LOOP:
-            what += f"in a loop of about {repeats:.0f} turns"
+        if top.repeats >= LOOP:
+            what, fix = f"{what}in a loop of about {top.repeats:.0f} turns", _VECTORISE
         else:
-            what += "far more than its tensors explain"
-        fix = (_VECTORISE if repeats >= LOOP else _LOOK_INSIDE).format(function=code.function)
-        yield evidence.finding("module", row["path"], seconds, what, fix)
+            what, fix = f"{what}far more than its tensors explain", _LOOK_INSIDE
+        cell = next((c["type"][:-4] for c in top.looped if c["type"] in _CELLS), None)
+        fix = (_RECURRENT if cell else fix).format(function=code.function, layer=cell)
+        yield evidence.finding("module", top.row["path"], seconds, what, fix)
+
+
+def _suspect(evidence: Evidence, rows: list[dict[str, Any]], at: int) -> _Suspect | None:
+    row = rows[at]
+    looped = [
+        child
+        for child in _children(rows, at)
+        if child["calls"] >= LOOP * row["calls"] and child["forward"] < _SMALL_CALL * child["calls"]
+    ]
+    own = _own(row) + sum(child["forward"] + child["backward"] for child in looped)
+    fair = _PER_CALL * row["calls"] + _PER_ELEMENT * row["elements"] + _PER_BULK * row["bulk"]
+    if own < 2 * fair:
+        return None
+    repeats = max([row["repeats"], *(child["calls"] / row["calls"] for child in looped)])
+    if repeats < LOOP and not row["own_backward"] and _is_native(evidence, Frame(*row["code"])):
+        return None  # frozen, so there is no backward to tell how much work it does
+    backward = row["own_backward"] + sum(child["backward"] for child in looped)
+    return _Suspect(row, own, backward, repeats, looped)
 
 
 def _own(row: dict[str, Any]) -> float:

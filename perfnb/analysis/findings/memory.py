@@ -21,6 +21,12 @@ _MAX_FAULT_SECONDS = 5e-6
 _PAGE = 4096
 
 _RETAIN = "with perfnb.retain_heap():\n    ...  # the loop"
+_NUMBERS = "# Keep only the numbers that you need, as from loss.item() or .tolist(); or\n"
+_KEEP_LESS = {
+    "list": _NUMBERS + "{name} = collections.deque(maxlen=100)  # keep the latest, detached",
+    "dict": _NUMBERS + "{name}.clear()  # once you have used what it holds",
+    "array": "{name} = {name}[-10_000:]  # keep the latest; or fill a list, and join it once",
+}
 
 
 def _fault_seconds(evidence: Evidence) -> float:
@@ -68,15 +74,12 @@ def growth(evidence: Evidence) -> Iterator[Finding]:
     for entry in sorted(named, key=lambda entry: -entry["bytes"])[:3]:
         name, nodes = entry["name"], entry["nodes"]
         graph = f"{nodes:,.0f} autograd nodes"
-        if entry["is_sum"]:
+        if entry["kind"] == "sum":
             what, fix = f"`{name}` keeps {graph} more each step", f"{name} += loss.item()"
         else:
             what = f"`{name}` grows by {_size(entry['bytes'])} a step"
             what += f", and keeps {graph} with it" * (nodes >= MIN_GROWTH_NODES)
-            fix = (
-                f"{name}.append(value.item())  # keep a number, not the tensor\n"
-                f"{name} = collections.deque(maxlen=100)  # or keep only the latest, detached"
-            )
+            fix = _KEEP_LESS[entry["kind"]].format(name=name)
         step_bytes = entry["bytes"]
         if nodes >= MIN_GROWTH_NODES:  # what a graph holds cannot be weighed from Python
             step_bytes = max(step_bytes, _resident_growth(evidence, MIN_MEASURED_BYTES))

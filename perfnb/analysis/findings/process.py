@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from perfnb.analysis.findings.evidence import Evidence, duration
-from perfnb.records.diagnosis import Finding
+from perfnb.records.diagnosis import AFTER, WARM_UP, Finding
 
 MIN_GC_SHARE, MIN_THREADS_SHARE = 0.05, 0.1
 
@@ -19,17 +19,19 @@ gc.freeze()  # just before the loop: later collections skip all that exists by n
 def collections(evidence: Evidence) -> Iterator[Finding]:
     pauses = evidence.facts["gc"]
     seconds = min(pauses["seconds"], evidence.record.wall)
-    # Any process that has imported torch pays for a full collection now and then.
-    if seconds - sum(pauses["longest"]) < MIN_GC_SHARE * max(evidence.loop, seconds):
-        return
-    stacks = [s for s in evidence.record.stacks if s.collecting and s.phase != "setup"]
+    outside = "setup", WARM_UP, AFTER
+    stacks = [s for s in evidence.record.stacks if s.collecting and s.phase not in outside]
     groups = evidence.sites.group(stacks)
+    asked = groups and all("collect(" in stack.frames[-1].source for stack in groups[0][2])
+    # Any process that has imported torch pays for a full collection now and then.
+    avoidable = seconds if asked else seconds - sum(pauses["longest"])
+    if not seconds or avoidable < MIN_GC_SHARE * max(evidence.loop, seconds):
+        return
     where = groups[0][1] if groups else "the garbage collector"
     what = (
         f"Python's garbage collector paused the loop {pauses['count']:,} times, for up to "
         f"{duration(max(pauses['longest']))}" + (f", mostly set off by {where}" if groups else "")
     )
-    asked = groups and all("collect(" in stack.frames[-1].source for stack in groups[0][2])
     fix = "# Take gc.collect() out of the loop, or make it cheap:" * bool(asked) + _FREEZE
     if not pauses["full"]:  # freezing spares only the full collections
         fix = "import gc\ngc.set_threshold(100_000)  # collect young objects less often"
