@@ -36,7 +36,7 @@ def logger_in(frames: tuple[Frame, ...]) -> str | None:
     """The logging library that the user's innermost line has called, or `print`."""
     last = max((at for at, frame in enumerate(frames) if frame.origin == USER), default=-1)
     for frame in frames[last + 1 :]:
-        if _LOGGERS.match(frame.origin):
+        if frame.function.startswith("LightningModule.log") or _LOGGERS.match(frame.origin):
             return "print" if frame.origin.startswith("ipykernel") else frame.origin
     is_print = frames and last == len(frames) - 1 and _PRINTS.search(frames[-1].source)
     return "print" if is_print else None

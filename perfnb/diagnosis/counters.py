@@ -23,6 +23,9 @@ class Counters:
         self._collection_began = 0.0
         self.restart()
 
+    def is_collecting(self) -> bool:
+        return bool(self._collection_began)
+
     def __enter__(self) -> Counters:
         gc.callbacks.append(self.on_collection)
         return self
@@ -48,8 +51,10 @@ class Counters:
         now = time.perf_counter()
         if when == "start":
             self._collection_began = now
-        elif self._collection_began and self._phase() != "perfnb":
-            pause, totals = now - self._collection_began, self._gc
+            return
+        began, self._collection_began = self._collection_began, 0.0
+        if began and self._phase() != "perfnb":
+            pause, totals = now - began, self._gc
             if self._beats() != self._gc_at[0]:
                 self._gc_at = self._beats(), dict(totals)
             totals["seconds"] += pause

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType, FrameType
+from types import FrameType
 
 from perfnb.diagnosis import frames, producers, usage
 from perfnb.diagnosis.alarm import alarm
@@ -21,6 +21,8 @@ _FOLLOW_UP = 300e-6
 _LATE = 250e-6
 """A tick that is handled this late has waited for a call into C to return."""
 _MAX_STACKS = 20_000
+_COLLECTING: Point = frames.points.__code__, 0
+"""Marks a stack. Like any frame of this package, it is left out when the stack is described."""
 
 
 @dataclass
@@ -39,12 +41,15 @@ class Sampler:
     """
 
     def __init__(
-        self, phase: Callable[[], str], place: Callable[[int, float], None], collector: CodeType
+        self,
+        phase: Callable[[], str],
+        place: Callable[[int, float], None],
+        is_collecting: Callable[[], bool],
     ) -> None:
         self.interval, self.longest = _SHORTEST, _LONGEST
         self.sampled_seconds = 0.0
         self.states: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        self._phase, self._place, self._collector = phase, place, collector
+        self._phase, self._place, self._is_collecting = phase, place, is_collecting
         self._numbers: dict[tuple[int, ...], int] = {(): 0}
         self._stacks: list[list[Point]] = [[]]
         self._described: dict[int, tuple[Frame, ...]] = {}
@@ -69,8 +74,7 @@ class Sampler:
         return self._described[stack]
 
     def collecting(self, stack: int) -> bool:
-        """A tick that falls in a collection is handled as the collector's callback begins."""
-        return any(code is self._collector for code, _ in self._stacks[stack][-1:])
+        return self._stacks[stack][-1:] == [_COLLECTING]
 
     def number(self, frame: FrameType | None, further: list[Point] | None = None) -> int:
         parts: list[int] = []
@@ -111,7 +115,9 @@ class Sampler:
             self._advance()
         waits_for_data = self._phase() == "data"
         producer = producers.behind(frame) if waits_for_data else None
-        stack = self.number(frame, producer.points if producer else None)
+        # A tick in a collection is handled in a finaliser, or in the callback at its end.
+        further = (producer.points if producer else []) + [_COLLECTING] * self._is_collecting()
+        stack = self.number(frame, further)
         self._place(stack, seconds)
         if producer is not None and producer.state is not None:
             self.states[stack][producer.state] += 1

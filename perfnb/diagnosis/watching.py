@@ -53,7 +53,7 @@ class Watcher:
         self._recorder, self._model, self._min_op_time = recorder, model, min_op_time
         self._counters = Counters(self._phase, lambda: self._beats)
         self.steps: Steps = self
-        self.sampler = Sampler(self._phase, self._place, Counters.on_collection.__code__)
+        self.sampler = Sampler(self._phase, self._place, self._counters.is_collecting)
         self.samples = Samples(self.sampler)
         self.trained = True
         self._probing = ExitStack()

@@ -51,6 +51,8 @@ class Ledger:
         self.validation = dict.fromkeys(("data", "forward", "other"), 0.0)
         self.losses: list[tuple[Any, Divisor]] = []
         """Since an optimizer last stepped."""
+        self.discarded_losses = 0
+        """Those before a `zero_grad`, which count only if no other follows."""
         self.sums_losses = False
         """Set for a trainer that is known to weigh its losses itself."""
         self._most_losses = 1
@@ -86,7 +88,7 @@ class Ledger:
             held.keys.append(key)
 
     def _take_losses(self, key: int | None) -> None:
-        losses, self.losses = self.losses, []
+        losses, self.losses, self.discarded_losses = self.losses, [], 0
         most = self._most_losses = max(self._most_losses, len(losses))
         if most == 1 or self.sums_losses:
             loss = sum(float(value) for value, _ in losses)
@@ -98,8 +100,8 @@ class Ledger:
         self.open.values.append((name, loss))
 
     def add_loss(self, loss: tuple[Any, Divisor]) -> None:
-        if len(self.losses) >= _MAX_VALUES:  # no optimizer ever takes them
-            self.losses.clear()
+        if self.discarded_losses or len(self.losses) >= _MAX_VALUES:  # no optimizer takes them
+            self.losses, self.discarded_losses = [], 0
         self.losses.append(loss)
 
     def add_value(self, name: str, value: Any) -> None:

@@ -153,6 +153,7 @@ class Reader:
     def zero_grad(self, began: float, ended: float, *_: None) -> None:
         self._book_gap(began, ended, "forward" if self._using else "other")
         self._ledger.open.optimizer += ended - began
+        self._ledger.discarded_losses = len(self._ledger.losses)
 
     def begin_optimizer(self, began: float, ended: float, key: int, lr: Any) -> None:
         self._stop_using()

@@ -176,6 +176,15 @@ def test_a_short_last_group_has_its_mean_loss_too():
     assert series(run, "train/loss")[1] == pytest.approx(losses[3].item())
 
 
+def test_a_loss_whose_gradients_are_thrown_away_is_left_out():
+    model, (x, y) = Net(), next(iter(DataLoader(Items(4), 4)))
+    optimizer = Descent(model)
+    with watched() as run:
+        (100 * model(x).sum()).backward()
+        loss = learn(model, optimizer, x, y)
+    assert series(run, "train/loss").tolist() == pytest.approx([loss])
+
+
 def test_skipped_batches_are_no_samples():
     model, sizes = Net(), [2, 9, 9, 2, 2, 7]
     optimizer = Descent(model)

@@ -22,7 +22,7 @@ def collections(evidence: Evidence) -> Iterator[Finding]:
     outside = "setup", WARM_UP, AFTER
     stacks = [s for s in evidence.record.stacks if s.collecting and s.phase not in outside]
     groups = evidence.sites.group(stacks)
-    asked = groups and all("collect(" in stack.frames[-1].source for stack in groups[0][2])
+    asked = groups and any("collect(" in frame.source for s in groups[0][2] for frame in s.frames)
     # Any process that has imported torch pays for a full collection now and then.
     avoidable = seconds if asked else seconds - sum(pauses["longest"])
     if not seconds or avoidable < MIN_GC_SHARE * max(evidence.loop, seconds):
