@@ -9,37 +9,75 @@ import numpy as np
 import numpy.typing as npt
 
 Floats = npt.NDArray[np.float64]
+BLOCK_ROWS = 2**13
 
 
 class Rows:
-    """Rows of float64 in one flat buffer: an append makes no object for the collector to walk."""
+    """Rows of float64 in flat blocks: an append makes no object for the collector to walk.
+
+    A full block is kept by column, and a column that is constant in it, as the epoch and the batch
+    size mostly are, takes no room.
+    """
 
     def __init__(self, columns: Sequence[str]) -> None:
         self.columns = tuple(columns)
-        self._values = array("d")
+        self._size = BLOCK_ROWS * len(self.columns)
+        self._full: list[tuple[Floats, ...]] = []
+        self._open = array("d")
 
     def __len__(self) -> int:
-        return len(self._values) // len(self.columns)
+        return len(self._full) * BLOCK_ROWS + len(self._open) // len(self.columns)
 
     def append(self, *row: float) -> None:
-        self._values.extend(row)
+        self._open.extend(row)
+        if len(self._open) == self._size:
+            self._seal()
 
     def extend(self, rows: Floats) -> None:
-        self._values.frombytes(
-            np.ascontiguousarray(rows, np.float64).reshape(-1).view(np.uint8).data
+        values = np.ascontiguousarray(rows, np.float64).reshape(-1)
+        while len(values):
+            room = self._size - len(self._open)
+            self._open.frombytes(values[:room].view(np.uint8).data)
+            values = values[room:]
+            if len(self._open) == self._size:
+                self._seal()
+
+    def _by_column(self, values: array[float]) -> Floats:
+        return np.frombuffer(values).reshape(-1, len(self.columns)).T
+
+    def _seal(self) -> None:
+        block = tuple(
+            np.broadcast_to(c[0], len(c)) if (c == c[0]).all() else c.copy()
+            for c in self._by_column(self._open)
         )
+        self._open, self._full = array("d"), [*self._full, block]  # no interrupt parts these
 
     def read(self, start: int = 0, stop: int | None = None) -> dict[str, Floats]:
         """A copy of these rows, by column."""
-        width = len(self.columns)
-        part = self._values[start * width : None if stop is None else stop * width]
-        return dict(zip(self.columns, np.frombuffer(part).reshape(-1, width).T, strict=True))
+        width, (start, stop, _) = len(self.columns), slice(start, stop).indices(len(self))
+        found, at = np.empty((width, max(0, stop - start))), start
+        while at < stop:
+            block, first = divmod(at, BLOCK_ROWS)
+            last = min(BLOCK_ROWS, first + stop - at)
+            into = found[:, at - start : at - start + last - first]
+            if block < len(self._full):
+                for target, column in zip(into, self._full[block], strict=True):
+                    target[:] = column[first:last]
+            else:
+                into[:] = self._by_column(self._open[first * width : last * width])
+            at += last - first
+        return dict(zip(self.columns, found, strict=True))
 
     def pick(self, rows: Sequence[int]) -> dict[str, Floats]:
         """A copy of a few rows, by column."""
         width = len(self.columns)
-        picked = np.array([self._values[row * width : (row + 1) * width] for row in rows])
-        return dict(zip(self.columns, picked.reshape(-1, width).T, strict=True))
+        picked = [
+            [column[at] for column in self._full[block]]
+            if block < len(self._full)
+            else self._open[at * width : (at + 1) * width]
+            for block, at in (divmod(row, BLOCK_ROWS) for row in rows)
+        ]
+        return dict(zip(self.columns, np.array(picked).reshape(-1, width).T, strict=True))
 
     def chunks(self, size: int = 2**15) -> Iterator[tuple[int, dict[str, Floats]]]:
         """All rows, without a copy of the whole: each chunk's first row, and its columns."""
