@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from perfnb.diagnosis.frames import is_users
+from perfnb.diagnosis.growth import attributes
 
 Access = tuple[Callable[[], Any], Callable[[Any], Any]]
 """A getter and its setter."""
@@ -60,19 +61,11 @@ def _stream(value: Any) -> Access | None:
 
 
 def _epoch_counters(value: Any) -> Iterator[Access]:
-    own = _attributes(value)
+    own = attributes(value)
     if hasattr(type(value), "__iter__"):
         for name in own:
             if str(name).strip("_") == "epoch" and type(own[name]) is int:
                 yield partial(own.__getitem__, name), partial(own.__setitem__, name)
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    try:
-        found = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return found if isinstance(found, dict) else {}
 
 
 def _children(value: Any) -> Iterator[Any]:
@@ -89,7 +82,7 @@ def _children(value: Any) -> Iterator[Any]:
         yield from (member for base in value.__mro__ for member in _own_members(base))
     else:
         yield kind
-    yield from _attributes(value).values()
+    yield from attributes(value).values()
 
 
 def _own_members(kind: type) -> list[Any]:

@@ -101,7 +101,7 @@ def _growable(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
                 items = [(k, v) for k, v in list(dict.items(value)) if type(k) is str]
                 waiting += [(f"{name}[{key!r:.40}]", item, depth + 1) for key, item in items]
         elif depth < _MAX_DEPTH:
-            state = _attributes(value)
+            state = attributes(value)
             if issubclass(kind, nn.Module):
                 children = state.get("_modules", {}).items()
                 waiting += [(f"{name}.{key}", child, depth) for key, child in children]
@@ -109,7 +109,8 @@ def _growable(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             waiting += [(f"{name}.{key}", item, depth + 1) for key, item in public]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
+    """An object's own, found without running any of its code."""
     try:
         state = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -200,4 +201,4 @@ def _contents(item: Any) -> list[Any]:
     for base in (list, tuple, deque):
         if issubclass(type(item), base):
             return list(itertools.islice(base.__iter__(item), _MAX_OBJECTS))
-    return list(dict.values(item if issubclass(type(item), dict) else _attributes(item)))
+    return list(dict.values(item if issubclass(type(item), dict) else attributes(item)))

@@ -52,13 +52,12 @@ class Passes:
         if ended.validates is None and len(ended.unused) > 2:  # as in list(loader)
             ended.unused.clear()
 
-    def evaluated(self, training_follows: bool) -> bool:
-        """The model has been evaluated. Say whether that was on the latest pass's batch."""
+    def evaluated(self, training_follows: bool) -> None:
+        """The model has been evaluated, perhaps on the latest pass's batch."""
         latest = self.latest
         if latest.validates is None and latest.unused:
             is_the_only_batch = training_follows and not self._before.unused
             latest.validates = None if is_the_only_batch else True
-        return bool(latest.validates)
 
     def take(self, seen: int) -> int | None:
         """The size of the batch that training is about to use, if a loader gave it.

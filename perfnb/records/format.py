@@ -18,10 +18,10 @@ from perfnb.errors import PerfnbError
 from perfnb.records import diagnosis_file, owner
 from perfnb.records.best import Bests
 from perfnb.records.record import GAUGE_COLUMNS, METRIC_COLUMNS, PHASES, STEP_COLUMNS, Record
+from perfnb.records.rows import BLOCK_ROWS
 
 VERSION = 1
 HEADER = "run.json"
-_PIECE = 2**13  # rows that fit the processor's cache
 
 _TYPES = {
     "name": pa.string(),
@@ -137,8 +137,8 @@ def read_record(folder: Path) -> Record:
                     encoded = column.dictionary_encode()
                     record.metric_names, column = encoded.dictionary.to_pylist(), encoded.indices
                 columns.append(column.to_numpy(zero_copy_only=False))
-            for start in range(0, len(table), _PIECE):
-                rows = np.column_stack([column[start : start + _PIECE] for column in columns])
+            for start in range(0, len(table), BLOCK_ROWS):
+                rows = np.column_stack([column[start : start + BLOCK_ROWS] for column in columns])
                 getattr(record, stream).extend(rows)
         for _, steps in record.steps.chunks():
             record.samples += int(steps["samples"].sum())
