@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from perfnb.api.accelerating import accelerate
     from perfnb.api.benchmarking import bench
     from perfnb.api.comparing import compare
+    from perfnb.api.exporting import export
     from perfnb.api.profiling import profile
     from perfnb.api.stored import delete, load, runs, show
     from perfnb.api.training import train
     from perfnb.api.tuning import tune
+    from perfnb.data.images.loader import images
     from perfnb.data.prefetching import prefetch
     from perfnb.errors import PerfnbError
     from perfnb.memory.cache import ArrayCache
@@ -40,6 +42,8 @@ __all__ = [
     "bench",
     "compare",
     "delete",
+    "export",
+    "images",
     "kernels",
     "load",
     "log",
@@ -64,6 +68,8 @@ _MODULES = {
     "bench": "api.benchmarking",
     "compare": "api.comparing",
     "delete": "api.stored",
+    "export": "api.exporting",
+    "images": "data.images.loader",
     "load": "api.stored",
     "log": "profiling.user_metrics",
     "mark_step": "profiling.marks",

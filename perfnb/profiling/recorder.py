@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
+from perfnb.profiling import background
 from perfnb.profiling.gauges import MemoryGauge
 from perfnb.profiling.interrupts import interrupts_deferred
 from perfnb.profiling.timeline import Clock, DeviceTimeline, Phases, Timeline
@@ -33,6 +34,8 @@ class Recorder:
         self.gauges: list[Gauge] = [MemoryGauge()]
         self._clock = clock
         self._host = Timeline(record, clock)
+        self.origin = time.perf_counter()
+        """Where the record's spans count from."""
         self.timeline: Phases = self._host
         self._due: dict[Listener, float] = {}
         self._next_due = math.inf
@@ -100,7 +103,8 @@ class Recorder:
     def running(self) -> Iterator[None]:
         """However the block ends, the run gets its status and every listener is closed."""
         try:
-            yield
+            with background.reporting_to(self.record, self.origin):
+                yield
         except BaseException as error:
             self._finish(error)
             raise

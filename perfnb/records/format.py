@@ -67,6 +67,7 @@ def encode_header(record: Record) -> bytes:
         "kernels": [[*use, calls] for use, calls in record.kernels.copy().items()],
         "sampled": record.sampled,
         "sections": record.sections.copy(),
+        "stages": record.stages.copy(),
         "diagnosed": bool(record.facts),
         "directions": record.bests.directions,
         "rows": {stream: len(getattr(record, stream)) for stream in SCHEMAS},
@@ -145,6 +146,7 @@ def read_record(folder: Path) -> Record:
             record.step_seconds += float(steps["wall"].sum())
         record.sampled = [int(step) for step in header.get("sampled", ())]
         record.sections = dict(header.get("sections", {}))
+        record.stages = dict(header.get("stages", {}))
         if header.get("diagnosed"):
             diagnosis_file.decode((folder / diagnosis_file.NAME).read_bytes(), record)
         record.kernels = {tuple(use): calls for *use, calls in header.get("kernels", ())}

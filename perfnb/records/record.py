@@ -21,6 +21,9 @@ PHASES = ("setup", "data", "forward", "backward", "optimizer", "validation", "ot
 STEP_COLUMNS = ("epoch", "samples", "wall", *STEP_PHASES)
 METRIC_COLUMNS = ("name", "step", "epoch", "value", "whole_phase")
 KERNEL_COLUMNS = ("op", "device", "dtype", "layout", "ran", "why", "calls")
+STAGE_COLUMNS = ("threads", "busy", "blocked", "starved")
+"""The last three are seconds, summed over the threads: working, held up by the stage after it or
+by the memory budget, and waiting for the stage before it."""
 GAUGE_COLUMNS = (
     "time",
     "step",
@@ -78,6 +81,14 @@ class Record:
     facts: dict[str, Any] = field(default_factory=dict)
     """What else the findings rest on. Empty until the run has been diagnosed."""
     findings: list[Finding] = field(default_factory=list)
+    stages: dict[str, dict[str, float]] = field(default_factory=dict)
+    """STAGE_COLUMNS by stage of `perfnb.images`, in the order that data passes them."""
+    spans: list[tuple[str, str, float, float]] = field(default_factory=list)
+    """Thread, name, start and seconds of the run's first pieces of work, for its trace."""
+    ranks: list[Record] = field(default_factory=list)
+    """Each process's own record, by rank. Empty for a run of one process."""
+    waits: dict[str, float] = field(default_factory=dict)
+    """In a rank's record: the seconds of each phase that went on waiting for the other ranks."""
 
     @property
     def wall(self) -> float:

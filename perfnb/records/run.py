@@ -17,7 +17,7 @@ from perfnb.records.diagnosis import (
     Finding,
     functions,
 )
-from perfnb.records.record import KERNEL_COLUMNS, Record
+from perfnb.records.record import KERNEL_COLUMNS, STAGE_COLUMNS, Record
 
 
 class Run:
@@ -153,6 +153,13 @@ class Run:
         sections = self._record.sections.copy()
         names = pd.Index(list(sections), name="name")
         return pd.DataFrame(list(sections.values()), names, ["seconds", "calls"])
+
+    @property
+    def stages(self) -> pd.DataFrame:
+        """By stage of `perfnb.images`: `threads`, and their seconds `busy blocked starved`."""
+        stages = self._record.stages.copy()
+        names = pd.Index(list(stages), name="stage")
+        return pd.DataFrame(list(stages.values()), names, STAGE_COLUMNS)
 
     @property
     def kernels(self) -> pd.DataFrame:
