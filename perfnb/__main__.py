@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 
 from perfnb.commands import parsing
 from perfnb.errors import PerfnbError
@@ -17,6 +18,8 @@ def main(argv: list[str] | None = None) -> int:
             print_store()
         elif isinstance(result := parsing.execute(words, "perfnb"), str):
             print(f"Deleted run {result}.")
+        elif isinstance(result, Path):
+            print(f"Wrote {result}")
     except PerfnbError as error:
         print(f"perfnb: {error}", file=sys.stderr)
         return error.exit_status

@@ -5,6 +5,7 @@ from __future__ import annotations
 from perfnb.commands.arguments import REF_HELP, Argument, Command, ref
 from perfnb.commands.benchmarking import BENCH
 from perfnb.commands.comparing import COMPARE
+from perfnb.commands.exporting import EXPORT
 from perfnb.commands.profiling import PROFILE
 from perfnb.commands.training import TRAIN
 from perfnb.commands.tuning import TUNE
@@ -17,5 +18,6 @@ COMMANDS = {
     "compare": COMPARE,
     "runs": Command("list the stored runs"),
     "show": Command("show a run's report", (Argument("ref", "REF", ref, REF_HELP, True),)),
+    "export": EXPORT,
     "delete": Command("remove a run", (Argument("ref", "REF", ref, REF_HELP, True, True),)),
 }

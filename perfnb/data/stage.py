@@ -16,6 +16,7 @@ import torch
 
 from perfnb.data.transfer import Transfer
 from perfnb.data.trees import size_in_bytes
+from perfnb.profiling.background import worked
 
 _GRACE_SECONDS = 0.25
 
@@ -149,7 +150,7 @@ class Stage:
             with ExitStack() as stack:
                 modes(stack)
                 while self._wait_for_turn():
-                    self._enqueue(next(self._source))
+                    self._enqueue(*self._load())
         except BaseException as end:  # noqa: BLE001 - the consumer raises it, StopIteration too
             with self._changed:
                 self._end, self._producing = end, False
@@ -163,9 +164,14 @@ class Stage:
             self._changed.notify_all()
             return self._producing
 
-    def _enqueue(self, item: Any) -> None:
+    def _load(self) -> tuple[Any, int]:
+        began, item = time.perf_counter(), next(self._source)
         size = 0 if self._max_bytes is None else size_in_bytes(item)
         sent = self._transfer.send(item)
+        worked("load", began, time.perf_counter())
+        return sent, size
+
+    def _enqueue(self, sent: Any, size: int) -> None:
         with self._changed:
             self._wait_for_room(size)
             self._queue.append((sent, size))

@@ -5,31 +5,44 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from perfnb.records.record import Record
 
 MAX_SPANS = 20_000
+"""Of all these threads together. The training thread has a limit of its own."""
 
-_runs: list[tuple[Record, float]] = []
+
+@dataclass
+class _Run:
+    record: Record
+    origin: float
+    room: int
+
+
+_runs: list[_Run] = []
 
 
 def current_record() -> Record | None:
     """Of the innermost run that is going on in this process."""
-    return next((record for record, _ in _runs[-1:]), None)
+    return next((run.record for run in _runs[-1:]), None)
 
 
 def worked(name: str, began: float, ended: float) -> None:
     """Note what this thread did between two readings of `time.perf_counter`."""
-    for record, origin in _runs[-1:]:
-        if len(record.spans) < MAX_SPANS:
-            thread = threading.current_thread().name
-            record.spans.append((thread, name, began - origin, ended - began))
+    for run in _runs[-1:]:  # a slice, since the run may end on its own thread at any moment
+        if run.room > 0:
+            run.room -= 1
+            start = max(began, run.origin)  # a thread may be older than the run
+            if ended > start:
+                thread = threading.current_thread().name
+                run.record.spans.append((thread, name, start - run.origin, ended - start))
 
 
 @contextmanager
 def reporting_to(record: Record, origin: float) -> Iterator[None]:
-    _runs.append((record, origin))
+    _runs.append(_Run(record, origin, MAX_SPANS))
     try:
         yield
     finally:
-        _runs[:] = [run for run in _runs if run[0] is not record]
+        _runs[:] = [run for run in _runs if run.record is not record]

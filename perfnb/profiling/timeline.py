@@ -7,9 +7,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from perfnb.records.record import PHASES, Record
+from perfnb.records.spans import STEP_END, TRAINING
 
 Clock = Callable[[], float]
 MAX_PENDING_EVENTS = 4096
+MAX_TRAINING_SPANS = 10_000
+"""The training thread's first spans are kept for the trace: those of about a thousand steps."""
 
 
 class Phases(Protocol):
@@ -27,7 +30,8 @@ class Timeline:
         self.phase = "setup"
         self._record = record
         self._clock = clock
-        self._since = clock()
+        self._since = self._origin = clock()
+        self._room = MAX_TRAINING_SPANS
         self._in_step = dict.fromkeys(PHASES, 0.0)
 
     def switch(self, phase: str, at: float | None = None) -> None:
@@ -35,11 +39,16 @@ class Timeline:
         spent = now - self._since
         self._record.seconds[self.phase] += spent
         self._in_step[self.phase] += spent
+        if self._room:
+            self._room -= 1
+            self._record.spans.append((TRAINING, self.phase, self._since - self._origin, spent))
         self._since, self.phase = now, phase
 
     def end_step(self, epoch: int, samples: int, at: float | None = None) -> None:
         """Close a step's row. It holds all step phases since the row before, gaps included."""
         self.switch(self.phase, at)
+        if self._room:
+            self._record.spans.append((TRAINING, STEP_END, self._since - self._origin, 0.0))
         s, self._in_step = self._in_step, dict.fromkeys(PHASES, 0.0)
         self._record.add_step(
             epoch, samples, s["data"], s["forward"], s["backward"], s["optimizer"], s["other"]

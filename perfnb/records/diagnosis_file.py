@@ -6,6 +6,7 @@ import json
 from dataclasses import asdict, astuple, fields
 from typing import Any
 
+from perfnb.records import spans
 from perfnb.records.diagnosis import Finding, Frame, Stack
 from perfnb.records.record import Record
 
@@ -25,6 +26,7 @@ def encode(record: Record) -> bytes:
         "facts": record.facts,
         "frames": [astuple(frame) for frame in frames],
         "stacks": stacks,
+        "spans": spans.encode(record.spans),
     }
     return json.dumps(content, separators=(",", ":")).encode()
 
@@ -34,6 +36,8 @@ def decode(data: bytes, record: Record) -> None:
     frames = [Frame(*frame) for frame in content["frames"]]
     record.findings = [Finding(**_known(Finding, finding)) for finding in content["findings"]]
     record.modules, record.ops, record.facts = content["modules"], content["ops"], content["facts"]
+    if "spans" in content:
+        record.spans = spans.decode(content["spans"])
     for stack in content["stacks"]:
         stack["frames"] = tuple(frames[at] for at in stack["frames"])
         stack["slow_steps"] = {int(step): s for step, s in dict(stack["slow_steps"]).items()}

@@ -1,0 +1,129 @@
+"""A run's tables as CSV or Parquet files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import astuple, fields
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from perfnb.errors import PerfnbError
+from perfnb.records.diagnosis import Finding
+from perfnb.records.exports import files
+from perfnb.records.record import Record
+from perfnb.records.run import Run
+
+Tables = dict[str, pd.DataFrame]
+
+_MARK = b"perfnb"
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def of_run(record: Record) -> Tables:
+    """Each table of `Run`, so that a new one is exported by itself, and what else a run holds."""
+    run = Run(record)
+    tables = {"run": pd.DataFrame([_summary(run)])}
+    for name, member in vars(Run).items():
+        if isinstance(member, property) and isinstance(table := getattr(run, name), pd.DataFrame):
+            tables[name] = table
+    tables["breakdown"] = run.breakdown.rename_axis("phase").to_frame()
+    columns = [field.name for field in fields(Finding)]
+    tables["findings"] = pd.DataFrame(map(astuple, record.findings), columns=columns)
+    if record.ranks:
+        steps = {at: Run(rank).steps for at, rank in enumerate(record.ranks)}
+        tables["rank_steps"] = pd.concat(steps, names=["rank"])
+        tables["rank_breakdown"] = pd.DataFrame(
+            [
+                (at, phase, seconds, rank.waits.get(phase, 0.0))
+                for at, rank in enumerate(record.ranks)
+                for phase, seconds in rank.seconds.items()
+            ],
+            columns=["rank", "phase", "seconds", "waiting"],
+        )
+    return tables
+
+
+def _summary(run: Run) -> dict[str, Any]:
+    row = {name: getattr(run, name) for name in ("id", "name", "status", "error")}
+    row |= {"started": run.started.isoformat(), "wall": run.wall, "throughput": run.throughput}
+    for group in ("config", "environment", "notes"):
+        for key, value in getattr(run, group).items():
+            is_nested = isinstance(value, dict | list | tuple)
+            is_too_wide = isinstance(value, int) and value.bit_length() > 63
+            row[f"{group}.{key}"] = json.dumps(value) if is_nested or is_too_wide else value
+    return row
+
+
+def write_all(tables: Mapping[str, pd.DataFrame], folder: Path, kind: str) -> Path:
+    """`folder` is the run's own."""
+    for name, table in tables.items():
+        if not table.empty:
+            with files.replacing(folder / f"{name}.{kind}") as file:
+                _WRITERS[kind](_flat(table), file)
+    return folder
+
+
+def write_one(tables: Mapping[str, pd.DataFrame], path: Path, kind: str, main: str) -> Path:
+    """The table that the file is named after, or else `main`."""
+    name = path.stem if path.stem in tables.keys() - {"run"} else main
+    if tables[name].empty:
+        filled = ", ".join(name for name, table in tables.items() if not table.empty)
+        raise PerfnbError(f"This run has no {name}; export to a folder for what it has: {filled}.")
+    table = _flat(tables[name])
+    heading = _as_text(table[:0]).to_csv(index=False, lineterminator="\r\n")
+    files.check_replaceable(
+        path, files.begins_with(heading.encode()) if kind == "csv" else _is_ours
+    )
+    with files.replacing(path) as file:
+        _WRITERS[kind](table, file)
+    return path
+
+
+def _flat(table: pd.DataFrame) -> pd.DataFrame:
+    return table.reset_index(drop=table.index.names == [None], allow_duplicates=True)
+
+
+def _with_texts(table: pd.DataFrame, change: Any) -> pd.DataFrame:
+    """`change` applied to each heading and cell that is text."""
+
+    def changed(value: Any) -> Any:
+        return change(value) if isinstance(value, str) else value
+
+    table = table.rename(columns=changed)
+    for at, dtype in enumerate(table.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            table.isetitem(at, table.iloc[:, at].astype(object).map(changed).to_numpy())
+    return table
+
+
+def _as_text(table: pd.DataFrame) -> pd.DataFrame:
+    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
+    return _with_texts(table, lambda t: f"'{t}" if t.lstrip().startswith(_FORMULA_STARTS) else t)
+
+
+def _write_csv(table: pd.DataFrame, file: IO[bytes]) -> None:
+    # With this line ending, a lone carriage return in a cell is quoted too.
+    _as_text(table).to_csv(file, index=False, lineterminator="\r\n", errors="replace")
+
+
+def _write_parquet(table: pd.DataFrame, file: IO[bytes]) -> None:
+    table = _with_texts(table, lambda text: text.encode(errors="replace").decode())
+    repeated = zip(table.columns, table.columns.duplicated(), strict=True)
+    table.columns = pd.Index([f"{name}.1" if again else name for name, again in repeated])
+    converted = pa.Table.from_pandas(table, preserve_index=False)
+    pq.write_table(converted.replace_schema_metadata({_MARK: b"1"}), file)
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return _MARK in (pq.read_schema(path).metadata or {})
+    except pa.ArrowInvalid:
+        return False
+
+
+_WRITERS = {"csv": _write_csv, "parquet": _write_parquet}

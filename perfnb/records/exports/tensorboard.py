@@ -1,0 +1,106 @@
+"""A run as a TensorBoard log, written as it trains or afterwards."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any
+
+from perfnb.errors import PerfnbError
+from perfnb.records.exports import files
+from perfnb.records.exports.scalars import Scalars
+from perfnb.records.record import Record
+
+
+def _library() -> tuple[Any, Any]:
+    """Not torch's SummaryWriter, which needs torch, and loses a write's error in its thread."""
+    try:
+        events = import_module("tensorboard.compat.proto.event_pb2")
+        records = import_module("tensorboard.summary.writer.record_writer")
+    except ImportError as error:
+        raise PerfnbError(
+            f"TensorBoard cannot be imported ({error}); run `pip install tensorboard`."
+        ) from None
+    return events.Event, records.RecordWriter
+
+
+class _Log:
+    """A run's one event file. Its name never changes, so a second export replaces the first."""
+
+    def __init__(self, directory: Path, record: Record) -> None:
+        self._started = record.started.timestamp()
+        self.path = (
+            directory / files.stem(record) / f"events.out.tfevents.{self._started:.0f}.perfnb"
+        )
+        self._scalars = Scalars(record)
+        self._size = 0
+
+    def is_intact(self) -> bool:
+        return self.path.is_file() and self.path.stat().st_size == self._size
+
+    def write(self, ended: bool) -> None:
+        with self.path.open("ab") if self._size else files.replacing(self.path) as file:
+            self._append(file, ended)
+            self._size = file.tell()
+
+    def _append(self, file: IO[bytes], ended: bool) -> None:
+        new_event, new_writer = _library()
+        writer = new_writer(file)
+        if not self._size:
+            opening = new_event(wall_time=self._started, file_version="brain.Event:2")
+            writer.write(opening.SerializeToString())
+        for step, values in self._scalars.new(ended):
+            event = new_event(wall_time=self._scalars.time_of(step), step=step)
+            for tag, value in values.items():
+                event.summary.value.add(tag=tag.encode(errors="replace"), simple_value=value)
+            writer.write(event.SerializeToString())
+
+
+def write(record: Record, directory: Path) -> Path:
+    """Returns the run's own folder in `directory`."""
+    _library()
+    if not record.steps and not record.metrics:
+        raise PerfnbError(
+            f"Run {record.id} has no steps or metrics for TensorBoard; export it as html or csv."
+        )
+    log = _Log(directory, record)
+    log.write(ended=True)
+    return log.path.parent
+
+
+class TensorBoardWriter:
+    """A listener. If a write fails it warns, and tries once more, for the whole log, at the end."""
+
+    interval = 2.0
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self._directory = files.as_path("tensorboard", directory).absolute()
+        files.check_folder(self._directory)
+        _library()
+        self._log: _Log | None = None
+        self._failed = False
+
+    def update(self, record: Record) -> None:
+        if not self._failed and record.steps:
+            self._write(record, ended=False)
+
+    def close(self, record: Record) -> None:
+        if record.steps or record.metrics:
+            self._write(record, ended=True)
+
+    def _write(self, record: Record, ended: bool) -> None:
+        try:
+            if self._log is None or self._failed or not self._log.is_intact():
+                self._log = _Log(self._directory, record)
+            self._log.write(ended)
+        except OSError as error:
+            if not self._failed:
+                self._failed = True
+                warnings.warn(
+                    f"Cannot write the TensorBoard log in {self._directory} "
+                    f"({error.strerror or error}). Training goes on; afterwards, "
+                    f"`perfnb export {record.id} --to tensorboard DIR` writes all of it.",
+                    stacklevel=1,
+                )
