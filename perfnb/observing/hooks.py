@@ -244,9 +244,9 @@ class Hooks:
             if self._witness.epoch is not None:
                 self._witness.note_epoch()
             self._stepping, now = None, self._journal.stamp()
-            self._has_batch = self._has_loss = False
+            had_batch, self._has_batch, self._has_loss = self._has_batch, False, False
             self._journal.add((self._reader.end_optimizer, now, now, None, None))
-            self._witness.stepped(optimizer)
+            self._witness.stepped(optimizer, had_batch)
 
 
 def _retire_in_child() -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from perfnb.observing.reader import Reader
+from perfnb.observing.tracing import Tracer
 from perfnb.profiling.interrupts import interrupts_deferred
 from perfnb.profiling.timeline import MAX_PENDING_EVENTS, Clock, DeviceClock
 
@@ -20,13 +21,13 @@ class Journal:
     None where the time does not matter. The list is flat, so the collector has nothing to walk.
     """
 
-    def __init__(self, reader: Reader, clock: Clock) -> None:
+    def __init__(self, reader: Reader, clock: Clock, tracer: Tracer | None = None) -> None:
         self.phase = IDLE
         self.stamp: Callable[[], Any] = clock
         self.on_device = False
         self._entries: list[Any] = []
         self.add = self._entries.extend
-        self._reader, self._clock = reader, clock
+        self._reader, self._clock, self._tracer = reader, clock, tracer
         self._device: DeviceClock | None = None
         self._aside_since: Any = None
 
@@ -60,6 +61,8 @@ class Journal:
             else:
                 entries = self._passed(self._device, may_remain)
             del self._entries[: len(entries)]
+            if self._tracer is not None and self._tracer.room:
+                self._tracer.read(zip(*[iter(entries)] * _WIDTH, strict=True))
             for method, began, ended, first, second in zip(*[iter(entries)] * _WIDTH, strict=True):
                 method(began, ended, first, second)
             self._reader.publish()

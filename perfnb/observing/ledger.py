@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import copy
 from typing import Any
 
@@ -15,11 +16,15 @@ _MAX_VALUES = 2000
 class Part:
     """What has happened since an optimizer last stepped."""
 
-    __slots__ = (*STEP_PHASES, *"batches epoch fed keys loaded lr root sampled values".split())
+    __slots__ = (
+        *STEP_PHASES,
+        *"batches ended epoch fed keys loaded lr root sampled values".split(),
+    )
 
     def __init__(self) -> None:
         self.data = self.forward = self.backward = self.optimizer = self.other = 0.0
         self.epoch = 0
+        self.ended = 0.0
         self.batches = self.loaded = 0
         """Samples in the loader's batches."""
         self.fed = 0
@@ -36,7 +41,9 @@ class Part:
 class Ledger:
     """A step is held back after its optimizer, since another may step on the same batch."""
 
-    def __init__(self, record: Record, logbook: Logbook) -> None:
+    def __init__(
+        self, record: Record, logbook: Logbook, step_ended: Callable[[float], None]
+    ) -> None:
         self.open = Part()
         self.held: Part | None = None
         self.done = dict(record.seconds)
@@ -60,7 +67,7 @@ class Ledger:
         """The held step's two parts, if the second may yet prove to be a step of its own."""
         self._last_samples = 1
         self._guessed_samples = False
-        self._record, self._logbook = record, logbook
+        self._record, self._logbook, self._step_ended = record, logbook, step_ended
         self._epoch = 1
 
     @property
@@ -81,6 +88,7 @@ class Ledger:
             for name in (*STEP_PHASES, "loaded", "values"):
                 setattr(held, name, getattr(held, name) + getattr(part, name))
             held.sampled |= part.sampled
+            held.ended = part.ended
             held.epoch = held.epoch or part.epoch
             if key in held.keys or not held.fed:  # a second optimizer works on the same batch
                 held.fed += part.fed
@@ -143,6 +151,7 @@ class Ledger:
             record.sampled.append(len(record.steps))
         seconds = step.data, step.forward, step.backward, step.optimizer, step.other
         record.add_step(self._epoch, samples, *seconds)
+        self._step_ended(step.ended)
         for phase, spent in zip(STEP_PHASES, seconds, strict=True):
             done[phase] += spent
         for name, value in step.values:

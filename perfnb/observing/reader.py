@@ -7,31 +7,20 @@ values. Time between two events is a gap, and what it was depends on its neighbo
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
+from perfnb.observing.between import Between
+from perfnb.observing.evaluations import Models, Undecided
 from perfnb.observing.gaps import Gaps
 from perfnb.observing.ledger import Ledger
 from perfnb.observing.logbook import Logbook
 from perfnb.observing.passes import Passes
 from perfnb.observing.placing import Pile
-from perfnb.records.diagnosis import BETWEEN_CALLS
+from perfnb.observing.turns import joins_step
 from perfnb.records.record import Record
 
 BEGUN, ENDED = -1, -2
 """In place of a batch's size: a pass over a loader has begun, or has ended."""
-
-
-@dataclass
-class _Undecided:
-    """Forward calls without gradients or in eval mode: validation, or a part of training."""
-
-    root: int
-    size: int
-    forward: float = 0.0
-    between: float = 0.0
-    in_eval_mode: dict[int, bool] = field(default_factory=dict)
-    samples: list[tuple[int, float, str]] = field(default_factory=list)
 
 
 class Reader:
@@ -42,24 +31,20 @@ class Reader:
         log_every: int,
         gaps: Gaps,
         keep_sample: Callable[[int, str, int, float], None],
+        step_ended: Callable[[float], None] = lambda at: None,
     ) -> None:
-        self._record, self._gaps = record, gaps
-        self._logbook = Logbook(record, log_every)
-        self._ledger, self._passes = Ledger(record, self._logbook), Passes()
-        self._last, self._gap = began, 0.0
+        self._record, self._logbook = record, Logbook(record, log_every)
+        self._ledger, self._passes = Ledger(record, self._logbook, step_ended), Passes()
         self._keep = lambda *sample: keep_sample(self._ledger.step, *sample)
-        self._in_gap, self._in_fetch = Pile(self._keep), Pile(self._keep)
-        self._in_other, self._in_unclaimed = Pile(self._keep), Pile(self._keep)
-        self._undecided: _Undecided | None = None
+        self._between = Between(began, self._ledger, self._passes, gaps, self._keep)
+        self._book_gap = self._between.book
+        self._in_fetch, self._in_unclaimed = Pile(self._keep), Pile(self._keep)
+        self._undecided: Undecided | None = None
         self._early: list[tuple[int, float, str]] = []
         """Samples in the call that is about to become undecided."""
         self._validating = self._using = self._saw_forward = self._sampled = self._marked = False
-        self._has_val_values = False
-        self._stepping: int | None = None
-        self._closure_has_run = False
-        self._learners: set[int] = set()
-        self._quiet: tuple[set[int], set[int]] = set(), set()
-        """The models that ran without gradients in the step before, and in this one."""
+        self._has_val_values = self._closure_has_run = False
+        self._models = Models()
         self._size = 1
         self._named_epoch = 0
 
@@ -102,7 +87,7 @@ class Reader:
     def forward(self, began: float, ended: float, root: int, size: int) -> None:
         """A model's call in training mode, with gradients."""
         self._saw_forward = True
-        self._learners.add(root)
+        self._models.learners.add(root)
         if self._undecided is not None:
             self._decide(self._looks_like_validation(self._undecided))
         self._book_gap(began, ended, "forward" if self._using else "other")
@@ -116,26 +101,28 @@ class Reader:
         """Any other call of a model: its input's size, whether in eval mode, and with gradients."""
         size, in_eval_mode, with_gradients = about
         self._saw_forward, self._size = True, size
-        if self._using and (with_gradients or root not in self._learners or not in_eval_mode):
+        if self._using and (
+            with_gradients or root not in self._models.learners or not in_eval_mode
+        ):
             self._book_gap(began, ended, "forward")
             self._ledger.open.forward += ended - began
             return
         undecided = self._undecided
-        if undecided is not None and with_gradients and root in self._learners:
+        if undecided is not None and with_gradients and root in self._models.learners:
             self._decide(self._looks_like_validation(undecided) and bool(undecided.in_eval_mode))
             undecided = None
         if undecided is None:
             on_val_pass = self._validating and self._passes.latest.validates
             self._book_gap(began, ended, "validation" if on_val_pass else "other")
-            undecided = self._undecided = _Undecided(root, size)
+            undecided = self._undecided = Undecided(root, size)
         else:
-            self._book_gap(began, ended, "undecided")
+            self._between.leave_to(began, ended, undecided)
         undecided.forward += ended - began
         if self._early:
             undecided.samples, self._early = undecided.samples + self._early, []
         if not with_gradients:
             undecided.in_eval_mode[root] = in_eval_mode
-            self._quiet[1].add(root)
+            self._models.quiet.add(root)
 
     def backward(self, began: float, ended: float, loss: Any, accumulates: bool) -> None:
         """It does not accumulate in `autograd.grad`, which leaves the batch in use."""
@@ -159,21 +146,21 @@ class Reader:
         self._stop_using()
         self._book_gap(began, ended, "other")
         held = self._ledger.held
-        if held is not None and not self._marked and (key in held.keys or len(held.keys) > 32):
+        if held is not None and not self._marked and not joins_step(key, held.keys):
             self._ledger.close(again=key)
-        self._stepping, self._ledger.open.lr, self._closure_has_run = key, lr, False
+        self._between.stepping, self._ledger.open.lr, self._closure_has_run = key, lr, False
 
     def end_optimizer(self, began: float, ended: float, *_: None) -> None:
         self._book_gap(began, ended, "optimizer")
-        key, self._stepping = self._stepping, None
-        self._end_part(key)
+        key, self._between.stepping = self._between.stepping, None
+        self._end_part(key, ended)
 
     def mark(self, began: float, ended: float, samples: int | None, _: None) -> None:
         self._marked = True
         if self._undecided is not None:
             self._learn()
         self._book_gap(began, ended, "other")
-        self._end_part(None)
+        self._end_part(None, ended)
         self._ledger.close(samples)
 
     def section(self, began: float, ended: float, phase: str, _: None) -> None:
@@ -185,9 +172,8 @@ class Reader:
             self._ledger.done[phase] += ended - began
 
     def aside(self, began: float, ended: float, *_: None) -> None:
-        self._gap += began - self._last
+        self._between.skip(began, ended)
         self._ledger.done["perfnb"] += ended - began
-        self._last = ended
 
     def finish(self, began: float, ended: float, *_: None) -> None:
         if self._undecided is not None:
@@ -196,7 +182,7 @@ class Reader:
         self._stop_using()
         self._book_gap(began, ended, "other")
         self._ledger.finish()
-        self._in_other.place("other")
+        self._between.finish()
         self._in_unclaimed.place("data")
 
     def epoch(self, _: None, __: None, number: int, ___: None) -> None:
@@ -221,7 +207,8 @@ class Reader:
     def sample(self, _: None, __: None, stack: int, about: tuple[float, str]) -> None:
         seconds, phase = about
         if phase in ("other", "data"):
-            (self._in_gap if phase == "other" else self._in_fetch).add([(stack, seconds)])
+            pile = self._between.samples if phase == "other" else self._in_fetch
+            pile.add([(stack, seconds)])
         elif phase != "evaluation":
             self._keep(phase, stack, seconds)
         elif self._undecided is not None:
@@ -234,51 +221,15 @@ class Reader:
     def publish(self) -> None:
         """Write the totals so far."""
         seconds, undecided = self._ledger.totals(), self._undecided
-        seconds["other"] += self._gap + (undecided.between if undecided else 0)
+        seconds["other"] += self._between.carried + (undecided.between if undecided else 0)
         seconds["forward"] += undecided.forward if undecided else 0
         self._record.seconds.update(seconds)
 
-    def _book_gap(self, began: float, ended: float, phase: str) -> None:
-        gap, ledger, pile = self._gap + began - self._last, self._ledger, self._in_gap
-        self._gap, self._last, is_input = 0.0, ended, None
-        if phase == "optimizer" or (
-            phase == "other" and self._stepping is not None and ledger.losses
-        ):
-            ledger.open.optimizer += gap
-            phase = BETWEEN_CALLS["optimizer"]
-        elif phase == "other" and ledger.trained:
-            ledger.open.other += gap
-            if pile.samples:
-                self._in_other.add(pile.take())
-        elif phase in ("forward", "unseen"):
-            share = 0.0
-            if not self._passes.epoch:  # nanoGPT fetches its next batch before the backward pass
-                share, is_input = self._gaps.in_forward.split(pile.samples, gap)
-            ledger.open.data += gap * share
-            ledger.after_forward += gap * (1 - share)
-            phase = BETWEEN_CALLS["forward"] if phase == "forward" else "forward"
-        elif phase == "other":
-            ledger.lead += gap
-            phase = "setup"
-        elif phase == "validation":
-            ledger.validation["other"] += gap
-            phase = phase if ledger.trained else "setup"
-        elif self._undecided is not None:
-            self._undecided.between += gap
-            self._undecided.samples += [(*sample, "other") for sample in pile.take()]
-        if pile.samples:
-            pile.place(phase, is_input)
-
-    def _looks_like_validation(self, undecided: _Undecided) -> bool:
-        """Before training goes on. A teacher, or a generator that runs every step, is training."""
+    def _looks_like_validation(self, undecided: Undecided) -> bool:
+        """Before training goes on."""
         latest, has_stepped = self._passes.latest, self._ledger.step > 0
         is_validation = bool(latest.validates and self._validating)
-        for root, in_eval_mode in undecided.in_eval_mode.items():
-            is_occasional = has_stepped and root not in self._quiet[0]
-            if root in self._learners:
-                is_validation |= in_eval_mode or is_occasional
-            else:  # a copy with averaged weights, unless a batch is waiting to be trained on
-                is_validation |= in_eval_mode and is_occasional and not latest.is_fresh
+        is_validation |= self._models.validated(undecided, latest, has_stepped)
         if is_validation:
             self._passes.evaluated(training_follows=True)
         return is_validation
@@ -308,18 +259,19 @@ class Reader:
         """A backward pass shows that what came before it was training."""
         if (undecided := self._undecided) is not None:
             self._decide(is_validation=False)
-            self._learners.add(undecided.root)
+            self._models.learners.add(undecided.root)
             if not self._using:
                 self._use(undecided.root, undecided.size)
         elif not self._using and not self._saw_forward:
             if not self._ledger.trained:
-                self._ledger.lead, self._gap = self._ledger.lead + self._gap, 0.0
+                self._ledger.lead += self._between.carried
+                self._between.carried = 0.0
             self._use(0, 0)
 
     def _use(self, root: int, size: int) -> None:
         """Training begins on a batch."""
-        if self._stepping is not None and self._closure_has_run:  # as LBFGS runs it, many times
-            self._using = True
+        if self._between.stepping is not None and self._closure_has_run:
+            self._using = True  # LBFGS runs its closure many times in a step
             return
         part, loaded, self._closure_has_run = self._ledger.open, self._passes.take(size), True
         self._ledger.trained = self._using = True
@@ -344,17 +296,13 @@ class Reader:
         self._ledger.open.other += self._ledger.after_forward
         self._ledger.after_forward, self._using = 0.0, False
 
-    def _end_part(self, key: int | None) -> None:
+    def _end_part(self, key: int | None, at: float) -> None:
         self._stop_using()
-        ledger, part = self._ledger, self._ledger.open
-        self._ledger.trained = True
-        is_input = None
+        ledger = self._ledger
+        ledger.trained, ledger.open.ended = True, at
         if self._passes.epoch == 0:
-            share, is_input = self._gaps.between_steps.split(self._in_other.samples, part.other)
-            part.epoch, waited = self._named_epoch, part.other * share
-            part.data, part.other = part.data + waited, part.other - waited
-        if self._in_other.samples:
-            self._in_other.place("other", is_input)
-        if ledger.held is None and (self._quiet[0] or self._quiet[1]):
-            self._quiet = self._quiet[1], set()
+            ledger.open.epoch = self._named_epoch
+        self._between.end_part()
+        if ledger.held is None:
+            self._models.next_step()
         ledger.hold(key)

@@ -13,6 +13,7 @@ from perfnb.observing.gaps import Gaps
 from perfnb.observing.hooks import Hooks
 from perfnb.observing.journal import IDLE, Journal
 from perfnb.observing.reader import Reader
+from perfnb.observing.tracing import Tracer
 from perfnb.observing.witness import Witness
 from perfnb.profiling import marks
 from perfnb.profiling.interrupts import interrupts_deferred
@@ -26,8 +27,10 @@ class _Session(dict[str, Any]):
 
     def __init__(self, recorder: Recorder, log_every: int, watcher: Watcher, clock: Clock) -> None:
         gaps = Gaps(watcher.sampler.frames)
-        self.reader = Reader(recorder.record, clock(), log_every, gaps, watcher.samples.add)
-        self.journal = Journal(self.reader, clock)
+        record, began = recorder.record, clock()
+        tracer = Tracer(record, recorder.origin, began)
+        self.reader = Reader(record, began, log_every, gaps, watcher.samples.add, tracer.step_ended)
+        self.journal = Journal(self.reader, clock, tracer)
         self.witness = Witness(recorder, self.journal, self.reader, watcher, gaps)
         self.hooks = Hooks(self.journal, self.reader, self.witness)
         self._thread = get_ident()

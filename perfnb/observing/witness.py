@@ -15,10 +15,9 @@ from perfnb.observing.epochs import EpochVariable
 from perfnb.observing.gaps import Gaps
 from perfnb.observing.journal import Journal
 from perfnb.observing.reader import Reader
+from perfnb.observing.turns import joins_step
 from perfnb.profiling.device import describe_device, record_event
 from perfnb.profiling.recorder import Recorder
-
-_MAX_OPTIMIZERS = 32
 
 
 class Witness:
@@ -33,8 +32,7 @@ class Witness:
         self._met: set[str] = set()
         self._first_model: int | None = None
         self._has_loader = False
-        self._lead: int | None = None
-        self._others: set[int] = set()
+        self._stepped: list[int] = []
         self._marked = False
         self.epoch: EpochVariable | None = None
 
@@ -83,18 +81,18 @@ class Witness:
         self._watcher.beat()
         self._recorder.tick()
 
-    def stepped(self, optimizer: Any) -> None:
+    def stepped(self, optimizer: Any, has_fetched: bool) -> None:
+        """The reader will come to the same steps, but only later, from the journal."""
         key = id(optimizer)
         if not self.has_stepped:
             self._config["optimizer"] = type(optimizer).__name__
         if self._marked:
             return
-        if self._lead in (key, None) or key in self._others or len(self._others) > _MAX_OPTIMIZERS:
-            self._lead = key
-            self._others.clear()
-            self._end_step()
+        if not has_fetched and joins_step(key, self._stepped):
+            self._stepped.append(key)
         else:
-            self._others.add(key)
+            self._stepped = [key]
+            self._end_step()
 
     def marked(self) -> None:
         """The optimizer has already counted the first marked step, if it was in it."""
