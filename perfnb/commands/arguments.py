@@ -37,6 +37,8 @@ class Argument:
     """A flag that may be repeated, or a positional that takes any number of words: a list."""
     rest: bool = False
     """A positional that takes all the words from its first on, whatever they look like."""
+    choices: tuple[str, ...] = ()
+    """For Tab, which also finds those in the reader, in `metavar`, or at the start of `help`."""
 
     @property
     def flag(self) -> str:
@@ -71,21 +73,37 @@ def number(kind: Callable[[str], Any], expected: str) -> Reader:
     return read
 
 
-def truth_or(other: Reader | None, expected: str, *words: str) -> Reader:
-    def read(word: str, namespace: Namespace) -> Any:
+@dataclass(frozen=True)
+class TruthReader:
+    other: Reader | None
+    expected: str
+    words: tuple[str, ...]
+
+    def __call__(self, word: str, namespace: Namespace) -> Any:
         if word.lower() in TRUTH:
             return TRUTH[word.lower()]
-        if word in words:
+        if word in self.words:
             return str(word)
-        if other is None:
-            raise Unreadable(expected)
-        return other(word, namespace)
+        if self.other is None:
+            raise Unreadable(self.expected)
+        return self.other(word, namespace)
 
-    return read
+
+@dataclass(frozen=True)
+class ObjectReader:
+    built_in: tuple[str, ...]
+    path: bool
+
+    def __call__(self, word: str, namespace: Namespace) -> Any:
+        return resolve(word, namespace, self.built_in, self.path)
+
+
+def truth_or(other: Reader | None, expected: str, *words: str) -> Reader:
+    return TruthReader(other, expected, words)
 
 
 def object_or(*built_in: str, path: bool = False) -> Reader:
-    return lambda word, namespace: resolve(word, namespace, built_in, path)
+    return ObjectReader(built_in, path)
 
 
 def ref(word: str, _: Namespace) -> Any:
@@ -99,7 +117,11 @@ def switch(keyword: str, help: str, read: Reader | None = None) -> Argument:
 
 WHOLE = number(int, "a whole number")
 REF_HELP = "a run's id or a prefix of it, a name, or 'last'"
-DEVICE = Argument("device", "NAME", text, "auto (default), cpu, cuda or cuda:N")
-PRECISION = Argument("precision", "NAME", text, "float32 (default) or bfloat16")
+DEVICE = Argument(
+    "device", "NAME", text, "auto (default), cpu, cuda or cuda:N", choices=("auto", "cpu", "cuda")
+)
+PRECISION = Argument(
+    "precision", "NAME", text, "float32 (default) or bfloat16", choices=("float32", "bfloat16")
+)
 NAME = Argument("name", "TEXT", text, "what to call the run")
 DISPLAY = switch("display", "show progress: on")

@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, NoReturn
 
 import perfnb
+from perfnb.commands import teaching
 from perfnb.commands.arguments import TRUTH, Cell, Command, Namespace, Unreadable
 from perfnb.commands.grammar import COMMANDS
 from perfnb.errors import PerfnbError, nearest
@@ -24,8 +25,10 @@ def execute(
     words: list[str], program: str, namespace: Namespace = None, cell: Cell | None = None
 ) -> Any:
     """Run a command and return its result, or print help and return None."""
+    if len(words) > 1 and words[0] == "help":
+        words = [words[1], "--help"]
     if not words or words[0] in ("-h", "--help", "help"):
-        print(_overview(program))
+        print(teaching.overview(program))
         return None
     if words == ["--version"]:
         print(f"perfnb {perfnb.__version__}")
@@ -37,7 +40,7 @@ def execute(
         )
     rest = _guarded(COMMANDS[name], rest)
     if {"-h", "--help"} & set(takewhile("--".__ne__, rest)):
-        print(_parser(name, program).format_help())
+        print(_parser(name, program).format_help() + teaching.examples(name, program))
         return None
     command = COMMANDS[name]
     if cell is not None and command.call_cell is None:
@@ -132,10 +135,3 @@ def _parser(name: str, program: str) -> _Parser:
             action = "append" if a.many else "store"
             parser.add_argument(a.flag, action=action, nargs="?" if a.switch else None, **about)
     return parser
-
-
-def _overview(program: str) -> str:
-    lines = (f"  {name:<9}{command.help}" for name, command in COMMANDS.items())
-    return "\n".join(
-        [f"usage: {program} COMMAND ...", "", *lines, "", f"`{program} COMMAND --help` says more."]
-    )

@@ -1,0 +1,83 @@
+"""What `%perfnb` says on its own, and the examples under each `--help`."""
+
+from __future__ import annotations
+
+from perfnb.commands.grammar import COMMANDS
+
+_WIDTH = 80
+# `[job.py:]` is there only in a shell, where an object comes from a file. A line that begins with
+# `%%` is for a notebook alone, and one that begins with `$` for a shell.
+EXAMPLES = {
+    "train": {
+        "train": "a built-in model on built-in digits, to see the dashboard",
+        "train [job.py:]net [job.py:]loader --epochs 3 --name mine": "your own model and data",
+        "train --plain --name stock": "stock PyTorch, to compare against",
+        "train mlp --sweep batch-size=64,256": "which value is faster",
+    },
+    "profile": {
+        "%%profile --name mine": "as the first line of a cell that trains",
+        "profile --ops train.py --lr 0.1": "a script, with its own flags after its name",
+    },
+    "tune": {
+        "tune [job.py:]net [job.py:]loader --budget 60": "what speeds your job up",
+    },
+    "bench": {
+        "bench kernels": "perfnb's kernels beside torch's",
+        "bench [job.py:]ways": "your own dict of callables",
+        "%%bench": "as the first line of a cell to time",
+    },
+    "compare": {
+        "compare stock mine": "is mine really faster than stock?",
+        "$compare stock mine --fail-if-slower 5%": "as a check in CI",
+    },
+    "runs": {"runs": "newest first, from $PERFNB_HOME or else .perfnb/"},
+    "show": {"show": "the newest run", "show mine": "the newest run of that name"},
+    "export": {
+        "export last report.html": "one page that needs no network",
+        "export last trace.json": "a timeline to open in Perfetto",
+        "export mine --to tensorboard logs": "then: tensorboard --logdir logs",
+        "export mine --to csv tables": "every table of the run",
+    },
+    "delete": {"delete last": "the newest run"},
+}
+_FIRST_STEPS = {
+    "train": "watch a built-in model train",
+    "%%profile": "on top of a cell: where does its time go?",
+    "$profile train.py": "where does a script's time go?",
+    "tune [job.py:]net [job.py:]loader": "what makes it faster?",
+    "compare stock mine": "which name's runs are faster?",
+}
+
+
+def overview(program: str) -> str:
+    commands = (f"  {name:<9}{command.help}" for name, command in COMMANDS.items())
+    ending = f"`{_single(program)} COMMAND --help` gives its flags and examples."
+    if program[0] == "%":
+        ending += " Tab completes commands, flags and names."
+    first_steps = _lines(_FIRST_STEPS, program)
+    parts = f"usage: {_single(program)} COMMAND ...", "", *commands, "", "to begin:", *first_steps
+    return "\n".join([*parts, "", ending])
+
+
+def examples(name: str, program: str) -> str:
+    lines = _lines(EXAMPLES.get(name, {}), program)
+    return "\n".join(["", "examples:", *lines]) if lines else ""
+
+
+def _single(program: str) -> str:
+    return program.replace("%%", "%")
+
+
+def _lines(entries: dict[str, str], program: str) -> list[str]:
+    """Each can be pasted as it is: what it does is a comment."""
+    in_notebook, shown = program[0] == "%", {}
+    for words, purpose in entries.items():
+        if not words.startswith("$" if in_notebook else "%%"):
+            start = "%%perfnb" if words[:2] == "%%" else _single(program)
+            words = words.lstrip("%$").replace("[job.py:]", "" if in_notebook else "job.py:")
+            shown[f"{start} {words}"] = purpose
+    width = max(map(len, shown), default=0)
+    beside = [f"  {line:<{width}}  # {purpose}" for line, purpose in shown.items()]
+    if all(len(line) <= _WIDTH for line in beside):
+        return beside
+    return [f"  # {purpose}\n  {line}" for line, purpose in shown.items()]
