@@ -1,7 +1,8 @@
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo lab test test-gpu lint benchmark
+.PHONY: demo lab test test-gpu test-lowest test-binder lint benchmark
 
 demo: .venv/installed
 	$(BIN)/perfnb train
@@ -9,8 +10,18 @@ demo: .venv/installed
 lab: .venv/installed
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
+# Workers take whole files, in the order of tests/conftest.py. Idle threads sleep, since spinning
+# ones would starve the other worker.
 test: .venv/installed
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile \
+		--no-loadscope-reorder $(TESTS)
+
+# These two build environments of their own, with micromamba; see docs/installing.md.
+test-lowest:
+	.ci/lowest
+
+test-binder: .venv/installed
+	.ci/binder
 
 # In the Python of a machine with a GPU, after: pip install '.[cuda]' pytest pytest-timeout hypothesis
 test-gpu:

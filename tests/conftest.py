@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import installs
 from tests.support.jobs import missing
 
 settings.register_profile(
@@ -18,6 +19,29 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+
+# Each worker takes whole files in this order, so that the short ones level out the end. The first
+# compiles most kernels into Numba's disk cache while the other worker runs files that need none.
+FIRST = (
+    "training/test_built_in.py",
+    "kernels/test_cuda.py",
+    "views/test_browser.py",
+    "test_notebooks.py",
+    "distributed/",
+    "kernels/",
+    "acceleration/",
+    "benchmarks/",
+    "views/",
+    "test_",
+)
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        found = (at for at, start in enumerate(FIRST) if item.nodeid.startswith(f"tests/{start}"))
+        return next(found, len(FIRST))
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):
@@ -43,6 +67,12 @@ def scratch_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PERFNB_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """An environment with perfnb from a wheel of this checkout."""
+    return installs.from_wheel(tmp_path_factory.mktemp("wheel"))
 
 
 @pytest.fixture(autouse=True)

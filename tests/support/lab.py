@@ -27,8 +27,8 @@ def notebook(*sources):
 
 
 class Lab:
-    def __init__(self, root, url, token, browser):
-        self.root, self._url, self._token = root, url, token
+    def __init__(self, root, workspaces, url, token, browser):
+        self.root, self.workspaces, self._url, self._token = root, workspaces, url, token
         self.page = browser.new_page(viewport={"width": 1280, "height": 1100})
         self.page.set_default_timeout(90_000)
         self.errors, self.outside_requests = [], []
@@ -54,7 +54,14 @@ class Lab:
     def open(self, name, content=None):
         if content is not None:
             nbformat.write(content, self.root / name)
-        self.page.goto(f"{self._url}lab/tree/{name}?reset&token={self._token}")
+        self._go(f"lab/tree/{name}?reset&")
+
+    def open_workspace(self):
+        """As a first visit does."""
+        self._go("lab?")
+
+    def _go(self, address):
+        self.page.goto(f"{self._url}{address}token={self._token}")
         self.page.wait_for_function(
             f"window.jupyterapp && {PANEL}?.sessionContext?.session?.kernel?.status === 'idle'"
         )
@@ -102,8 +109,16 @@ def _server_address(runtime, server, log):
     raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
 
 
+def _register_kernel(data, python):
+    argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    (folder := data / "kernels" / "python3").mkdir(parents=True)
+    spec = {"argv": argv, "display_name": "Python 3", "language": "python"}
+    (folder / "kernel.json").write_text(json.dumps(spec))
+
+
 @contextmanager
-def running_lab(folder: Path):
+def running_lab(folder: Path, server_python=sys.executable, kernel_python=None):
+    """The server and the kernels may come from environments other than the tests' own."""
     from playwright.sync_api import sync_playwright
 
     root, state, token = folder / "work", folder / "state", secrets.token_hex(16)
@@ -118,6 +133,9 @@ def running_lab(folder: Path):
         "JUPYTERLAB_WORKSPACES_DIR",
     )
     environment = {**os.environ, **{name: str(state / name) for name in places}}
+    if kernel_python is not None:
+        _register_kernel(state / "JUPYTER_DATA_DIR", kernel_python)
+        environment["JUPYTER_PREFER_ENV_PATH"] = "0"
     options = [
         "--no-browser",
         "--allow-root",
@@ -131,7 +149,7 @@ def running_lab(folder: Path):
     log = state / "server.log"
     with ExitStack() as stack:
         server = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", *options],
+            [server_python, "-m", "jupyterlab", *options],
             cwd=root,
             env={**environment, "JUPYTER_TOKEN": token},
             stdout=stack.enter_context(log.open("w")),
@@ -151,4 +169,4 @@ def running_lab(folder: Path):
             ],
         )
         stack.callback(browser.close)
-        yield Lab(root, url, token, browser)
+        yield Lab(root, state / "JUPYTERLAB_WORKSPACES_DIR", url, token, browser)

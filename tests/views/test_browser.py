@@ -1,4 +1,4 @@
-"""The dashboard in real JupyterLab and Chromium."""
+"""The dashboard in real JupyterLab and Chromium, with perfnb installed from its wheel."""
 
 import json
 
@@ -12,7 +12,8 @@ pytestmark = pytest.mark.browser
 
 SETUP = """
 %load_ext perfnb
-import time, torch
+import perfnb, time, torch
+print(perfnb.__path__[0])
 net = torch.nn.Linear(2, 3)
 loader = [(torch.randn(4, 2), torch.arange(4) % 3) for _ in range(20)]
 def loss(scores, y):
@@ -34,8 +35,8 @@ def assert_static_report(page):
     )
 
 
-def test_the_plots_move_stop_interrupts_and_the_report_stays(tmp_path):
-    with running_lab(tmp_path) as lab:
+def test_the_plots_move_stop_interrupts_and_the_report_stays(tmp_path, installed):
+    with running_lab(tmp_path, kernel_python=installed.python) as lab:
         page = lab.page
         lab.open("live.ipynb", notebook(SETUP, TRAIN, "print('after')"))
         lab.run_all()
@@ -57,6 +58,7 @@ def test_the_plots_move_stop_interrupts_and_the_report_stays(tmp_path):
         assert_static_report(page)
 
         saved = lab.save("live.ipynb")
+        assert saved.cells[0].outputs[0].text.strip() == str(installed.package)
         assert saved.cells[2].outputs == []  # Stop also ends "Run All"
         assert len(json.dumps(saved)) < 200_000 and "widget-view" not in json.dumps(saved)
         lab.shut_down_kernel()
