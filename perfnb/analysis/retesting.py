@@ -51,7 +51,7 @@ def advice(groups: list[Group]) -> str:
 
 def _sweep(runs: list[Digest]) -> str | None:
     """The sweep that repeats these runs, where they differ only in one of `train`'s flags."""
-    if any(run.config.get("profile") or "plain" not in run.config for run in runs):
+    if any(run.config.keys() & {"profile", "ranks"} or "plain" not in run.config for run in runs):
         return None
     implied = _SET_BY_PLAIN if any(run.config["plain"] for run in runs) else ()
     varied = [key for key in differing(runs, "config") if key not in (*HARMLESS, *implied)]
@@ -69,7 +69,7 @@ def _sweep(runs: list[Digest]) -> str | None:
 
 def _job(config: dict[str, Any], swept: tuple[str, ...]) -> list[str]:
     """`train`'s arguments. A word in capitals stands for an object of the user's."""
-    built_in = config["model"] in ("convnet", "mlp", "resnet18")
+    built_in = config["model"] in ("convnet", "mlp", "resnet18", "resnet50")
     digits = config["data"] == "digits"
     from_file = digits or "input_shape" in config
     own_data = "DATASET" if "batch_size" in swept else "DATA"

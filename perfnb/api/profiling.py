@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from perfnb.api import screen
+from perfnb.api.recording import recording, under_torchrun
 from perfnb.diagnosis.watching import is_watching
 from perfnb.errors import PerfnbError, one_of, whole_number
 from perfnb.observing.session import Observation
 from perfnb.profiling.device import describe_device
-from perfnb.profiling.recorder import Listener, Recorder
+from perfnb.profiling.recorder import Recorder
 from perfnb.records import store
 from perfnb.records.environment import describe_machine
 from perfnb.records.record import Record
 from perfnb.records.run import Run
-from perfnb.records.writer import StoreWriter
 
 
 @contextmanager
@@ -29,6 +30,7 @@ def profile(
     ops: bool = False,
     min_time: float = 0,
     log_every: int = 10,
+    tensorboard: str | os.PathLike[str] | None = None,
     display: bool = True,
 ) -> Iterator[Run]:
     """Watch the block, unchanged, under a live view; store the run, and say what slows it down.
@@ -40,6 +42,7 @@ def profile(
         ops: Also time each operator in three steps, through torch.profiler.
         min_time: Leave out the operators whose mean call is shorter than this many seconds.
         log_every: Steps between metric points.
+        tensorboard: A folder to write TensorBoard logs to as the run goes.
         display: Show the dashboard in a notebook, or progress in a terminal, and then the report.
 
     An interrupt or an exception is raised again once the run so far is stored.
@@ -57,20 +60,9 @@ def profile(
     record = Record(name or "profile", config={"profile": True, "ops": ops, "log_every": log_every})
     recorder = Recorder(record)
     record.environment = {**describe_machine(), **describe_device(torch.device("cpu"))}
-    recorder.listen(StoreWriter(store.home()))
-    if display:
-        recorder.listen(_view())
-    with screen.quiet_interrupt(record), recorder.running():
+    launch = under_torchrun()
+    with recording(recorder, launch, display, tensorboard, is_guest=True) as shown:
         recorder.announce("")
-        with Observation(recorder, log_every, float(min_time) if ops else None).attached():
-            yield screen.as_result(Run(record), shown=display)
-
-
-def _view() -> Listener:
-    if screen.notebook() is not None:
-        from perfnb.views.dashboard import Dashboard
-
-        return Dashboard(is_guest=True)
-    from perfnb.views.terminal import TerminalView
-
-    return TerminalView(is_guest=True)
+        observation = Observation(recorder, log_every, float(min_time) if ops else None)
+        with launch.timing_waits(recorder) if launch else nullcontext(), observation.attached():
+            yield screen.as_result(Run(shown), shown=display)

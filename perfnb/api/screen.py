@@ -29,14 +29,15 @@ def notebook() -> Any:
     return shell if hasattr(shell, "kernel") else None
 
 
-def live_view() -> Listener:
+def live_view(is_guest: bool) -> Listener:
+    """A guest stands beside the user's own loop and its output."""
     if notebook() is not None:
         from perfnb.views.dashboard import Dashboard
 
-        return Dashboard()
+        return Dashboard(is_guest)
     from perfnb.views.terminal import TerminalView
 
-    return TerminalView()
+    return TerminalView(is_guest)
 
 
 @contextmanager

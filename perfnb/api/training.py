@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset
 
 from perfnb.api import screen
+from perfnb.api.recording import listeners, recording, under_torchrun
 from perfnb.errors import PerfnbError
 from perfnb.profiling.recorder import Recorder
 from perfnb.records import store
 from perfnb.records.record import Record
 from perfnb.records.run import Run
-from perfnb.records.writer import StoreWriter
 from perfnb.training import session
 from perfnb.training.job import job_from
 
 Data = Iterable[Any] | Dataset[Any] | str | os.PathLike[str]
 
-_NOT_OF_THE_JOB = ("sweep", "repeats", "name", "display")
+_NOT_OF_THE_JOB = ("sweep", "repeats", "ray", "tensorboard", "name", "display")
 
 
 def train(
@@ -57,14 +58,18 @@ def train(
     directions: Mapping[str, str] | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     repeats: int | None = None,
+    ray: str | None = None,
+    tensorboard: str | os.PathLike[str] | None = None,
     name: str | None = None,
     display: bool = True,
 ) -> Run | Any:
     """Train `model` in place on `data`, under a live view, and store and return the run.
 
     Args:
-        model: An `nn.Module`, or `"convnet"`, `"mlp"` or `"resnet18"` (then see `run.model`).
-        data: An iterable of batches, a `Dataset`, an IDX folder, an `.npz` file or `"digits"`.
+        model: An `nn.Module`, or `"convnet"`, `"mlp"`, `"resnet18"` or `"resnet50"`, which
+            is then `run.model`.
+        data: An iterable of batches, a `Dataset`, `"digits"`, or a path: a folder of images, of
+            shards or of IDX files, or an `.npz` file.
         val: The same, evaluated after each epoch. Files and digits bring their own; False is none.
         loss: `loss(output, target)`, the batch's mean. Cross-entropy by default.
         optimizer: One, a function of the parameters that makes one, `"adam"`, `"adamw"` or `"sgd"`.
@@ -83,7 +88,8 @@ def train(
         cache: Reuse buffers and retain the heap.
         kernels: `"auto"` (where they agree with torch and are faster), True or False.
         plain: Stock PyTorch: no prefetch, cache or kernels.
-        workers: Loader processes for a `Dataset` or `DataLoader`, in place of its own number.
+        workers: Loader processes for a `Dataset` or `DataLoader`, in place of its own number;
+            threads for a path of images; with `ray`, the number of ranks.
         threads: Torch's CPU threads during the run.
         channels_last: Keep the convolutions' weights channels-last during the run.
         fused: Step Adam, AdamW or SGD with torch's fused kernel.
@@ -95,10 +101,13 @@ def train(
         sweep: Values to try, by keyword. Each combination trains copies of the model, in turns
             with the others, and the result is a `Comparison` against the first.
         repeats: Runs of each combination in a sweep; 5 by default.
+        ray: The address of a running Ray cluster, or `"auto"`, to train on with `workers` ranks.
+        tensorboard: A folder to write TensorBoard logs to as the run goes.
         name: What to call the run; the model's name by default.
         display: Show the dashboard in a notebook, or progress in a terminal.
 
-    The result is a `Run`, but for a sweep.
+    The result is a `Run`, but for a sweep. Under torchrun all ranks train together, and rank 0
+    gets the whole run.
     An interrupt or an exception is raised again once the run so far is stored.
     """
     keywords = {key: value for key, value in locals().items() if key not in _NOT_OF_THE_JOB}
@@ -106,17 +115,22 @@ def train(
     if sweep is not None:
         from perfnb.api.sweeping import run_sweep
 
+        if ray is not None or tensorboard is not None:
+            raise PerfnbError("A sweep takes neither ray nor tensorboard; leave one side out.")
         return run_sweep(keywords, sweep, repeats, name, display)
     if repeats is not None:
         raise PerfnbError("repeats applies to a sweep; give sweep too, or leave it out.")
     record = Record(name or "")
-    recorder = Recorder(record)
-    job = job_from(keywords)
-    record.name = name or job.config["model"]
-    session.describe(job, recorder)
-    recorder.listen(StoreWriter(store.home()))
-    if display:
-        recorder.listen(screen.live_view())
-    with screen.quiet_interrupt(record), recorder.running():
-        session.run(job, recorder, diagnose=True)
+    if ray is not None:
+        from perfnb.distributed.ray_driver import train_on_ray
+
+        with screen.quiet_interrupt(record):
+            model = train_on_ray(ray, keywords, record, listeners(display, tensorboard))
+        return screen.as_result(Run(record, model), shown=display)
+    recorder, launch = Recorder(record), under_torchrun()
+    with launch.job(keywords, record) if launch else nullcontext(job_from(keywords)) as job:
+        record.name = name or job.config["model"]
+        session.describe(job, recorder)
+        with recording(recorder, launch, display, tensorboard) as record:
+            session.run(job, recorder, diagnose=True)
     return screen.as_result(Run(record, job.model), shown=display)

@@ -20,6 +20,7 @@ from perfnb.commands.arguments import (
     switch,
     text,
 )
+from perfnb.commands.training import TENSORBOARD
 from perfnb.errors import PerfnbError
 
 
@@ -73,6 +74,7 @@ PROFILE = Command(
         switch("ops", "also time each operator: off"),
         Argument("min_time", "SECONDS", number(float, "a number"), "hide shorter operators: 0"),
         Argument("log_every", "N", WHOLE, "steps between metric points: 10"),
+        TENSORBOARD,
         DISPLAY,
     ),
     epilog="For a cell, make %%perfnb profile its first line. A script's flags follow its name.",

@@ -63,21 +63,22 @@ def _call(keywords: dict[str, Any]) -> Any:
     return perfnb.train(**keywords)
 
 
+TENSORBOARD = Argument("tensorboard", "DIR", text, "also write TensorBoard logs to this folder")
 _DATA = object_or("digits", path=True)
 
 JOB = (
     Argument(
         "model",
         "MODEL",
-        object_or("convnet", "mlp", "resnet18"),
-        "your nn.Module, or convnet (default), mlp or resnet18",
+        object_or("convnet", "mlp", "resnet18", "resnet50"),
+        "your nn.Module, or convnet (default), mlp, resnet18 or resnet50",
         positional=True,
     ),
     Argument(
         "data",
         "DATA",
         _DATA,
-        "your loader or Dataset, digits (default), an IDX folder or an .npz file",
+        "your loader or Dataset, digits (default), or a path: images, shards, IDX or .npz",
         positional=True,
     ),
     Argument("val", "DATA", truth_or(_DATA, ""), "validation data, or off", negatable=True),
@@ -93,7 +94,7 @@ JOB = (
     Argument("epochs", "N", WHOLE, "passes over the data: 1, or 10 on the digits"),
     Argument("steps", "N", WHOLE, "stop after this many optimizer steps"),
     Argument("batch_size", "N", WHOLE, "for a Dataset, a file or the digits: 128"),
-    Argument("image_size", "N", WHOLE, "scale the digits (32) or a file's images to N×N"),
+    Argument("image_size", "N", WHOLE, "scale images to N×N: the digits 32, image files 224"),
     Argument("lr", "RATE", number(float, "a number"), "learning rate: 0.001"),
     Argument("accumulate", "N", WHOLE, "batches per optimizer step: 1"),
     PRECISION,
@@ -109,7 +110,7 @@ JOB = (
     switch("cache", "reuse buffers and retain the heap: on"),
     switch("kernels", "Numba kernels: auto", truth_or(None, "auto, on or off", "auto")),
     switch("plain", "stock PyTorch: no prefetch, cache or kernels"),
-    Argument("workers", "N", WHOLE, "loader processes, in place of the loader's own number"),
+    Argument("workers", "N", WHOLE, "loader processes or image threads; with --ray, ranks"),
     Argument("threads", "N", WHOLE, "torch's CPU threads"),
     switch("channels_last", "convolutions' weights in channels-last: off"),
     switch("fused", "torch's fused Adam, AdamW or SGD: off"),
@@ -131,6 +132,8 @@ _TRAIN = (
         many=True,
     ),
     Argument("repeats", "N", WHOLE, "runs of each combination in a sweep: 5"),
+    Argument("ray", "ADDRESS", text, "train on a running Ray cluster, such as auto"),
+    TENSORBOARD,
     NAME,
     DISPLAY,
 )

@@ -41,13 +41,17 @@ class ArrayBatches:
     use_kernel: bool = False
     smallest_batch: int = 1
     """A last batch below this size joins the one before."""
+    rank: int = 0
+    ranks: int = 1
+    """Of this many processes, this one takes every so many batches."""
 
-    def _bounds(self) -> list[int]:
+    def _bounds(self) -> list[tuple[int, int]]:
         count = len(self.labels)
-        return [*range(0, max(1, count - self.smallest_batch + 1), self.batch_size), count]
+        starts = range(0, max(1, count - self.smallest_batch + 1), self.batch_size)
+        return list(itertools.pairwise([*starts, count]))[self.rank :: self.ranks]
 
     def __len__(self) -> int:
-        return len(self._bounds()) - 1
+        return len(self._bounds())
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         count = len(self.labels)
@@ -57,7 +61,7 @@ class ArrayBatches:
         else:
             boxes[:, 0] = torch.randperm(count, generator=self.generator)
             boxes[:, 1:3].random_(-self.shift, self.shift + 1, generator=self.generator)
-        for start, stop in itertools.pairwise(self._bounds()):
+        for start, stop in self._bounds():
             yield self.load(boxes[start:stop]), self.labels[boxes[start:stop, 0]]
 
     def load(self, boxes: Tensor) -> Tensor:

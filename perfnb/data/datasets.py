@@ -67,7 +67,7 @@ def _stack(samples: Sequence[Tensor], **options: Any) -> Any:
 
 
 @contextmanager
-def _random_state_kept() -> Iterator[None]:
+def random_state_kept() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -84,7 +84,7 @@ def shape_and_classes(source: Any) -> tuple[tuple[int, ...], int]:
     if isinstance(source, DataLoader) and source.batch_sampler is None:
         batched = True
     if not isinstance(items, IterableDataset) and length(items):
-        with _random_state_kept():
+        with random_state_kept():
             first = items[0]  # type: ignore[index]
             if isinstance(first, list | tuple) and len(first) == 2 and hasattr(first[0], "shape"):
                 label_shape = getattr(first[1], "shape", ())[1 if batched else 0 :]

@@ -20,6 +20,7 @@ Point = tuple[CodeType, int]
 _SOURCE_LENGTH = 120
 _PLUMBING = (
     "perfnb.diagnosis",
+    "perfnb.distributed.waits",
     "perfnb.observing",
     "torch.nn.modules.module",
     "torch.utils._contextlib",

@@ -55,6 +55,10 @@ def stream_path(folder: Path, stream: str) -> Path:
     return folder / f"{stream}.arrows"
 
 
+def rank_path(folder: Path, rank: int) -> Path:
+    return folder / "ranks" / str(rank)
+
+
 def encode_header(record: Record) -> bytes:
     def finite(value: float) -> float | None:
         return value if math.isfinite(value) else None
@@ -68,6 +72,8 @@ def encode_header(record: Record) -> bytes:
         "sampled": record.sampled,
         "sections": record.sections.copy(),
         "stages": record.stages.copy(),
+        "ranks": len(record.ranks),
+        "waits": record.waits,
         "diagnosed": bool(record.facts),
         "directions": record.bests.directions,
         "rows": {stream: len(getattr(record, stream)) for stream in SCHEMAS},
@@ -93,12 +99,15 @@ def encode_rows(record: Record, stream: str, start: int) -> bytes:
 
 @contextmanager
 def _naming_damage(folder: Path) -> Iterator[None]:
+    run = (
+        folder.parent.parent if folder.parent.name == "ranks" and folder.name.isdigit() else folder
+    )
     try:
         yield
     except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
         raise PerfnbError(
             f"The run folder {folder} is damaged ({type(error).__name__}: {error}); "
-            f"restore it, or remove it with `perfnb delete {folder.name}`."
+            f"restore it, or remove it with `perfnb delete {run.name}`."
         ) from None
 
 
@@ -147,6 +156,8 @@ def read_record(folder: Path) -> Record:
         record.sampled = [int(step) for step in header.get("sampled", ())]
         record.sections = dict(header.get("sections", {}))
         record.stages = dict(header.get("stages", {}))
+        record.waits = dict(header.get("waits", {}))
+        record.ranks = [read_record(rank_path(folder, r)) for r in range(header.get("ranks", 0))]
         if header.get("diagnosed"):
             diagnosis_file.decode((folder / diagnosis_file.NAME).read_bytes(), record)
         record.kernels = {tuple(use): calls for *use, calls in header.get("kernels", ())}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -43,6 +44,18 @@ GAUGE_COLUMNS = (
 def warm_up_steps(steps: int) -> int:
     """The first tenth of a run's steps, at least 1 and at most 20, are not in its throughput."""
     return min(20, max(1, steps // 10))
+
+
+class Mean(float):
+    """A mean that knows how many samples it is over, so that several can be joined."""
+
+    samples: float
+
+    @classmethod
+    def of(cls, total: float, samples: float) -> Mean:
+        mean = cls(total / samples)
+        mean.samples = samples
+        return mean
 
 
 @dataclass
@@ -89,6 +102,8 @@ class Record:
     """Each process's own record, by rank. Empty for a run of one process."""
     waits: dict[str, float] = field(default_factory=dict)
     """In a rank's record: the seconds of each phase that went on waiting for the other ranks."""
+    weights: array[float] | None = None
+    """In a rank's record, while it runs: the samples behind each metric row."""
 
     @property
     def wall(self) -> float:
@@ -125,6 +140,8 @@ class Record:
         if name not in self.metric_names:
             self.metric_names.append(name)
         self.metrics.append(self.metric_names.index(name), step, epoch, value, whole_phase)
+        if self.weights is not None:
+            self.weights.append(value.samples if isinstance(value, Mean) else 1)
         if whole_phase:
             self.bests.offer(name, value, step, epoch)
 

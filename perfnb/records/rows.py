@@ -24,6 +24,7 @@ class Rows:
         self._size = BLOCK_ROWS * len(self.columns)
         self._full: list[tuple[Floats, ...]] = []
         self._open = array("d")
+        self._summed = 0, np.zeros(len(self.columns))
 
     def __len__(self) -> int:
         return len(self._full) * BLOCK_ROWS + len(self._open) // len(self.columns)
@@ -78,6 +79,15 @@ class Rows:
             for block, at in (divmod(row, BLOCK_ROWS) for row in rows)
         ]
         return dict(zip(self.columns, np.array(picked).reshape(-1, width).T, strict=True))
+
+    def totals(self) -> dict[str, float]:
+        """Each column's sum. A full block is only added up once."""
+        blocks, sums = self._summed
+        for block in self._full[blocks:]:
+            sums = sums + [column.sum() for column in block]
+        self._summed = len(self._full), sums
+        sums = sums + self._by_column(self._open[:]).sum(1)
+        return dict(zip(self.columns, sums.tolist(), strict=True))
 
     def chunks(self, size: int = 2**15) -> Iterator[tuple[int, dict[str, Floats]]]:
         """All rows, without a copy of the whole: each chunk's first row, and its columns."""

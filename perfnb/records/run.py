@@ -17,6 +17,7 @@ from perfnb.records.diagnosis import (
     Finding,
     functions,
 )
+from perfnb.records.ranks import RANK_COLUMNS, own_seconds
 from perfnb.records.record import KERNEL_COLUMNS, STAGE_COLUMNS, Record
 
 
@@ -153,6 +154,17 @@ class Run:
         sections = self._record.sections.copy()
         names = pd.Index(list(sections), name="name")
         return pd.DataFrame(list(sections.values()), names, ["seconds", "calls"])
+
+    @property
+    def ranks(self) -> pd.DataFrame:
+        """For a run of several processes, a row per rank: its `status host steps samples`, and
+        after its first step, its own seconds by phase and those spent `waiting` for the others."""
+        rows = [
+            {"status": own.status, "host": own.environment.get("host"), "steps": len(own.steps)}
+            | {"samples": own.samples, **own_seconds(own)}
+            for own in self._record.ranks
+        ]
+        return pd.DataFrame(rows, columns=RANK_COLUMNS).rename_axis("rank")
 
     @property
     def stages(self) -> pd.DataFrame:

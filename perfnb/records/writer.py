@@ -20,7 +20,7 @@ class StoreWriter:
 
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._written = dict.fromkeys(format.SCHEMAS, (0, 0))  # rows, bytes
+        self._written: dict[Path, dict[str, tuple[int, int]]] = {}  # rows and bytes, by stream
         self._warned = False
 
     def update(self, record: Record) -> None:
@@ -43,8 +43,11 @@ class StoreWriter:
         record.notes.pop("store", None)
         if not folder.is_dir():  # also if it was removed in mid-run
             folder.mkdir(parents=True)
-            self._written = dict.fromkeys(format.SCHEMAS, (0, 0))
-        for stream, (rows, offset) in self._written.items():
+            self._written.pop(folder, None)
+        for rank, own in enumerate(record.ranks):
+            self._write(own, format.rank_path(folder, rank))
+        written = self._written.setdefault(folder, dict.fromkeys(format.SCHEMAS, (0, 0)))
+        for stream, (rows, offset) in written.items():
             total = len(getattr(record, stream))
             if offset and total == rows:
                 continue
@@ -53,7 +56,7 @@ class StoreWriter:
             with format.stream_path(folder, stream).open("r+b" if offset else "wb") as file:
                 file.seek(offset)  # over whatever a failed write left
                 file.write(data)
-            self._written[stream] = total, offset + len(data)
+            written[stream] = total, offset + len(data)
         if record.facts:
             (folder / diagnosis_file.NAME).write_bytes(diagnosis_file.encode(record))
         draft = folder / f"{format.HEADER}.new"

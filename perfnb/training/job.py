@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from perfnb.acceleration.twins import original_of
 from perfnb.data.arrays import ArrayBatches
+from perfnb.data.images.loader import Images
 from perfnb.data.iterables import is_one_shot, length
 from perfnb.errors import PerfnbError
 from perfnb.memory.streams import checked_device
@@ -25,8 +26,16 @@ from perfnb.training.inputs import Inputs, open_inputs
 from perfnb.training.objective import Objective
 from perfnb.training.optimizing import Schedule, cosine_decay, make_optimizer
 from perfnb.training.settings import Settings
+from perfnb.training.team import Team
 
 DIGITS_EPOCHS = 10
+
+Share = Callable[[Inputs], tuple[Inputs, int | None]]
+"""Gives this process's part of the inputs, and the number of batches to plan an epoch by."""
+
+
+def _alone(inputs: Inputs) -> tuple[Inputs, int | None]:
+    return inputs, length(inputs.train)
 
 
 @dataclass
@@ -42,12 +51,29 @@ class Job:
     """None: as many as `settings.steps` takes."""
     planned_steps: int | None
     config: dict[str, Any]
+    team: Team | None = None
+
+    def move_to(self, device: torch.device) -> None:
+        self.device, self.config["device"] = device, str(device)
+        if any(parameter.device != device for parameter in self.model.parameters()):
+            self.model.to(device)
+            # Loading moves the state to its parameters.
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
+        if isinstance(self.objective.loss, nn.Module):
+            self.objective.loss.to(device)
 
 
-def job_from(keywords: Mapping[str, Any]) -> Job:
+def job_from(keywords: Mapping[str, Any], share: Share = _alone) -> Job:
     """From all of `train`'s keywords."""
     objects = ("model", "data", "val", "loss", "optimizer", "scheduler", "step", "device")
-    return make_job(Settings.among(keywords), **{name: keywords[name] for name in objects})
+    given = {name: keywords[name] for name in objects}
+    return make_job(Settings.among(keywords), **given, share=share)
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def make_job(
@@ -61,6 +87,7 @@ def make_job(
     scheduler: Any,
     step: Any,
     device: Any,
+    share: Share = _alone,
 ) -> Job:
     built_in = model if isinstance(model, str) else None
     if built_in is not None:
@@ -73,17 +100,17 @@ def make_job(
     objective = Objective(loss, step)
     device = device_for(model, device)
     if settings.seed is not None:
-        random.seed(settings.seed)
-        np.random.seed(settings.seed)
-        torch.manual_seed(settings.seed)
+        seed_everything(settings.seed)
 
     inputs = open_inputs(data, val, settings, built_in is not None or loss is step is None)
     default_epochs = DIGITS_EPOCHS if isinstance(data, str) and data == "digits" else 1
     if built_in is not None:
         model = models.build(built_in, *inputs.shape_and_classes()).to(device)
-        if built_in == "resnet18" and isinstance(inputs.train, ArrayBatches):
+        if built_in.startswith("resnet") and isinstance(inputs.train, ArrayBatches):
             inputs.train.smallest_batch = 2  # its last batch norms may see one value per sample
-    epochs, planned_steps = _plan(inputs, settings, default_epochs)
+    about_data = _describe(inputs.train)
+    inputs, batches = share(inputs)
+    epochs, planned_steps = _plan(inputs, batches, settings, default_epochs)
 
     default_schedule = built_in is not None and optimizer is None and scheduler is None
     made = make_optimizer(optimizer, scheduler, model, settings.lr)
@@ -93,7 +120,6 @@ def make_job(
         schedule = Schedule(scheduler, made, settings.scheduler_interval)
     if settings.fused and (why := speedups.why_not_fused(made)):
         raise PerfnbError(f"The optimizer cannot be fused ({why}); leave fused out.")
-    _move(model, made, loss, device)
 
     group = made.param_groups[0]  # a scheduler has already changed "lr", and noted what it was
     base_lr = group.get("max_lr", group.get("initial_lr", group.get("lr")))
@@ -114,21 +140,13 @@ def make_job(
         "scheduler": "cosine" if default_schedule and planned_steps else label(schedule.scheduler),
         "scheduler_interval": schedule.scheduler and ("step" if schedule.per_step else "epoch"),
         "epochs": epochs,
-        "device": str(device),
-        **_describe(inputs.train),
+        **about_data,
     }
-    return Job(
-        settings,
-        model,
-        inputs,
-        objective,
-        made,
-        schedule,
-        device,
-        epochs,
-        planned_steps,
-        config,
+    job = Job(
+        settings, model, inputs, objective, made, schedule, device, epochs, planned_steps, config
     )
+    job.move_to(device)
+    return job
 
 
 def device_for(model: Any, device: Any) -> torch.device:
@@ -139,15 +157,9 @@ def device_for(model: Any, device: Any) -> torch.device:
     return checked_device(device)
 
 
-def _move(model: nn.Module, optimizer: Optimizer, loss: Any, device: torch.device) -> None:
-    if any(parameter.device != device for parameter in model.parameters()):
-        model.to(device)
-        optimizer.load_state_dict(optimizer.state_dict())  # which moves state to its parameters
-    if isinstance(loss, nn.Module):
-        loss.to(device)
-
-
-def _plan(inputs: Inputs, settings: Settings, default_epochs: int) -> tuple[int | None, int | None]:
+def _plan(
+    inputs: Inputs, batches: int | None, settings: Settings, default_epochs: int
+) -> tuple[int | None, int | None]:
     """The number of epochs and of optimizer steps, each None if it cannot be known ahead."""
     epochs, steps = settings.epochs, settings.steps
     if is_one_shot(inputs.train):
@@ -159,7 +171,7 @@ def _plan(inputs: Inputs, settings: Settings, default_epochs: int) -> tuple[int 
         epochs = 1
     elif epochs is None and steps is None:
         epochs = default_epochs
-    if batches := length(inputs.train):
+    if batches:
         per_epoch = math.ceil(batches / settings.accumulate)
         if epochs is not None:
             steps = min(steps or epochs * per_epoch, epochs * per_epoch)
@@ -179,6 +191,8 @@ def label(value: Any) -> str | None:
 
 
 def _describe(source: Any) -> dict[str, Any]:
+    if isinstance(source, Images):
+        return source.describe()
     size = getattr(source, "batch_size", None)
     found: dict[str, Any] = {"batch_size": size if isinstance(size, int) else None}
     if isinstance(source, ArrayBatches):

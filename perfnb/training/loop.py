@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
@@ -30,21 +29,33 @@ class Loop:
         self._inbox: dict[str, Any] = {}
         self._epoch = self._steps_done = self._epoch_steps = 0
         self._lr: Any = None
+        self._team = job.team
 
     def run(self) -> None:
         job, limit = self._job, self._job.settings.steps
         job.optimizer.zero_grad()
         with collecting() as self._inbox, torch.enable_grad():
             for self._epoch in itertools.count(1):
-                means = self._train_epoch()
-                loss = means.get("train/loss", math.nan)
+                loss = self._epoch_loss(self._train_epoch(), "train/loss", "data", "other")
+                if self._team is not None:
+                    self._team.align_buffers(job.model)
                 if self._val is not None:
-                    loss = self._validate(self._val).get("val/loss", math.nan)
+                    means = self._validate(self._val)
+                    loss = self._epoch_loss(means, "val/loss", "val", "validation")
                 self._switch("optimizer")
                 job.schedule.after_epoch(loss)
                 self._switch("other")
                 if self._epoch == job.epochs or self._steps_done == limit:
                     return
+
+    def _epoch_loss(self, means: dict[str, float], name: str, source: str, phase: str) -> float:
+        """The same on every rank, since a scheduler may act on it."""
+        loss = means.get(name)
+        if self._team is not None:
+            loss = self._team.mean(loss, phase)
+        if loss is None:
+            raise self._no_batches(source)
+        return loss
 
     def _train_epoch(self) -> dict[str, float]:
         settings, switch = self._job.settings, self._switch
@@ -54,6 +65,8 @@ class Loop:
         batches = samples = full = 0  # of the step being accumulated
         switch("other")
         self._model.train()
+        if self._team is not None:
+            self._team.begin_epoch(self._epoch)
         with closing(self._train.epoch(limit)) as feed:
             switch("data")
             for batch in feed:
@@ -77,6 +90,8 @@ class Loop:
                 switch("data")
         if batches:
             self._step(meters, samples, full)
+        while self._team is not None and self._step(meters, 0, 0):
+            pass  # a rank that has run out of batches goes on stepping with the others' gradients
         switch("other")
         if self._steps_done == steps_before:
             raise self._no_batches("data")
@@ -86,10 +101,16 @@ class Loop:
             return meters.phase_means()  # part of an epoch, whose mean must not compete for best
         return self._log(meters.phase_means(), whole_phase=True)
 
-    def _step(self, meters: Meters, samples: int, full: int) -> None:
+    def _step(self, meters: Meters, samples: int, full: int) -> bool:
+        """False, and no step, if no rank had samples."""
         optimizer = self._job.optimizer
+        if self._team is not None:
+            self._switch("backward")
+            stepped = [p for group in optimizer.param_groups for p in group["params"]]
+            if not self._team.combine(stepped, samples, full):
+                return False
         self._switch("optimizer")
-        if samples != full:
+        if samples != full and self._team is None:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
@@ -103,6 +124,7 @@ class Loop:
         self._steps_done += 1
         self._log_window(meters, at_end=False)
         self._recorder.end_step(self._epoch, samples)
+        return True
 
     def _validate(self, val: Feed) -> dict[str, float]:
         record, meters = self._recorder.record, Meters()
@@ -117,10 +139,7 @@ class Loop:
                 del batch, outcome
                 self._recorder.tick()
         record.activity = ""
-        means = meters.phase_means()
-        if not means:
-            raise self._no_batches("val")
-        return self._log(means, whole_phase=True)
+        return self._log(meters.phase_means(), whole_phase=True)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self._job.settings.precision == "float32":

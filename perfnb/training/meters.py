@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfnb.records.record import Mean
+
 
 def top_k_hits(scores: Tensor, targets: Tensor, k: int) -> Tensor:
     """How many rows of `scores` have their target among the k highest."""
@@ -63,8 +65,8 @@ class Meters:
         for name, (total, n) in window.items():
             sums = self._phase.setdefault(name, [0.0, 0.0])
             sums[:] = sums[0] + total, sums[1] + n
-        return {name: total / n for name, (total, n) in window.items() if n}
+        return {name: Mean.of(total, n) for name, (total, n) in window.items() if n}
 
     def phase_means(self) -> dict[str, float]:
         self.window_means()
-        return {name: total / n for name, (total, n) in self._phase.items() if n}
+        return {name: Mean.of(total, n) for name, (total, n) in self._phase.items() if n}

@@ -27,7 +27,7 @@ class Objective:
         if loss is not None and step is not None:
             raise PerfnbError("step computes the loss itself; pass loss or step, not both.")
         self.ignore_index: int = getattr(loss, "ignore_index", -100)
-        self._loss = loss
+        self.loss = loss
         self._step = step
         self._targets_checked = False
 
@@ -44,7 +44,7 @@ class Objective:
                 )
             output = model(inputs)
             scores = getattr(output, "logits", output)
-            loss = self._loss(output, targets) if self._loss else self._default(scores, targets)
+            loss = self.loss(output, targets) if self.loss else self._default(scores, targets)
         else:
             raise PerfnbError(
                 f"A batch is a {type(batch).__name__}, not an (input, target) pair; pass "

@@ -27,7 +27,9 @@ def subtitle(record: Record) -> str:
     config = record.config
     parts = [
         " on ".join(str(config[key]) for key in ("model", "data") if config.get(key)),
-        config.get("batch_size") and f"batch {config['batch_size']}",
+        config.get("ranks") and f"{config['ranks']} ranks" + " on Ray" * bool(config.get("ray")),
+        config.get("batch_size")
+        and f"batch {config['batch_size']}" + " each" * ("ranks" in config),
         config.get("precision"),
         config.get("plain") and "plain",
         hardware(record),

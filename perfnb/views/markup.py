@@ -10,7 +10,7 @@ import html
 
 from perfnb.analysis import progress
 from perfnb.records.record import Record
-from perfnb.views import headlines, units
+from perfnb.views import headlines, lanes, units
 from perfnb.views.charts import BLUE, GREEN, GREY, ORANGE, PHASE_COLORS, RED, Chart
 
 MUTED = f"color:{GREY}"
@@ -84,13 +84,8 @@ def panel(chart: Chart, body: str) -> str:
 
 def details(record: Record) -> str:
     """Everything below the charts: where the time went, and what perfnb chose."""
-    wall = record.wall
     spent = {phase: s for phase, s in record.seconds.items() if s > 0}
-    bar = "".join(
-        f'<div style="float:left;height:12px;width:{99.95 * seconds / wall:.3f}%;'
-        f'background-color:{PHASE_COLORS[phase]}"></div>'
-        for phase, seconds in spent.items()
-    )
+    bar = _bar(spent, PHASE_COLORS)
     legend = "".join(
         _key(PHASE_COLORS[phase], f"{phase} {units.duration(seconds)}")
         for phase, seconds in spent.items()
@@ -101,5 +96,34 @@ def details(record: Record) -> str:
     )
     return (
         f'<div><b>Where the time went</b></div><div style="height:12px;margin:4px 0">{bar}</div>'
-        f'<div style="font-size:11px;margin-bottom:8px">{legend}</div>{notes}'
+        f'<div style="font-size:11px;margin-bottom:8px">{legend}</div>'
+        f"{''.join(map(_lanes, lanes.of(record)))}{notes}"
+    )
+
+
+def _lanes(group: lanes.Lanes) -> str:
+    longest = max(sum(lane.seconds.values()) for lane in group.lanes) if group.to_scale else 0
+    rows = "".join(
+        f'<div style="height:17px"><div style="float:left;width:7%;overflow:hidden;'
+        f'white-space:nowrap">{text(lane.label)}</div><div style="float:left;width:63%;'
+        f'margin-top:3px;height:12px">{_bar(lane.seconds, group.colors, longest)}</div>'
+        f'<div style="float:left;width:29%;margin-left:0.9%;overflow:hidden;white-space:nowrap;'
+        f'{MUTED}">{text(lane.remark)}</div></div>'
+        for lane in group.lanes
+    )
+    used = (k for k in group.colors if any(lane.seconds.get(k) for lane in group.lanes))
+    return (
+        f'<div><b>{text(group.title)}</b> <span style="{MUTED}">{text(group.about)}</span></div>'
+        f'<div style="margin:2px 0">{rows}</div><div style="font-size:11px;margin-bottom:8px">'
+        f"{''.join(_key(group.colors[kind], kind) for kind in used)}</div>"
+    )
+
+
+def _bar(seconds: dict[str, float], colors: dict[str, str], full: float = 0) -> str:
+    full = full or sum(seconds.values())
+    return "".join(
+        f'<div style="float:left;height:12px;width:{99.95 * part / full:.3f}%;'
+        f'background-color:{colors[kind]}"></div>'
+        for kind, part in seconds.items()
+        if part
     )

@@ -20,7 +20,7 @@ from rich.text import Text
 from perfnb.analysis import progress
 from perfnb.records.best import Bests
 from perfnb.records.record import Record
-from perfnb.views import diagnosis, headlines, units
+from perfnb.views import diagnosis, headlines, lanes, units
 from perfnb.views.charts import PHASE_COLORS
 
 _ROWS = 8
@@ -72,9 +72,23 @@ def summary(record: Record) -> Group:
         "",
         figures,
         "",
+        *_lanes(record),
         *_diagnosis(record),
         *(Text.assemble((f"{topic}: ", "bold"), note) for topic, note in headlines.notes(record)),
     )
+
+
+def _lanes(record: Record) -> Iterator[Any]:
+    for group in lanes.of(record):
+        kinds = [k for k in group.colors if any(lane.seconds.get(k) for lane in group.lanes)]
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        table.add_column(Text(group.title, "bold not dim"))
+        for kind in kinds:
+            table.add_column(kind, justify="right")
+        for lane in group.lanes:
+            times = (lane.seconds.get(kind) for kind in kinds)
+            table.add_row(lane.label, *(units.duration(s) if s else units.MISSING for s in times))
+        yield from (table, "")
 
 
 def _diagnosis(record: Record) -> Iterator[Any]:

@@ -25,6 +25,7 @@ _PART_OF_TRAINING = (
     "torch.amp",
     "torch.autograd",
     "perfnb.training",
+    "perfnb.distributed",
 )
 _COMPILER = "torch._dynamo.convert_frame"
 _SYNCS = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(|\b(float|int|bool)\(")

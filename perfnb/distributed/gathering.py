@@ -1,0 +1,55 @@
+"""Collects the ranks' messages into one run, and shows that to the store and the view."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from perfnb.distributed import messages
+from perfnb.distributed.merging import Merger
+from perfnb.profiling.interrupts import interrupts_deferred
+from perfnb.profiling.recorder import Listener
+from perfnb.records.record import Record
+
+
+class Gathering:
+    def __init__(self, whole: Record, size: int, listeners: list[Listener]) -> None:
+        whole.ranks = [messages.blank(whole.name) for _ in range(size)]
+        self.whole = whole
+        self._merger = Merger(whole)
+        self._due = dict.fromkeys(listeners, 0.0)
+
+    def unfinished(self) -> list[int]:
+        """The ranks that have begun and not yet ended."""
+        ranks = enumerate(self.whole.ranks)
+        return [rank for rank, own in ranks if own.environment and own.status == "running"]
+
+    def take(self, mail: Iterable[tuple[int, bytes]]) -> None:
+        for rank, message in mail:
+            messages.receive(self.whole.ranks[rank], message)
+
+    def update(self) -> None:
+        with interrupts_deferred():
+            self._merger.merge()
+            for listener, due in self._due.items():
+                if due <= time.perf_counter():
+                    listener.update(self.whole)
+                    # A little early, or a caller with the same interval would hit every other one.
+                    self._due[listener] = time.perf_counter() + 0.8 * listener.interval
+
+    def close(self, status: str, error: str | None) -> None:
+        whole = self.whole
+        with interrupts_deferred(), ExitStack() as closing:
+            for listener in reversed(self._due):
+                closing.callback(listener.close, whole)
+            whole.status, whole.error = status, error
+            missing = [*self.unfinished(), *self._merger.absent()]
+            if missing and status == "finished":
+                whole.notes["missing"] = (
+                    f"Ranks that had not ended with rank 0: {', '.join(map(str, sorted(missing)))}."
+                    " Their samples and metrics count only as far as they were recorded."
+                )
+            self._merger.finish()
+            for rank in missing:
+                whole.ranks[rank].status = "interrupted" if status != "failed" else "crashed"

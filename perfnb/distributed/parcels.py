@@ -1,0 +1,92 @@
+"""A job on its way to Ray's workers, and what they have trained on its way back."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import random
+import sys
+import traceback
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from ray import cloudpickle
+from torch import nn
+
+from perfnb.diagnosis.frames import origin
+from perfnb.errors import PerfnbError
+from perfnb.records.diagnosis import USER
+from perfnb.training.job import Job
+
+
+def _random_state() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _set_random_state(state: tuple[Any, ...]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+
+
+def _dumps(value: Any) -> bytes:
+    """The user's own modules go along, since the workers may not have their files."""
+    with ExitStack() as stack:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            is_own = isinstance(file, str) and file.endswith(".py") and origin(file) == USER
+            if is_own and module.__name__ == name and name not in registered:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return bytes(cloudpickle.dumps(value))
+
+
+def pack_job(job: Job) -> bytes:
+    try:
+        return _dumps((job, _random_state()))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise PerfnbError(
+            f"The job cannot be sent to Ray's workers ({error}); give the data as a Dataset or a "
+            "path, and keep open files and locks out of the model, the loss and the step."
+        ) from None
+
+
+def unpack_job(parcel: bytes) -> Job:
+    job: Job
+    job, state = pickle.loads(parcel)
+    _set_random_state(state)
+    return job
+
+
+def _stateful(job: Job) -> list[Any]:
+    parts = job.model, job.objective.loss, job.optimizer, job.schedule.scheduler
+    return [p for p in parts if isinstance(p, nn.Module) or hasattr(p, "load_state_dict")]
+
+
+def pack_result(job: Job) -> bytes:
+    buffer = io.BytesIO()
+    states = [part.state_dict() for part in _stateful(job)]
+    torch.save((states, _random_state()), buffer, pickle_module=cloudpickle)
+    return buffer.getvalue()
+
+
+def unpack_result(parcel: bytes, job: Job) -> None:
+    """Into the user's own objects, as if they had trained here."""
+    states, state = torch.load(io.BytesIO(parcel), "cpu", weights_only=False)
+    for part, saved in zip(_stateful(job), states, strict=True):
+        part.load_state_dict(saved)
+    _set_random_state(state)
+
+
+def pack_error(error: BaseException, rank: int) -> bytes:
+    lines = "".join(traceback.format_exception(error))
+    note = f"It was raised on rank {rank}:\n{lines}"
+    try:
+        copy = pickle.loads(cloudpickle.dumps(error))
+    except (pickle.PicklingError, TypeError, AttributeError):  # it takes unusual arguments
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(note)
+    return bytes(cloudpickle.dumps(copy))

@@ -1,0 +1,189 @@
+"""Jobs for real ranks, and the script that runs them under torchrun."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+
+import perfnb
+
+RANK = int(os.environ.get("RANK", 0))
+QUIET = {"display": False, "kernels": False}
+
+
+def torchrun(folder, *scenarios, ranks=2):
+    """Runs go to folder/store, and what each rank returns to folder/SCENARIO.RANK."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"PERFNB_HOME": str(folder / "store"), "GLOO_SOCKET_IFNAME": loopback}
+    env["PYTHONPATH"] = str(Path(__file__).parents[2])
+    return subprocess.run(
+        [*command, "-m", __name__, *scenarios],
+        cwd=folder,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+
+
+def write_photos(folder):
+    random = np.random.default_rng(0)
+    for at in range(33):
+        path = folder / "abc"[at % 3] / f"{at}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 256, (24, 32, 3), np.uint8)).save(path)
+
+
+def assert_alike(shared, alone):
+    """Two results of `trained`: the same weights, steps and metrics."""
+    torch.testing.assert_close(shared["weights"], alone["weights"], rtol=1e-4, atol=1e-5)
+    ours, theirs = perfnb.load(shared["id"]), perfnb.load(alone["id"])
+    assert (ours.status, ours.config["ranks"]) == ("finished", 2)
+    assert ours._record.planned_steps == len(ours.steps)
+    same = pd.testing.assert_frame_equal
+    same(ours.steps[["epoch", "samples"]], theirs.steps[["epoch", "samples"]])
+    metrics = (r.metrics.sort_values(["name", "step"], ignore_index=True) for r in (ours, theirs))
+    same(*metrics, rtol=1e-4)
+    same(ours.epochs, theirs.epochs, rtol=1e-4, check_like=True)
+
+
+class Net(nn.Module):
+    """Only some batches use `rare`, and none `unused`."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.body = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3))
+        self.rare, self.unused = nn.Linear(6, 3), nn.Linear(2, 2)
+
+    def forward(self, x):
+        chosen = x[:, :1] > 1.5
+        return self.body(x) + (self.rare(x) * chosen if chosen.any() else 0)
+
+
+def rows(count, seed=0):
+    x = torch.randn(count, 6, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(x, x[:, 1:4].argmax(1))
+
+
+class Slow(TensorDataset):
+    """Waits for each sample on one rank."""
+
+    seconds, rank = 0.004, 1
+
+    def __getitem__(self, index):
+        if int(os.environ.get("RANK", 0)) == self.rank:
+            time.sleep(self.seconds)
+        return super().__getitem__(index)
+
+
+def trained(model, data, **options):
+    run = perfnb.train(model, data, **{"seed": 1, "log_every": 2, **QUIET, **options})
+    return {"id": run.id, "weights": run.model.state_dict()}
+
+
+def dataset(scale=1, **options):
+    # With two ranks, the last step has three samples on one and none on the other.
+    plateau = lambda o: torch.optim.lr_scheduler.ReduceLROnPlateau(o, patience=0, threshold=0.5)  # noqa: E731
+    options |= {"val": rows(5, 1), "optimizer": "adamw", "lr": 0.02, "scheduler": plateau}
+    return trained(Net(RANK), rows(51), batch_size=8 * scale, epochs=3, **options)
+
+
+def accumulated(scale=1):
+    loader = DataLoader(rows(61), 4 * scale, shuffle=True)
+    return trained(Net(), loader, accumulate=3, steps=7, optimizer="sgd", lr=0.1)
+
+
+def digits(scale=1):
+    options = {"image_size": 16, "optimizer": "sgd", "lr": 0.02}
+    return trained("mlp", "digits", batch_size=200 * scale, epochs=2, **options)
+
+
+def photos(scale=1, **options):
+    options |= {"image_size": 16, "optimizer": "sgd", "lr": 0.002}
+    return trained("mlp", "photos", batch_size=4 * scale, epochs=2, **options)
+
+
+def uneven():
+    share = Subset(rows(50), range(40) if RANK else range(40, 50))
+    return trained(Net(), DataLoader(share, 4), epochs=2)
+
+
+def alike_in_length():
+    return trained(Net(), rows(16, RANK), batch_size=4)
+
+
+def own_sampler():
+    seen, data = [], TensorDataset(torch.arange(16.0)[:, None])
+
+    def step(model, batch):
+        seen.extend(batch[0].ravel().tolist())
+        return model(batch[0]).mean()
+
+    loader = DataLoader(data, 4, sampler=DistributedSampler(data, 2, RANK))
+    return trained(nn.Linear(1, 1), loader, step=step, epochs=2) | {"seen": seen}
+
+
+def slow_rank():
+    return trained(Net(), Slow(*rows(480).tensors), batch_size=8, prefetch=False)
+
+
+def own_loop():
+    dist.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(Net().body)
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
+    size = 8 if RANK else 7
+    with perfnb.profile(display=False, log_every=1) as run:
+        for x, y in DataLoader(Slow(*rows(30 * size, RANK).tensors), size):
+            loss = F.cross_entropy(model(x), y)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+    dist.destroy_process_group()
+    return {"id": run.id, "losses": losses}
+
+
+def one_rank_profiled():
+    if RANK == 0:
+        return {}
+    with perfnb.profile("rank 1 alone", display=False) as run:
+        pass
+    return {"id": run.id}
+
+
+def failing(how):
+    steps = iter(range(10**6))
+
+    def step(model, batch):
+        time.sleep(0.01)
+        if next(steps) == 120 and RANK == 1:
+            how()
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    return trained(Net(), rows(64), batch_size=8, epochs=100, step=step)
+
+
+def raising():
+    return failing(lambda: 1 / 0)
+
+
+def dying():
+    return failing(lambda: os._exit(9))
+
+
+if __name__ == "__main__":
+    for scenario in sys.argv[1:]:
+        torch.save(globals()[scenario](), f"{scenario}.{RANK}")
