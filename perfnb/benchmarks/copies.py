@@ -19,6 +19,7 @@ from perfnb.acceleration.twins import original_of
 from perfnb.benchmarks.state import State
 from perfnb.data.arrays import ArrayBatches
 from perfnb.data.datasets import with_workers
+from perfnb.data.images.loader import Images
 from perfnb.data.iterables import is_one_shot
 from perfnb.errors import PerfnbError
 from perfnb.training.job import device_for
@@ -96,6 +97,8 @@ def _copied(keywords: Keywords) -> dict[str, Any]:
             found[name] = with_workers(source, source.num_workers)
         elif isinstance(source, ArrayBatches):
             found[name] = copy.copy(source)
+        elif isinstance(source, Images):
+            found[name] = source.copy()
     return found
 
 

@@ -12,6 +12,7 @@ import torch
 
 from perfnb.data import auto
 from perfnb.data.hazards import Hazards
+from perfnb.data.images.loader import Images
 from perfnb.data.prefetching import Prefetcher
 from perfnb.data.stage import PrefetchStats, Stage, abandon, reclaim
 from perfnb.data.transfer import Transfer
@@ -43,6 +44,8 @@ class Feed:
         self._hazards: Hazards | None = None
         if isinstance(source, Prefetcher):
             explain("The data has its own prefetch stage, whose waits are reported.")
+        elif prefetch == "auto" and isinstance(source, Images) and source.loads_ahead:
+            explain("The images are loaded ahead by stages of their own.")
         elif prefetch == "auto":
             self._decision = auto.decide(bool(getattr(source, "num_workers", 0)))
             self._threaded = next(self._decision)
@@ -51,6 +54,8 @@ class Feed:
         elif prefetch:
             self._threaded = True
             explain(f"On a thread, up to {self._depth} batches ahead, as asked.")
+        elif isinstance(source, Images) and source.loads_ahead:
+            explain("Off, but the images are loaded ahead by stages of their own.")
         else:
             explain("Off.")
 
@@ -65,7 +70,8 @@ class Feed:
     def epoch(self, limit: int | None = None) -> Generator[Any, None, None]:
         """At most `limit` batches. No more are loaded, so none is lost and no number is drawn."""
         reclaim(self._source)
-        source = itertools.islice(self._source, limit)
+        own = iter(self._source) if isinstance(self._source, Images) else None
+        source = itertools.islice(own or self._source, limit)
         stage = Stage(source, self._depth, self._max_bytes, self._transfer, self._stats)
         try:
             if self._decision is not None:
@@ -79,6 +85,8 @@ class Feed:
                 yield batch
         finally:
             abandon(self._source, stage)
+            if own and not self._threaded:  # a traceback would keep its threads alive
+                own.close()
 
     def _while_deciding(self, stage: Stage) -> Generator[Any, None, None]:
         seen = 0

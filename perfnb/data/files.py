@@ -22,6 +22,7 @@ _ROLES = {
     **dict.fromkeys(("y", "labels", "label", "targets", "target", "arr_1"), "labels"),
 }
 _SPLIT = re.compile(r"[-_]?(train|val)(?:ing|idation|id)?[-_]?|[-_]?(test)[-_]?")
+_IDX = re.compile(r"(images|labels)[-_.]idx\d", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Examples:
         return Examples(self.inputs[index], self.labels[index])
 
 
+def has_idx_files(folder: Path) -> bool:
+    return any(_IDX.search(path.name) for glob in ("*", "raw/*") for path in folder.glob(glob))
+
+
 def read_examples(source: str | Path) -> tuple[Examples, Examples | None]:
     """The training examples, and the validation or test examples if the source has its own."""
     if source == "digits":
@@ -48,8 +53,13 @@ def read_examples(source: str | Path) -> tuple[Examples, Examples | None]:
     path = Path(source).expanduser()
     if not path.exists():
         raise PerfnbError(
-            f"There is no file or folder {path}; give an IDX folder, an .npz file or 'digits'."
-            + nearest(str(source), ["digits"])
+            f"There is no file or folder {path}; give a folder of images, shards or IDX files, an "
+            ".npz file or 'digits'." + nearest(str(source), ["digits"])
+        )
+    if path.is_dir() and not has_idx_files(path):
+        raise PerfnbError(
+            f"{path} has no IDX files, images or shards; give a folder that does, an .npz file, "
+            "or a Dataset."
         )
     arrays = read_idx_folder(path) if path.is_dir() else _read_npz(path)
     splits: dict[str, dict[str, Array]] = {}
@@ -79,7 +89,7 @@ def _read_npz(path: Path) -> dict[str, Array]:
     if not zipfile.is_zipfile(path):
         raise PerfnbError(
             f"{path} is not a whole .npz file; save it with numpy.savez(path, x=..., y=...), or "
-            "for IDX files give their folder."
+            "for images or IDX files give their folder."
         )
     try:
         with np.load(path, allow_pickle=False) as file:

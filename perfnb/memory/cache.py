@@ -283,6 +283,10 @@ def using(cache: ArrayCache) -> Iterator[None]:
         cache.clear()
 
 
+def active_cache() -> ArrayCache | None:
+    return _active.get()
+
+
 def new_tensor(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """An uninitialised CPU tensor, from the run's cache if there is one."""
     cache = _active.get()

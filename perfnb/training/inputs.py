@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from perfnb.data.arrays import ArrayBatches, array_batches
 from perfnb.data.datasets import loader_for, shape_and_classes, with_workers
+from perfnb.data.images.loader import Images
 from perfnb.data.iterables import check_source, length
 from perfnb.errors import PerfnbError
+from perfnb.training import image_inputs
 from perfnb.training.settings import Settings
 
 DEFAULT_BATCH_SIZE = 128
@@ -31,6 +33,8 @@ class Inputs:
         return [part for part in (self.train, self.val) if isinstance(part, ArrayBatches)]
 
     def shape_and_classes(self) -> tuple[tuple[int, ...], int]:
+        if isinstance(self.train, Images):
+            return self.train.recipe.shape, len(self.train.classes)
         if not isinstance(self.train, ArrayBatches):
             shape, classes = shape_and_classes(self.train)
             return shape, classes
@@ -53,7 +57,7 @@ def why_no_workers(source: Any) -> str | None:
     dataset = source.dataset if isinstance(source, DataLoader) else source
     if isinstance(dataset, IterableDataset):
         return "the number of workers changes what an IterableDataset gives"
-    if not isinstance(source, DataLoader | Dataset):
+    if not isinstance(source, DataLoader | Dataset | Images):
         return "the data is not a Dataset or a DataLoader"
     return None
 
@@ -65,6 +69,8 @@ def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool) -> In
     def batches(name: str, source: Any, shuffle: bool) -> Iterable[Any]:
         if length(source) == 0:
             raise PerfnbError(f"{name} is empty; check its path, its filters and drop_last.")
+        if isinstance(source, Images):
+            return image_inputs.adopted(source, settings, reports=name == "data")
         if isinstance(source, Dataset):  # a worker's batches cannot come from this process's cache
             cached = settings.cache and not settings.workers
             source = loader_for(source, batch_size, shuffle, cached)
@@ -73,13 +79,20 @@ def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool) -> In
         check_source(name, source)
         return source
 
-    if settings.workers and (why := why_no_workers(data)):
-        raise PerfnbError(f"workers cannot be set, since {why}; leave it out, or use prefetch.")
     data_path, val_path = _stored(data), _stored(val)
+    of_images = isinstance(data, Images) or image_inputs.is_image_path(data_path)
+    if settings.workers and not of_images and (why := why_no_workers(data)):
+        raise PerfnbError(f"workers cannot be set, since {why}; leave it out, or use prefetch.")
     own_val = None
     if val is not None and val is not False and val_path is None:
         own_val = batches("val", val, shuffle=False)
+    if of_images:
+        wanted = True if val is None else own_val if val_path is None else val_path
+        train_images, val_source = image_inputs.opened(data, wanted, settings)
+        return Inputs(train_images, val_source, len(train_images.classes))
     if data_path is not None:
+        if image_inputs.is_image_path(val_path):
+            raise PerfnbError("val holds image files, and data does not; give two of one kind.")
         held_out = val is None if val_path is None else val_path
         train, split, classes = array_batches(
             data_path, held_out, batch_size, settings.image_size, as_classes

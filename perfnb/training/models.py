@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from perfnb.errors import PerfnbError, nearest
 
-NAMES = ("convnet", "mlp", "resnet18")
+NAMES = ("convnet", "mlp", "resnet18", "resnet50")
 MAX_CLASSES = 100_000
 
 
@@ -35,7 +36,8 @@ def build(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
             f"{name} needs C×H×W images of at least 8×8, and these inputs are {shape}; "
             "use mlp, or a larger image_size."
         )
-    return (_convnet if name == "convnet" else _resnet18)(shape[0], classes)
+    builders = {"convnet": _convnet, "resnet18": _resnet18, "resnet50": _resnet50}
+    return builders[name](shape[0], classes)
 
 
 def _mlp(features: int, classes: int) -> nn.Module:
@@ -63,19 +65,18 @@ def _convnet(channels: int, classes: int) -> nn.Module:
 
 
 class _Residual(nn.Module):
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, *convolutions: tuple[int, int, int, int]) -> None:
+        """Each is (channels before, channels after, size, stride)."""
         super().__init__()
-        stride = 1 if before == after else 2
-        self.body = nn.Sequential(
-            _conv(before, after, 3, stride),
-            nn.BatchNorm2d(after),
-            nn.ReLU(inplace=True),
-            _conv(after, after, 3),
-            nn.BatchNorm2d(after),
-        )
+        layers: list[nn.Module] = []
+        for sizes in convolutions:
+            layers += [_conv(*sizes), nn.BatchNorm2d(sizes[1]), nn.ReLU(inplace=True)]
+        self.body = nn.Sequential(*layers[:-1])
+        before, after = convolutions[0][0], convolutions[-1][1]
+        stride = math.prod(sizes[3] for sizes in convolutions)
         self.shortcut = (
             nn.Identity()
-            if stride == 1
+            if before == after
             else nn.Sequential(_conv(before, after, 1, stride), nn.BatchNorm2d(after))
         )
 
@@ -83,15 +84,37 @@ class _Residual(nn.Module):
         return (self.body(x) + self.shortcut(x)).relu_()
 
 
-def _resnet18(channels: int, classes: int) -> nn.Module:
-    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
+def _resnet(channels: int, blocks: Iterable[nn.Module], features: int, classes: int) -> nn.Module:
     return nn.Sequential(
         _conv(channels, 64, 7, 2),
         nn.BatchNorm2d(64),
         nn.ReLU(inplace=True),
         nn.MaxPool2d(3, 2, 1),
-        *itertools.starmap(_Residual, itertools.pairwise(widths)),
+        *blocks,
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(512, classes),
+        nn.Linear(features, classes),
     )
+
+
+def _resnet18(channels: int, classes: int) -> nn.Module:
+    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
+    blocks = (
+        _Residual((before, after, 3, after // before), (after, after, 3, 1))
+        for before, after in itertools.pairwise(widths)
+    )
+    return _resnet(channels, blocks, 512, classes)
+
+
+def _resnet50(channels: int, classes: int) -> nn.Module:
+    """With the stride on the 3×3 convolutions, as in torchvision."""
+    widths = (64, *[256] * 3, *[512] * 4, *[1024] * 6, *[2048] * 3)
+    blocks = (
+        _Residual(
+            (before, after // 4, 1, 1),
+            (after // 4, after // 4, 3, 2 if after == 2 * before else 1),
+            (after // 4, after, 1, 1),
+        )
+        for before, after in itertools.pairwise(widths)
+    )
+    return _resnet(channels, blocks, 2048, classes)

@@ -1,0 +1,1 @@
+"""`perfnb.images`: batches from image files and shards."""

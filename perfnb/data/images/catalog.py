@@ -1,0 +1,125 @@
+"""What is known of a split's samples before any is read, and the order of an epoch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import numpy.typing as npt
+
+from perfnb.errors import PerfnbError
+
+Numbers = npt.NDArray[np.int64]
+
+MAX_CLASSES = 1_000_000
+MIXED_WINDOW = 2048
+"""Images that are shuffled together, from streams whose classes are mixed already."""
+SORTED_WINDOW_BYTES = 1 << 30
+"""And from those that are sorted by class."""
+_UNLABELLED = -1
+
+
+class Files(Protocol):
+    """Samples by number. `size` and `read` raise OSError for one that cannot be had."""
+
+    def size(self, row: int) -> int: ...
+    def read(self, row: int) -> bytes: ...
+    def name(self, row: int) -> str: ...
+    def fingerprint(self) -> npt.NDArray[Any]: ...
+
+
+@runtime_checkable
+class Streams(Protocol):
+    """Samples in pieces that can only be read from their start."""
+
+    @property
+    def starts(self) -> Numbers:
+        """The first row of each piece, and then the number of rows."""
+
+    @property
+    def nbytes(self) -> int: ...
+    def stream(self, piece: int) -> Generator[tuple[str, bytes], None, None]: ...
+    def fingerprint(self) -> npt.NDArray[Any]: ...
+
+
+@dataclass(frozen=True)
+class Catalog:
+    store: Files | Streams
+    labels: Numbers
+    """By row of the store."""
+    classes: list[str]
+    rows: Numbers
+    """Those that belong to this split, in rising order."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, which: Numbers) -> Catalog:
+        return replace(self, rows=self.rows[np.sort(which)])
+
+    def with_classes(self, classes: list[str]) -> Catalog:
+        """The same samples, numbered by a list that has all of their classes."""
+        number = {name: at for at, name in enumerate(classes)}
+        if classes[: len(self.classes)] == self.classes:  # in which a name may occur twice
+            return replace(self, classes=classes)
+        table = np.array([*(number[name] for name in self.classes), _UNLABELLED])
+        return replace(self, labels=table[self.labels], classes=classes)
+
+    def order(self, seed: int | None, epoch: int) -> Order:
+        """Without a seed, as stored."""
+        if seed is None:
+            return Order(self.rows, self.rows, 1)
+        generator = np.random.default_rng([seed, epoch])
+        if not isinstance(self.store, Streams):
+            return Order(generator.permutation(self.rows), self.rows, len(self))
+        pieces = np.split(self.rows, np.searchsorted(self.rows, self.store.starts[1:-1]))
+        stored = np.concatenate([pieces[at] for at in generator.permutation(len(pieces))])
+        most = MIXED_WINDOW
+        if not self._is_mixed():
+            most = max(most, SORTED_WINDOW_BYTES * len(self.labels) // self.store.nbytes)
+        window = math.ceil(len(self) / math.ceil(len(self) / most))  # so the last is no remnant
+        parts = (stored[at : at + window] for at in range(0, len(self), window))
+        return Order(np.concatenate(list(map(generator.permutation, parts))), stored, window)
+
+    def _is_mixed(self) -> bool:
+        """Whether images stored near each other share a class about as rarely as any two."""
+        labels = self.labels[self.rows]
+        by_chance = np.square(np.bincount(labels) / len(labels)).sum()
+        near = np.mean(labels[1:] == labels[:-1]) if len(labels) > 1 else 0
+        return bool(near - by_chance <= 0.1 * (1 - by_chance))
+
+
+@dataclass(frozen=True)
+class Order:
+    rows: Numbers
+    """By position in the epoch."""
+    stored: Numbers
+    """The same rows as a stream gives them. Each `window` of both holds the same ones."""
+    window: int
+
+
+def catalog(
+    where: str, store: Files | Streams, labels: Sequence[Any], names: list[str] | None = None
+) -> Catalog:
+    """From labels that are all numbers or all text. None and negative numbers mean no label."""
+    if any(isinstance(label, str) for label in labels):
+        names = names or sorted({str(label) for label in labels if label is not None})
+        if len(names) > max(1000, len(labels) // 2):
+            raise PerfnbError(
+                f"{where} has {len(names):,} different labels for {len(labels):,} images, which "
+                "look like captions; give each image a class, or use your own Dataset."
+            )
+        number = {name: at for at, name in enumerate(names)}
+        labels = [None if label is None else number[str(label)] for label in labels]
+    highest = max((label for label in labels if label is not None), default=_UNLABELLED)
+    if highest >= (len(names) if names else MAX_CLASSES):
+        raise PerfnbError(
+            f"{where} has the label {highest:,}, and there can be only "
+            f"{len(names) if names else MAX_CLASSES:,} classes; number them from 0."
+        )
+    numbers = np.array([_UNLABELLED if n is None or n < 0 else n for n in labels], np.int64)
+    classes = names or [str(n) for n in range(highest + 1)]
+    return Catalog(store, numbers, classes, np.flatnonzero(numbers != _UNLABELLED))

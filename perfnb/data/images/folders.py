@@ -1,0 +1,66 @@
+"""Image files in a folder for each class."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from perfnb.data.images.catalog import Catalog
+from perfnb.errors import PerfnbError
+
+_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
+
+
+def walk(root: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
+    """The files below `root`, sorted, with / in their paths. A link to an ancestor is left out."""
+    real = os.path.realpath(root)
+    if any(f"{folder}{os.sep}".startswith(real.rstrip(os.sep) + os.sep) for folder in above):
+        return
+    try:
+        with os.scandir(root) as found:
+            entries = sorted((e.name, e.is_dir()) for e in found if not is_hidden(e.name))
+    except OSError as error:
+        raise PerfnbError(f"Cannot list {root} ({error.strerror}); check its rights.") from None
+    for name, is_folder in entries:
+        if is_folder:
+            yield from walk(os.path.join(root, name), f"{prefix}{name}/", (*above, real))
+        else:
+            yield prefix + name
+
+
+class Folder:
+    def __init__(self, root: str, paths: Sequence[str]) -> None:
+        self._root = os.path.join(root, "")
+        self._paths = np.array([os.fsencode(path) for path in paths], np.bytes_)
+
+    def name(self, row: int) -> str:
+        return self._root + os.fsdecode(self._paths[row])
+
+    def fingerprint(self) -> np.ndarray:
+        return self._paths
+
+    def size(self, row: int) -> int:
+        return os.stat(self.name(row)).st_size
+
+    def read(self, row: int) -> bytes:
+        with open(self.name(row), "rb", buffering=0) as file:
+            return file.readall()
+
+
+def class_folders(root: str, images: Sequence[str]) -> Catalog:
+    """`images` are relative to `root`. Those that lie beside the class folders have no class."""
+    paths = [path for path in images if "/" in path]
+    folders = dict.fromkeys((path.partition("/")[0] for path in paths), "")
+    for folder in folders:  # macOS writes accents decomposed
+        folders[folder] = unicodedata.normalize("NFC", folder)
+    classes = sorted(set(folders.values()))
+    number = {name: at for at, name in enumerate(classes)}
+    labels = np.array([number[folders[path.partition("/")[0]]] for path in paths], np.int64)
+    return Catalog(Folder(root, paths), labels, classes, np.arange(len(paths)))

@@ -1,0 +1,284 @@
+"""`perfnb.images`."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perfnb.data.images import options, stock
+from perfnb.data.images.catalog import Catalog, Numbers, Streams
+from perfnb.data.images.decoder import BadImage, Decoder, Item, kernel
+from perfnb.data.images.layout import open_splits
+from perfnb.data.images.meter import Meter
+from perfnb.data.images.pipeline import BATCHES_AHEAD, Pipeline
+from perfnb.data.images.reading import Reader
+from perfnb.errors import one_of, whole_number
+from perfnb.memory.cache import ArrayCache, active_cache
+from perfnb.profiling import background
+
+Pair = tuple[Tensor, Tensor]
+_Loaded = Generator[tuple[Pair | None, dict[str, str]], None, None]
+"""Batches, each with the errors of the images that it lacks."""
+
+
+@dataclass
+class Progress:
+    """What changes as a loader is used. Copies that only load in another way share it."""
+
+    epoch: int = 0
+    drawn_seed: int | None = None
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+class Epoch:
+    """One pass. Its threads end with its last batch, on `close`, or when it is dropped."""
+
+    def __init__(self, batches: Generator[Pair, None, None]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Epoch:
+        return self
+
+    def __next__(self) -> Pair:
+        return next(self._batches)
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+@dataclass(eq=False, repr=False)
+class Images:
+    """What `images` returns. Each `iter()` is the next epoch, counted from 1."""
+
+    path: str
+    catalog: Catalog
+    recipe: Decoder
+    """The decoder, but for its seed."""
+    batch_size: int
+    train: bool
+    given_seed: int | None
+    workers: int
+    max_bytes: int
+    rank: int = 0
+    world: int = 1
+    reports: bool = True
+    """Whether its stages go into the run."""
+    progress: Progress = field(default_factory=Progress)
+    _cache: ArrayCache | None = field(default=None, init=False)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Images {self.path!r}: {len(self.catalog):,} in {len(self.classes):,} classes, "
+            f"{len(self):,} batches of {self.batch_size}>"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._order_seed()  # drawn now, so that the copy gives the same batches
+        return {**vars(self), "_cache": None}
+
+    def __len__(self) -> int:
+        return len(range(self.rank, math.ceil(len(self.catalog) / self.batch_size), self.world))
+
+    @property
+    def classes(self) -> list[str]:
+        """The names, by label."""
+        return list(self.catalog.classes)
+
+    @property
+    def seed(self) -> int:
+        """The one given, or else one drawn from torch's generator when it is first needed."""
+        if self.given_seed is not None or not self.train:
+            return self.given_seed or 0
+        if self.progress.drawn_seed is None:
+            self.progress.drawn_seed = int(torch.randint(2**62, (), device="cpu"))
+        return self.progress.drawn_seed
+
+    @property
+    def skipped(self) -> int:
+        """How many different images `skip_errors` has left out so far."""
+        return len(self.progress.skipped)
+
+    @property
+    def loads_ahead(self) -> bool:
+        return self.workers > 0 and not self.recipe.stock
+
+    @property
+    def decoder(self) -> Decoder:
+        return replace(self.recipe, seed=self._order_seed())
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "batch_size": self.batch_size,
+            "image_size": self.recipe.image_size,
+            "input_shape": list(self.recipe.shape),
+            "mean": list(self.recipe.mean),
+            "std": list(self.recipe.std),
+            "images": len(self.catalog),
+            "loader": "DataLoader with Pillow" if self.recipe.stock else "perfnb.images",
+            "loader_workers": self.workers,
+        }
+
+    def identity(self) -> list[Any]:
+        """Equal for loaders of the same images, wherever each machine has mounted them."""
+        part = self.catalog
+        return [part.rows, part.labels, part.classes, part.store.fingerprint(), self.batch_size]
+
+    def copy(self, **changes: Any) -> Images:
+        """One that goes on from here by itself."""
+        progress = replace(self.progress, skipped=dict(self.progress.skipped))
+        return replace(self, progress=progress, **changes)
+
+    def for_rank(self, rank: int, world: int, seed: int) -> Images:
+        """A copy that gives batches rank, rank + world, ... and uses `seed` if this has none."""
+        seed = seed if self.given_seed is None else self.given_seed
+        return self.copy(rank=rank, world=world, given_seed=seed)
+
+    def encoded(self, epoch: int) -> Iterator[list[Item]]:
+        """That epoch's batches, for `decoder`."""
+        with closing(self._reader(epoch)) as reader:
+            for positions in self._in_batches(reader.positions):
+                yield [(reader.size(at), reader.item(at))[1] for at in positions]
+
+    def keys(self, epoch: int) -> Iterator[list[stock.Key]]:
+        """That epoch's batches, for `stock.data_loader`."""
+        if isinstance(self.catalog.store, Streams):
+            for items in self.encoded(epoch):
+                yield [(epoch, None, item) for item in items]
+            return
+        rows, labels = self.catalog.order(self._order_seed(), epoch).rows, self.catalog.labels
+        for positions in self._in_batches(self._positions()):
+            found = ((rows.item(at), at) for at in positions)
+            yield [(epoch, row, Item(b"", labels.item(row), at, "")) for row, at in found]
+
+    def __iter__(self) -> Epoch:
+        self._order_seed()  # here, on the caller's thread
+        self.progress.epoch += 1
+        load = (
+            self._stock if self.recipe.stock else self._threaded if self.workers else self._inline
+        )
+        return Epoch(self._batches(load(self.progress.epoch)))
+
+    def _batches(self, loaded: _Loaded) -> Generator[Pair, None, None]:
+        with closing(loaded):
+            for batch, bad in loaded:
+                if bad:
+                    self._skip(bad)
+                if batch is not None:
+                    yield batch
+                del batch  # so that its buffer can serve the next
+
+    def _skip(self, bad: dict[str, str]) -> None:
+        first, skipped = next(iter(bad.values())), self.progress.skipped
+        if not self.recipe.skip_errors:
+            raise BadImage(first)
+        if not skipped:
+            why = first.rpartition("; ")[0]
+            warnings.warn(f"{why}. It is skipped; .skipped counts such images.", stacklevel=3)
+        skipped.update(bad)
+        if record := background.current_record():
+            split = "images" if self.train else "validation images"
+            record.notes[split] = f"{len(skipped):,} skipped, such as {next(iter(skipped))}."
+
+    def _threaded(self, epoch: int) -> _Loaded:
+        kernel()
+        if self._cache is None:
+            nbytes = 4 * self.batch_size * math.prod(self.recipe.shape)
+            self._cache = ArrayCache((BATCHES_AHEAD + 2) * nbytes)
+        sizes = self.batch_size, self.workers, self.max_bytes
+        cache = active_cache() or self._cache
+        pipeline = Pipeline(self._reader(epoch), self.decoder, epoch, *sizes, cache)
+        meter = Meter(pipeline.readers, pipeline.workers, self.train)
+        report = meter.report if self.reports else lambda: None
+        try:
+            pipeline.start()
+            for _ in range(len(self)):
+                report()
+                yield pipeline.next_batch().whole()
+        finally:
+            pipeline.stop()
+            report()
+
+    def _inline(self, epoch: int) -> _Loaded:
+        decoder = self.decoder
+        for items in self.encoded(epoch):
+            bad: dict[str, str] = {}
+            inputs, labels = map(
+                torch.from_numpy, replace(decoder, skip_errors=True)(items, epoch, bad)
+            )
+            yield (inputs, labels) if len(labels) else None, bad
+
+    def _stock(self, epoch: int) -> _Loaded:
+        store = self.catalog.store
+        files = None if isinstance(store, Streams) else store
+        yield from stock.data_loader(files, self.decoder, self.keys(epoch), self.workers)
+
+    def _order_seed(self) -> int | None:
+        return self.seed if self.train else None
+
+    def _positions(self) -> Numbers:
+        positions = np.arange(len(self.catalog))
+        return positions[positions // self.batch_size % self.world == self.rank]
+
+    def _in_batches(self, positions: Numbers) -> Iterator[list[int]]:
+        size = self.batch_size
+        return (positions[at : at + size].tolist() for at in range(0, len(positions), size))
+
+    def _reader(self, epoch: int) -> Reader:
+        return Reader(
+            self.catalog, self.catalog.order(self._order_seed(), epoch), self._positions()
+        )
+
+
+def images(
+    path: str | os.PathLike[str],
+    *,
+    batch_size: int,
+    image_size: int = 224,
+    train: bool = True,
+    seed: int | None = None,
+    workers: int | str = "auto",
+    mean: float | Sequence[float] = options.MEAN,
+    std: float | Sequence[float] = options.STD,
+    max_bytes: int | None = None,
+    max_pixels: int = options.MAX_PIXELS,
+    skip_errors: bool = False,
+) -> Images:
+    """Batches of (float32 NCHW, int64 labels) from class folders, Parquet shards or tar shards.
+
+    Args:
+        path: A folder or one shard. Of `train` and `val` parts, `train` picks one.
+        batch_size: Images in a batch; the last may have fewer.
+        image_size: The side of the square that each image becomes.
+        train: Shuffled, with a random resized crop and flip; or in order, with a centre crop.
+        seed: Fixes order and crops. By default it is drawn from torch's generator at first use.
+        workers: Threads that decode: one a core by default. 0 loads on the caller's thread.
+        mean: Subtracted from each channel's values of 0 to 255; ImageNet's by default.
+        std: What they are then divided by; ImageNet's by default.
+        max_bytes: The memory that the stages may hold; by default a quarter of what is available.
+        max_pixels: A larger image is refused before it is decoded.
+        skip_errors: Leave out images that cannot be decoded, and count them in `.skipped`.
+
+    The result has a length and `.classes`, and each pass over it is a new epoch.
+    """
+    one_of("train", train, (True, False))
+    recipe = options.recipe(image_size, mean, std, max_pixels, skip_errors)
+    checked = (
+        whole_number("batch_size", batch_size),
+        train,
+        None if seed is None else whole_number("seed", seed, 0),
+        options.workers(workers),
+        options.max_bytes(max_bytes),
+    )
+    splits = open_splits(options.path(path))
+    part = splits.train if train or splits.val is None else splits.val
+    options.check_fits(min(batch_size, len(part)), recipe)
+    return Images(os.fspath(path), part, recipe, *checked)

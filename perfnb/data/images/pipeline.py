@@ -1,0 +1,243 @@
+"""One epoch on threads: readers, then workers that decode and crop straight into the batch."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perfnb.data.images.budget import Budget
+from perfnb.data.images.decoder import BadImage, Decoder, Floats, Item, Labels
+from perfnb.data.images.meter import STAGES, Clock
+from perfnb.data.images.reading import Interrupted, Reader
+from perfnb.memory.cache import ArrayCache
+
+BATCHES_AHEAD = 2
+IMAGES_AHEAD = 32
+"""For each worker. More of either would only take memory."""
+_JOIN_SECONDS = 0.8
+
+
+@dataclass
+class Batch:
+    inputs: Tensor
+    array: Floats
+    labels: Labels
+    missing: int
+    bad: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """Name and error, by slot."""
+
+    def whole(self) -> tuple[tuple[Tensor, Tensor] | None, dict[str, str]]:
+        """Inputs and labels, or None if no image is left, and the errors of those that are not."""
+        pair = self.inputs, torch.from_numpy(self.labels)
+        if not self.bad:
+            return pair, {}
+        kept = [slot for slot in range(len(self.labels)) if slot not in self.bad]
+        errors = dict(self.bad[slot] for slot in sorted(self.bad))
+        return (pair[0][kept], pair[1][kept]) if kept else None, errors
+
+
+class Pipeline:
+    """Images are counted from 0 in the order of `reader.positions`.
+
+    The read and crop stages take memory strictly in that order. Otherwise later images could use
+    up the budget while the one that everything waits for is refused.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        decoder: Decoder,
+        epoch: int,
+        batch_size: int,
+        workers: int,
+        max_bytes: int,
+        cache: ArrayCache,
+    ) -> None:
+        self._reader, self._decoder, self._epoch = reader, decoder, epoch
+        self._batch_size, self._cache = batch_size, cache
+        self._count, self._ahead = len(reader.positions), IMAGES_AHEAD * workers
+        self.budget = Budget(max_bytes, STAGES)
+        self._lock = threading.Lock()
+        self._to_read, self._to_work, self._to_use = (
+            threading.Condition(self._lock) for _ in range(3)
+        )
+        self._claimed = self._admitted = self._taken = self._used = 0
+        """Images that readers have begun and found room for, that workers have; batches used."""
+        self._items: dict[int, tuple[Item, int]] = {}
+        self._batches: dict[int, Batch] = {}
+        self._stopped = False
+        self._failure: tuple[int, BaseException] | None = None
+        """The first batch that cannot be had, and why."""
+        self._reading = max(1, workers // 2) if reader.parallel else 1
+        self.readers = [Clock("idle") for _ in range(self._reading)]
+        self.workers = [Clock("idle") for _ in range(workers)]
+        self._threads = [
+            threading.Thread(target=self._run, args=(work, c), name=f"{name}-{n}", daemon=True)
+            for name, work, clocks in (
+                ("perfnb-read", self._read, self.readers),
+                ("perfnb-decode", self._work, self.workers),
+            )
+            for n, c in enumerate(clocks)
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """Safe to repeat. A thread that is stuck in a read ends when that returns."""
+        with self._lock:
+            self._stopped = True
+            self._wake_all()
+        self._reader.interrupt()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+        self._items, self._batches = {}, {}
+
+    def next_batch(self) -> Batch:
+        with self._lock:
+            while (batch := self._batches.get(self._used)) is None or batch.missing:
+                if self._failure is not None and self._failure[0] <= self._used:
+                    raise self._failure[1]
+                self._to_use.wait()
+            del self._batches[self._used]
+            self._used += 1
+            self._give_back("crop", batch.array.nbytes)
+        return batch
+
+    def _run(self, work: Callable[[Clock], None], clock: Clock) -> None:
+        try:
+            work(clock)
+        except Interrupted:
+            pass
+        except BaseException as error:  # noqa: BLE001  # it is raised on the consumer's thread
+            self._fail(0, error)
+        finally:
+            clock.switch("idle")
+
+    def _fail(self, index: int, error: BaseException) -> None:
+        with self._lock:
+            if self._failure is None or index // self._batch_size < self._failure[0]:
+                self._failure = index // self._batch_size, error
+            self._wake_all()
+
+    def _wake_all(self) -> None:
+        for condition in (self._to_read, self._to_work, self._to_use):
+            condition.notify_all()
+
+    def _wait(self, condition: threading.Condition, clock: Clock, why: str) -> None:
+        if not self._stopped:
+            clock.switch(why)
+            condition.wait()
+        if self._stopped:
+            raise Interrupted
+
+    def _give_back(self, stage: str, nbytes: int) -> None:
+        self.budget.give_back(stage, nbytes)
+        self._to_work.notify_all()
+        # Waking a reader for every image would cost a context switch each.
+        if self._admitted - self._taken <= self._ahead // 2:
+            self._to_read.notify_all()
+
+    def _read(self, clock: Clock) -> None:
+        try:
+            while self._read_one(clock):
+                pass
+        finally:
+            with self._lock:
+                self._reading -= 1
+                last = not self._reading
+            if last:
+                self._reader.close()
+
+    def _read_one(self, clock: Clock) -> bool:
+        with self._lock:
+            index = self._claimed
+            if self._stopped or index == self._count:
+                return False
+            self._claimed += 1
+        clock.switch("read")
+        position = self._reader.positions.item(index)
+        try:
+            size = max(1, self._reader.size(position))
+        except Interrupted:
+            raise
+        except Exception as error:  # noqa: BLE001  # raised after the batches that came before it
+            self._fail(index, error)
+            return False
+        with self._lock:
+            while not (
+                index == self._admitted
+                and index < self._taken + self._ahead
+                and self.budget.take("read", size)
+            ):
+                self._wait(self._to_read, clock, "blocked")
+            self._admitted += 1
+            self._to_read.notify_all()
+        clock.resume("read")
+        item = self._reader.item(position)
+        with self._lock:
+            self._items[index] = item, size
+            self._to_work.notify()
+        return True
+
+    def _work(self, clock: Clock) -> None:
+        while self._work_on_one(clock):
+            pass
+
+    def _work_on_one(self, clock: Clock) -> bool:
+        with self._lock:
+            while True:
+                if self._stopped or self._taken == self._count:
+                    return False
+                number, slot = divmod(self._taken, self._batch_size)
+                if number not in self._batches and not self._open_batch(number):
+                    self._wait(self._to_work, clock, "blocked")
+                elif self._taken not in self._items:
+                    self._wait(self._to_work, clock, "starved")
+                else:
+                    break
+            batch, (item, size) = self._batches[number], self._items.pop(self._taken)
+            self._taken += 1
+        nbytes, decoder = 0, self._decoder
+        clock.switch("decode")
+        try:
+            picture, box = decoder.open(item, self._epoch)
+            with self._lock:
+                while not self.budget.take("decode", picture.nbytes):
+                    self._wait(self._to_work, clock, "blocked")
+                nbytes = picture.nbytes
+            clock.resume("decode")
+            pixels = decoder.decode(item, picture)
+            clock.switch("crop")
+            decoder.crop(pixels, box, batch.array[slot])
+            batch.labels[slot] = item.label
+            del picture, pixels
+        except BadImage as error:
+            batch.bad[slot] = item.name, str(error)
+        with self._lock:
+            self.budget.give_back("decode", nbytes)
+            self._give_back("read", size)
+            batch.missing -= 1
+            if not batch.missing:
+                self._to_use.notify()
+        return True
+
+    def _open_batch(self, number: int) -> bool:
+        count = min(self._batch_size, self._count - number * self._batch_size)
+        shape = (count, *self._decoder.shape)
+        # Small batches need more of them, to give each worker an image.
+        ahead = max(BATCHES_AHEAD, 1 + -(-len(self.workers) // self._batch_size))
+        if len(self._batches) >= ahead or not self.budget.take("crop", 4 * int(np.prod(shape))):
+            return False
+        inputs = self._cache.empty(shape, torch.float32)
+        self._batches[number] = Batch(inputs, inputs.numpy(), np.empty(count, np.int64), count)
+        return True

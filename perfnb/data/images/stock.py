@@ -1,0 +1,62 @@
+"""The same batches the stock way: a DataLoader whose Dataset opens each image with Pillow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from perfnb.data.images.catalog import Files
+from perfnb.data.images.decoder import BadImage, Decoder, Item
+
+Key = tuple[int, int | None, Item]
+"""Epoch, row and item. With a row, the worker reads the bytes; a stream's come with the item."""
+Skipped = dict[str, str]
+
+
+class _Pictures(Dataset[Any]):
+    def __init__(self, files: Files | None, decoder: Decoder) -> None:
+        self._files, self._decoder = files, decoder
+
+    def __getitem__(self, key: Key) -> tuple[Tensor, int] | Skipped:
+        epoch, row, item = key
+        if self._files is not None and row is not None:
+            item = item._replace(name=self._files.name(row))
+            try:
+                item = item._replace(data=self._files.read(row))
+            except OSError as error:
+                item = item._replace(problem=error.strerror or str(error))
+        out = np.empty(self._decoder.shape, np.float32)
+        try:
+            self._decoder.write(item, epoch, out)
+        except BadImage as error:  # the DataLoader would wrap it in a worker's traceback
+            return {item.name: str(error)}
+        return torch.from_numpy(out), item.label
+
+
+def _collate(samples: list[Any]) -> tuple[Any, Skipped]:
+    good = [sample for sample in samples if not isinstance(sample, dict)]
+    bad = {name: why for s in samples if isinstance(s, dict) for name, why in s.items()}
+    return tuple(default_collate(good)) if good else None, bad
+
+
+def data_loader(
+    files: Files | None,
+    decoder: Decoder,
+    batches: Iterable[list[Key]],
+    workers: int,
+    persistent: bool = False,
+) -> DataLoader[Any]:
+    """Yields each batch, or None if it is empty, with the images that it lacks."""
+    return DataLoader(
+        _Pictures(files, decoder),
+        batch_sampler=batches,
+        num_workers=workers,
+        collate_fn=_collate,
+        persistent_workers=persistent and workers > 0,
+        generator=torch.Generator(),  # or it would draw from the global one
+    )

@@ -1,0 +1,1 @@
+"""Resized crop, flip and normalise of one decoded image, for `perfnb.images`."""
