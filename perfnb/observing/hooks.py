@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
+from perfnb.data.images.loader import Epoch, Images
 from perfnb.data.stage import Stage
 from perfnb.diagnosis import frames
 from perfnb.diagnosis.patches import (
@@ -58,6 +59,8 @@ class Hooks:
             for patch in (
                 patched(DataLoader, "__iter__", self._wrap_iter),
                 patched(_BaseDataLoaderIter, "__next__", self._wrap_next),
+                patched(Images, "__iter__", self._wrap_iter),
+                patched(Epoch, "__next__", self._wrap_next),
                 patched(Stage, "__next__", self._wrap_next),
                 around_modules(self._wrap_call),
                 around_backward(self._wrap_backward),
@@ -87,6 +90,8 @@ class Hooks:
             iterator, began, journal.phase = None, journal.stamp(), "data"
             try:
                 iterator = inner(loader)
+                if self._witness.is_curious and isinstance(loader, Images):
+                    self._witness.reads_images(loader)
                 return iterator
             finally:
                 journal.phase = IDLE

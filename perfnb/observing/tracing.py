@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from perfnb.profiling.timeline import MAX_TRAINING_SPANS
 from perfnb.records.record import Record
-from perfnb.records.spans import OPENING, STEP_END, TRAINING
+from perfnb.records.spans import MAX_TRAINING_SPANS, OPENING, STEP_END, TRAINING
 
 _NAMES = {
     "fetch": "data",

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from perfnb.data.images.loader import Images
 from perfnb.diagnosis.watching import Watcher
 from perfnb.observing.epochs import EpochVariable
 from perfnb.observing.gaps import Gaps
@@ -68,6 +69,11 @@ class Witness:
                 workers=iterator._num_workers,
             )
         self._recorder.tick()
+
+    def reads_images(self, loader: Images) -> None:
+        if "training" not in self._met:
+            self._has_loader = True
+            self._config.update(loader.describe(), data=loader.path)
 
     def evaluated(self, model: int, with_gradients: bool) -> None:
         self._first_model = self._first_model or model

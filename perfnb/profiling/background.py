@@ -8,9 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from perfnb.records.record import Record
-
-MAX_SPANS = 20_000
-"""Of all these threads together. The training thread has a limit of its own."""
+from perfnb.records.spans import MAX_OTHER_SPANS
 
 
 @dataclass
@@ -41,7 +39,7 @@ def worked(name: str, began: float, ended: float) -> None:
 
 @contextmanager
 def reporting_to(record: Record, origin: float) -> Iterator[None]:
-    _runs.append(_Run(record, origin, MAX_SPANS))
+    _runs.append(_Run(record, origin, MAX_OTHER_SPANS))
     try:
         yield
     finally:

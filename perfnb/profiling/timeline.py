@@ -7,12 +7,10 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from perfnb.records.record import PHASES, Record
-from perfnb.records.spans import STEP_END, TRAINING
+from perfnb.records.spans import MAX_TRAINING_SPANS, STEP_END, TRAINING
 
 Clock = Callable[[], float]
 MAX_PENDING_EVENTS = 4096
-MAX_TRAINING_SPANS = 10_000
-"""The training thread's first spans are kept for the trace: those of about a thousand steps."""
 
 
 class Phases(Protocol):

@@ -14,6 +14,11 @@ STEP_END = "step"
 OPENING = "opening the view"
 """Under `profile`, what comes before the run's wall time begins to count."""
 
+MAX_TRAINING_SPANS = 10_000
+"""A run keeps that thread's first spans: those of about a thousand steps."""
+MAX_OTHER_SPANS = 20_000
+"""And this many of all other threads together."""
+
 
 def microseconds(start: float, seconds: float) -> tuple[int, int]:
     """Start and end. Ends are rounded, not lengths, so that spans that touch never overlap."""

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import perfnb
 from perfnb.observing.session import Observation
+from perfnb.observing.witness import Witness
 from perfnb.profiling.recorder import Recorder
 from perfnb.records.record import Record
 from perfnb.records.run import Run
@@ -408,3 +410,59 @@ def test_25_steps_log_three_points_and_the_last():
         for x, y in DataLoader(Items(25), 1):
             learn(model, optimizer, x, y)
     assert series(run, "train/loss").index.tolist() == [0, 10, 20, 24]
+
+
+@pytest.mark.parametrize(
+    ("turns", "steps"), [("a a a", 3), ("ab ab", 2), ("a b a b", 4), ("aab", 2)]
+)
+def test_the_witness_counts_steps_as_the_reader_does(turns, steps, monkeypatch):
+    """A word is a batch, and its letters are the optimizers that step on it."""
+    model, ends = Net(), []
+    optimizers = {"a": Descent(model), "b": Descent(model)}
+    monkeypatch.setattr(Witness, "_end_step", lambda _: ends.append(None))
+    with watched() as run:
+        for word, (x, y) in zip(turns.split(), DataLoader(Items(99), 4), strict=False):
+            for letter in word:
+                learn(model, optimizers[letter], x, y)
+    assert len(run.steps) == len(ends) == steps
+
+
+def test_the_spans_are_the_observed_calls():
+    model = Net()
+    with watched() as run:
+        for x, y in DataLoader(Items(8), 4):
+            learn(model, Descent(model), x, y)
+            clock.advance(7)
+    spans = [span[1:] for span in run._record.spans[1:]]
+    first = spans[0][1]
+    calls = [(name, round(at - first), seconds) for name, at, seconds in spans if seconds]
+    assert calls[:5] == [
+        ("data", 0, 4),
+        ("forward", 4, FORWARD),
+        ("backward", 104, BACKWARD),
+        ("optimizer", 10_104, OPTIMIZER),
+        ("data", 1_010_111, 4),
+    ]
+    assert [round(at - first) for name, at, _ in spans if name == "step"] == [1_010_104, 2_020_215]
+
+
+@pytest.mark.parametrize("wrap", [iter, perfnb.prefetch])
+def test_a_loop_over_images_is_read_as_one_over_a_loader(wrap, tmp_path):
+    for at in range(10):
+        (tmp_path / str(at % 2)).mkdir(exist_ok=True)
+        Image.new("RGB", (9, 9)).save(tmp_path / str(at % 2) / f"{at}.png")
+    train, val = (
+        perfnb.images(tmp_path, batch_size=4, image_size=2, train=is_train)
+        for is_train in (True, False)
+    )
+    model = Net()
+    optimizer = Descent(model)
+    with watched() as run:
+        for _ in range(2):
+            for x, y in wrap(train):
+                learn(model, optimizer, x[:, 0].flatten(1), y)
+            validate(model, ((x[:, 0].flatten(1), y) for x, y in wrap(val)))
+    assert run.steps.epoch.tolist() == [1, 1, 1, 2, 2, 2]
+    assert run.steps.samples.tolist() == [4, 4, 2] * 2
+    assert run.breakdown["validation"] == 6 * (FORWARD + 0.5)
+    assert (run.config["data"], run.config["batch_size"]) == (str(tmp_path), 4)

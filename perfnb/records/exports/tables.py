@@ -27,13 +27,14 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def of_run(record: Record) -> Tables:
     """Each table of `Run`, so that a new one is exported by itself, and what else a run holds."""
     run = Run(record)
-    tables = {"run": pd.DataFrame([_summary(run)])}
+    tables = {"run": pd.DataFrame([{k: _encodable(v) for k, v in _summary(run).items()}])}
     for name, member in vars(Run).items():
         if isinstance(member, property) and isinstance(table := getattr(run, name), pd.DataFrame):
             tables[name] = table
     tables["breakdown"] = run.breakdown.rename_axis("phase").to_frame()
     columns = [field.name for field in fields(Finding)]
-    tables["findings"] = pd.DataFrame(map(astuple, record.findings), columns=columns)
+    findings = [list(map(_encodable, astuple(finding))) for finding in record.findings]
+    tables["findings"] = pd.DataFrame(findings, columns=columns)
     if record.ranks:
         steps = {at: Run(rank).steps for at, rank in enumerate(record.ranks)}
         tables["rank_steps"] = pd.concat(steps, names=["rank"])
@@ -46,6 +47,11 @@ def of_run(record: Record) -> Tables:
             columns=["rank", "phase", "seconds", "waiting"],
         )
     return tables
+
+
+def _encodable(value: Any) -> Any:
+    """A file's name that is not UTF-8 leaves surrogates in a path or an error."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
 def _summary(run: Run) -> dict[str, Any]:
@@ -88,22 +94,18 @@ def _flat(table: pd.DataFrame) -> pd.DataFrame:
     return table.reset_index(drop=table.index.names == [None], allow_duplicates=True)
 
 
-def _with_texts(table: pd.DataFrame, change: Any) -> pd.DataFrame:
-    """`change` applied to each heading and cell that is text."""
-
-    def changed(value: Any) -> Any:
-        return change(value) if isinstance(value, str) else value
-
-    table = table.rename(columns=changed)
-    for at, dtype in enumerate(table.dtypes):
-        if not pd.api.types.is_numeric_dtype(dtype):
-            table.isetitem(at, table.iloc[:, at].astype(object).map(changed).to_numpy())
-    return table
+def _no_formula(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running a cell."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value
 
 
 def _as_text(table: pd.DataFrame) -> pd.DataFrame:
-    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
-    return _with_texts(table, lambda t: f"'{t}" if t.lstrip().startswith(_FORMULA_STARTS) else t)
+    table = table.rename(columns=_no_formula)
+    for at, dtype in enumerate(table.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            table.isetitem(at, table.iloc[:, at].astype(object).map(_no_formula).to_numpy())
+    return table
 
 
 def _write_csv(table: pd.DataFrame, file: IO[bytes]) -> None:
@@ -112,10 +114,10 @@ def _write_csv(table: pd.DataFrame, file: IO[bytes]) -> None:
 
 
 def _write_parquet(table: pd.DataFrame, file: IO[bytes]) -> None:
-    table = _with_texts(table, lambda text: text.encode(errors="replace").decode())
+    # A metric that is named `epoch` repeats the index's name.
     repeated = zip(table.columns, table.columns.duplicated(), strict=True)
-    table.columns = pd.Index([f"{name}.1" if again else name for name, again in repeated])
-    converted = pa.Table.from_pandas(table, preserve_index=False)
+    names = [f"{name}.1" if again else name for name, again in repeated]
+    converted = pa.Table.from_pandas(table.set_axis(names, axis=1), preserve_index=False)
     pq.write_table(converted.replace_schema_metadata({_MARK: b"1"}), file)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,13 @@ from perfnb.errors import PerfnbError
 from perfnb.records.exports.placement import Placement, Stretch
 from perfnb.records.record import GAUGE_COLUMNS, STEP_PHASES, Record
 from perfnb.records.rows import Floats
-from perfnb.records.spans import STEP_END, TRAINING, microseconds
+from perfnb.records.spans import (
+    MAX_OTHER_SPANS,
+    MAX_TRAINING_SPANS,
+    STEP_END,
+    TRAINING,
+    microseconds,
+)
 
 OPENING = '{"otherData":{"generator":"perfnb"'
 STEPS = "steps"
@@ -37,9 +44,9 @@ def _pieces(record: Record, ranks: list[Record]) -> Iterator[str]:
     zero = min(rank.started for rank in ranks)
     about = {"id": record.id, "name": record.name, "started": zero.isoformat()}
     yield f'{OPENING},{_json(about)[1:]},"displayTimeUnit":"ms","traceEvents":['
-    separator = "\n"
+    separator, tracks = "\n", itertools.count(len(ranks) + 1)
     for number, rank in enumerate(ranks):
-        process = _Process(number, (rank.started - zero).total_seconds())
+        process = _Process(number, (rank.started - zero).total_seconds(), tracks)
         title = f"rank {number} of {record.name}" if record.ranks else record.name
         # The run's own metrics are those of all ranks together.
         for event in process.events(title, rank, rank if number or not record.metrics else record):
@@ -53,10 +60,10 @@ def _json(value: Any) -> str:
 
 
 class _Process:
-    def __init__(self, rank: int, offset: float) -> None:
-        self._pid = rank + 1  # 0 means the system to Perfetto
+    def __init__(self, rank: int, offset: float, tracks: Iterator[int]) -> None:
+        self._pid = self._tid = rank + 1  # 0 means the system to Perfetto
         self._offset = round(offset * 1e6)
-        self._tid = self._pid * 100_000
+        self._tracks = tracks
 
     def events(self, title: str, record: Record, logged: Record) -> Iterator[Event]:
         yield self._metadata("process_name", name=title)
@@ -66,7 +73,7 @@ class _Process:
         yield from self._threads(record)
         if record.waits:
             waits = {f"{phase}_ms": 1e3 * seconds for phase, seconds in record.waits.items()}
-            yield self._mark("waited for other ranks, in all", 0, waits)
+            yield self._mark("waited for other ranks, in all", 0, "p", waits)
         yield from self._gauges(record, placement.opening)
         yield from self._metrics(logged, placement.ends)
 
@@ -75,7 +82,7 @@ class _Process:
 
     def _new_track(self, name: str) -> Iterator[Event]:
         """The slices that follow are on it."""
-        self._tid += 1
+        self._tid = next(self._tracks)
         yield self._metadata("thread_name", name=name)
         yield self._metadata("thread_sort_index", sort_index=self._tid)
 
@@ -111,16 +118,21 @@ class _Process:
         for thread, name, start, seconds in record.spans[:]:
             if (thread, name) != (TRAINING, STEP_END):
                 threads.setdefault(thread, []).append((*microseconds(start, seconds), name))
+        own = len(threads[TRAINING])
+        others = sum(map(len, threads.values())) - own
         on_device = record.environment.get("device", "cpu") != "cpu"
         for thread in sorted(threads, key=lambda thread: (thread != TRAINING, thread)):
             title = f"{thread} (on the device)" if thread == TRAINING and on_device else thread
+            is_cut = own >= MAX_TRAINING_SPANS if thread == TRAINING else others >= MAX_OTHER_SPANS
             for number, lane in enumerate(_lanes(threads[thread]), 1):
                 yield from self._new_track(title if number == 1 else f"{title} ({number})")
                 yield from (self._slice(name, began, ended) for began, ended, name in lane)
+                if is_cut:  # or the blank that follows would look like idleness
+                    yield self._mark("not recorded from here on", max(s[1] for s in lane), "t", {})
 
-    def _mark(self, name: str, at: int, args: dict[str, float]) -> Event:
+    def _mark(self, name: str, at: int, scope: str, args: dict[str, float]) -> Event:
         place = {"pid": self._pid, "tid": self._tid, "ts": self._offset + at}
-        return {"ph": "i", "s": "p", "name": name, **place, "args": args}
+        return {"ph": "i", "s": scope, "name": name, **place, "args": args}
 
     def _gauges(self, record: Record, opening: float) -> Iterator[Event]:
         gauges = record.gauges.read()
