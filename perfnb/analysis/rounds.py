@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +30,20 @@ class Timed:
     warm_up: float
     times: Floats
     """By round; NaN where it has none, and throughout if it failed."""
+    entry: Mapping[str, Any] = field(default_factory=dict)
+    """All that the suite noted of it."""
+
+    @property
+    def ingest(self) -> dict[str, float]:
+        """Of a loader, whose call is an epoch; NaN for what was not measured. Otherwise empty."""
+        if "images" not in self.entry:
+            return {}
+        peak = self.entry["peak_bytes"]
+        return {
+            "images_per_second": self.entry["images"] / self.median,
+            "first_batch": self.entry["first_batch"],
+            "peak_bytes": math.nan if peak is None else peak,
+        }
 
     def percentile(self, percent: float) -> float:
         known = self.times[~np.isnan(self.times)]
@@ -67,7 +83,7 @@ def read_cases(record: Record) -> Cases:
             if complete.sum() < needed:
                 continue
         cases[case] = [
-            Timed(case, e["name"], e["role"], e["bytes"], e.get("error"), row[0], row[1:])
+            Timed(case, e["name"], e["role"], e["bytes"], e.get("error"), row[0], row[1:], e)
             for e, row in zip(members, table, strict=True)
         ]
     return cases

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ from perfnb.records.record import Record
 from perfnb.records.writer import StoreWriter
 from perfnb.views.benchmark import BenchmarkView
 
-SUITES = ("kernels", "memory", "overhead")
+SUITES = ("kernels", "memory", "ingest", "overhead")
+REPEATS, INGEST_REPEATS = 10, 3
 
 Callables = Mapping[str, Callable[[], Any]]
 
@@ -34,11 +36,16 @@ _LAZY = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasy
 
 def bench(
     suite: str | Callables,
+    path: str | os.PathLike[str] | None = None,
     *,
-    repeats: int = 10,
+    repeats: int | None = None,
     device: str | torch.device = "auto",
     precision: str = "float32",
     compile: bool = False,
+    epoch_size: int | Sequence[int] | None = None,
+    consumer: str = "nothing",
+    max_bytes: int | None = None,
+    ray: str | None = None,
     name: str | None = None,
     display: bool = True,
 ) -> Comparison:
@@ -46,11 +53,16 @@ def bench(
 
     Args:
         suite: Your own callables by name, which take no arguments; the first is the baseline. Or
-            `"kernels"`, `"memory"` or `"overhead"`, to time perfnb beside stock torch.
-        repeats: Timed rounds per case, after a warm-up that is reported apart.
+            `"kernels"`, `"memory"`, `"ingest"` or `"overhead"`, to time perfnb beside stock torch.
+        path: For ingest: your images, in place of JPEGs that are made here.
+        repeats: Timed rounds per case, after a warm-up that is reported apart: 10, or for ingest 3.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Timing waits for it.
         precision: The dtype of the kernels' input: `"float32"` or `"bfloat16"`.
         compile: Also time torch's ops under `torch.compile`, which takes minutes to set up.
+        epoch_size: For ingest: the images in an epoch, or several such sizes; 512 and 8,192.
+        consumer: For ingest: `"nothing"`, or `"resnet50"` to train it on each batch.
+        max_bytes: For ingest: the memory budget of `perfnb.images`.
+        ray: For ingest: the address of a running cluster, to time Ray Data too.
         name: What to call the stored run.
         display: Show progress and the results.
 
@@ -64,13 +76,31 @@ def bench(
             f"There is no suite {suite!r:.40}; use {', '.join(SUITES)} or a dict of callables."
             + nearest(str(suite), SUITES)
         )
+    if repeats is None:
+        repeats = INGEST_REPEATS if suite == "ingest" else REPEATS
     repeats = whole_number("repeats", repeats)
+    of_ingest = path, epoch_size, max_bytes, ray, None if consumer == "nothing" else consumer
+    if suite != "ingest" and any(value is not None for value in of_ingest):
+        raise PerfnbError(
+            "A path, epoch_size, consumer, max_bytes and ray apply to the ingest suite; leave them "
+            "out."
+        )
     one_of("precision", precision, ("float32", "bfloat16"))
     if suite != "kernels" and (compile or precision != "float32"):
         raise PerfnbError("compile and precision apply to the kernels suite; leave them out.")
     device = checked_device(device)
     config: dict[str, Any] = {"repeats": repeats, "device": str(device), "candidates": []}
-    if isinstance(suite, str):
+    if suite == "ingest":
+        from perfnb.benchmarks.ingest import plan
+        from perfnb.benchmarks.ingest.suite import Suite
+
+        timing.refuse_emulation()
+        planned = plan.plan(path, epoch_size, consumer, max_bytes, ray, device)
+        config.update(suite=suite, **planned.describe())
+        recorder = _recorder(name or "bench ingest", config, device)
+        with _shown(recorder, display):
+            Suite(planned, repeats, device, recorder).run()
+    elif isinstance(suite, str):
         timing.refuse_emulation()
         cases = _cases(suite, device, precision, compile)
         config.update(suite=suite, precision=precision)
@@ -123,6 +153,14 @@ def _cases(
     return overhead_suite.cases(device)
 
 
+@contextmanager
+def _shown(recorder: Recorder, display: bool) -> Iterator[None]:
+    if display:
+        recorder.listen(BenchmarkView(screen.notebook() is not None))
+    with screen.quiet_interrupt(recorder.record), recorder.running():
+        yield
+
+
 def _time_suite(
     cases: Iterator[tuple[str, list[timing.Candidate]]],
     recorder: Recorder,
@@ -130,9 +168,7 @@ def _time_suite(
     display: bool,
 ) -> None:
     config = recorder.record.config
-    if display:
-        recorder.listen(BenchmarkView(screen.notebook() is not None))
-    with screen.quiet_interrupt(recorder.record), recorder.running(), ExitStack() as stack:
+    with _shown(recorder, display), ExitStack() as stack:
         if config["suite"] == "kernels":  # for both sides, or page faults would decide
             stack.enter_context(heap.retain_heap())
         stack.enter_context(torch.enable_grad())

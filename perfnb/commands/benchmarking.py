@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,10 @@ from perfnb.commands.arguments import (
     Cell,
     Command,
     Namespace,
+    number,
+    object_or,
     switch,
+    text,
 )
 from perfnb.commands.objects import resolve
 from perfnb.commands.words import Word
@@ -29,6 +33,13 @@ def _suite(word: str, namespace: Namespace) -> Any:
     return word
 
 
+def _bytes(word: str) -> int:
+    match = re.fullmatch(r"([\d_.]+) ?(?:([kmg])(i?))?b?", word.lower())
+    if match is None:
+        raise ValueError(word)
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " "))
+
+
 def _time_cell(keywords: dict[str, Any], cell: Cell) -> Any:
     name = keywords.setdefault("name", "cell")
     return perfnb.bench({name: cell}, **keywords)
@@ -39,14 +50,36 @@ _BENCH = (
         "suite",
         "SUITE",
         _suite,
-        "kernels, memory, overhead, or your dict of callables, whose first is the baseline",
+        "kernels, memory, ingest, overhead, or your dict of callables, the baseline first",
         positional=True,
         required=True,
     ),
-    Argument("repeats", "N", WHOLE, "timed rounds per case: 10"),
+    Argument(
+        "path",
+        "PATH",
+        object_or(path=True),
+        "for ingest, a folder of your images or shards: JPEGs made here",
+        positional=True,
+    ),
+    Argument("repeats", "N", WHOLE, "timed rounds per case: 10, or for ingest 3"),
     DEVICE,
     PRECISION,
     switch("compile", "also time torch.compile: off"),
+    Argument("epoch_size", "N", WHOLE, "images in an epoch of ingest: 512 and 8192", many=True),
+    Argument(
+        "consumer",
+        "NAME",
+        text,
+        "nothing (default), or resnet50 to train on what ingest loads",
+        choices=("nothing", "resnet50"),
+    ),
+    Argument(
+        "max_bytes",
+        "SIZE",
+        number(_bytes, "a size such as 64MB"),
+        "the memory budget of ingest, such as 64MB: a quarter of what is available",
+    ),
+    Argument("ray", "ADDRESS", text, "a running cluster, to time Ray Data in ingest too: none"),
     NAME,
     DISPLAY,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,7 +32,10 @@ class _Row:
 
 def _subtitle(record: Record) -> str:
     config = record.config
-    parts = (headlines.hardware(record), config.get("precision"), f"{config['repeats']} rounds")
+    parts = [headlines.hardware(record), config.get("precision"), f"{config['repeats']} rounds"]
+    if config["suite"] == "ingest":
+        budget = config["max_bytes"] and f"budget {units.size(config['max_bytes'])}"
+        parts[1:1] = [config["data"], f"consumer: {config['consumer']}", budget]
     return " · ".join([*filter(None, parts), f"run {record.id}"])
 
 
@@ -40,6 +44,10 @@ def _legend(record: Record, headings: list[str]) -> str:
     against = "torch's fastest in that case" if against_torch else "the baseline"
     sentences = {
         "median": "Times are per call, and spread is the interquartile range.",
+        "epoch": "Batches of 32 at 224×224. An epoch's time is the median after the first, and "
+        "spread is the interquartile range. The wait for the first batch counts from opening the "
+        "path in a fresh process, and memory is the most that the first epoch added, workers "
+        "included. The DataLoader has the number of workers that was fastest.",
         "bandwidth": "Bandwidth counts only the inputs and outputs.",
         "speed-up": f"Speed-up is against {against}, round by round.",
         "cost": "Cost is the time over the baseline's, round by round.",
@@ -48,9 +56,19 @@ def _legend(record: Record, headings: list[str]) -> str:
 
 
 def _color(timed: Timed) -> str:
-    if timed.name.startswith("torch.compile"):
+    if timed.name.startswith(("torch.compile", "Ray Data")):
         return PURPLE
     return {"baseline": BLUE, "copy": GREY}.get(timed.role, GREEN)
+
+
+def _name(timed: Timed) -> str:
+    workers = timed.entry.get("workers")
+    suffix = "" if workers is None else f", {workers} worker{'s' * (workers != 1)}"
+    return timed.name + suffix
+
+
+def _shown(value: float, form: Callable[[float], str]) -> str:
+    return "" if math.isnan(value) else form(value)
 
 
 def _cells(timed: Timed, copy: float, verdict: Verdict, as_cost: bool) -> dict[str, str]:
@@ -60,12 +78,22 @@ def _cells(timed: Timed, copy: float, verdict: Verdict, as_cost: bool) -> dict[s
         low, high = 1 / verdict.high, 1 / verdict.low if verdict.low else math.inf
         verdict = replace(verdict, speedup=1 / verdict.speedup, low=low, high=high)
     decimals = 3 if as_cost else None
+    if ingest := timed.ingest:
+        details = {
+            "images/s": _shown(ingest["images_per_second"], units.number),
+            "first batch": _shown(ingest["first_batch"], units.duration),
+            "memory": _shown(ingest["peak_bytes"], units.size),
+        }
+    else:
+        details = {
+            "bandwidth": _shown(speed / 1e9, lambda value: f"{units.number(value)} GB/s"),
+            "of a copy": _shown(speed / copy, "{:.0%}".format),
+            "warm-up": _shown(timed.warm_up, verdicts.time),
+        }
     return {
-        "median": "" if math.isnan(median) else verdicts.time(median),
-        "spread": "" if math.isnan(spread) else f"{spread:.0%}",
-        "bandwidth": "" if math.isnan(speed) else f"{units.number(speed / 1e9)} GB/s",
-        "of a copy": "" if math.isnan(speed / copy) else f"{speed / copy:.0%}",
-        "warm-up": "" if math.isnan(timed.warm_up) else verdicts.time(timed.warm_up),
+        "epoch" if ingest else "median": _shown(median, verdicts.time),
+        "spread": _shown(spread, "{:.0%}".format),
+        **details,
         "cost" if as_cost else "speed-up": verdicts.speedup(verdict, decimals),
         "95% interval": verdicts.interval(verdict, decimals),
         "verdict": verdict.verdict,
@@ -97,6 +125,7 @@ def html(record: Record, margin: float = MARGIN) -> str:
     headings, table = _table(record, margin)
     widths = [11 if heading in ("95% interval", "verdict") else 7.5 for heading in headings]
     rest = 99.8 - sum(widths)
+    named = 0.7 if "epoch" in headings else 0.55
 
     def line(first: str, bar: str, cells: list[str]) -> str:
         box = '<div style="display:inline-block;vertical-align:middle;margin:1px 0;width:'
@@ -104,7 +133,8 @@ def html(record: Record, margin: float = MARGIN) -> str:
             f'{box}{width}%;text-align:right;white-space:nowrap">{cell}</div>'
             for width, cell in zip(widths, cells, strict=True)
         )
-        start = f'{box}{0.55 * rest:.1f}%">{first}</div>{box}{0.45 * rest:.1f}%">{bar}</div>'
+        start = f'{box}{named * rest:.1f}%">{first}</div>'
+        start += f'{box}{(1 - named) * rest:.1f}%">{bar}</div>'
         return f"<div>{start}{numbers}</div>"
 
     state = f"{record.activity}…" if record.activity else record.status
@@ -126,7 +156,7 @@ def html(record: Record, margin: float = MARGIN) -> str:
             width = f"{max(row.share, 0.005) if row.share else 0:.1%}"
             bar = f'<div style="height:10px;width:{width};background-color:{_color(row.timed)}">'
             cells = row.cells | {"verdict": verdicts.badge(row.cells["verdict"])}
-            name = markup.text(row.timed.name)
+            name = markup.text(_name(row.timed))
             parts.append(line(name, f"{bar}</div>", [cells[heading] for heading in headings]))
             if row.timed.error:
                 parts.append(f'<div style="color:{RED}">{markup.text(row.timed.error)}</div>')
@@ -141,10 +171,10 @@ def summary(record: Record, margin: float = MARGIN) -> Group:
             (record.name, "bold"), f": {record.error or record.status} · {_subtitle(record)}"
         )
     ]
-    longest = max((len(row.timed.name) for rows in cases.values() for row in rows), default=0)
+    longest = max((len(_name(row.timed)) for rows in cases.values() for row in rows), default=0)
     for case, rows in cases.items():
         table = Table(box=None, pad_edge=False, header_style="dim")
-        table.add_column(min_width=min(longest, 28), overflow="fold")
+        table.add_column(min_width=min(longest, 34), overflow="fold")
         table.add_column("time", width=10)
         for heading in headings:
             table.add_column(
@@ -153,7 +183,7 @@ def summary(record: Record, margin: float = MARGIN) -> Group:
         for row in rows:
             bar = Text("█" * math.ceil(10 * row.share), _color(row.timed))
             shown: dict[str, Any] = {**row.cells, "verdict": verdicts.colored(row.cells["verdict"])}
-            table.add_row(row.timed.name, bar, *(shown[heading] for heading in headings))
+            table.add_row(_name(row.timed), bar, *(shown[heading] for heading in headings))
         errors = [Text(f"{r.timed.name}: {r.timed.error}", "red") for r in rows if r.timed.error]
         parts += ["", *([Text(case, "bold")] if case else []), table, *errors]
     return Group(*parts, "", _legend(record, headings))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from perfnb.analysis.findings import stages
 from perfnb.analysis.findings.evidence import Evidence, duration
 from perfnb.analysis.sites import seconds_in
 from perfnb.records.diagnosis import USER, Finding, Stack
@@ -45,6 +46,10 @@ def waiting(evidence: Evidence) -> Iterator[Finding]:
     groups = evidence.sites.group(stacks)
     if seconds < MIN_SHARE * evidence.loop or not groups:
         return
+    of_images = list(filter(stages.is_of_images, stacks))
+    if seconds_in(of_images) > seconds_in(stacks) / 2:
+        yield stages.waiting(evidence, of_images, seconds)
+        return
     starting = [stack for stack in stacks if _calls(stack, *_STARTING) and _has_workers(stack)]
     if seconds_in(starting) > seconds_in(stacks) / 2:
         what = "Starting and stopping the DataLoader's workers holds up each epoch"
@@ -73,12 +78,17 @@ def waiting(evidence: Evidence) -> Iterator[Finding]:
 def validation_waiting(evidence: Evidence) -> Iterator[Finding]:
     stacks = [s for s in evidence.stacks("validation") if _calls(s, "DataLoaderIter.__next__")]
     stacks = [s for s in stacks if not s.frames[-1].origin.startswith("torch.") or _has_workers(s)]
+    of_images = list(filter(stages.is_of_images, evidence.stacks("validation")))
+    stacks = of_images or stacks
     spent = evidence.record.seconds["validation"]
     seconds = min(spent, seconds_in(stacks))
     if seconds >= MIN_SHARE * (evidence.loop + spent) and not evidence.on_cuda:
         _, where, mine = evidence.sites.group(stacks)[0]
         what = f"Validation waits {duration(seconds)} for data, {_place(where, mine)}"
         fix = "val_batches = list(val_loader)  # once, if they fit in memory; or give it workers"
+        if of_images:
+            where, what = "perfnb.images", f"Validation waits {duration(seconds)} for images"
+            fix = "val = list(perfnb.images(..., train=False))  # once, if they fit in memory"
         yield evidence.finding("input", where, seconds, what, fix)
 
 

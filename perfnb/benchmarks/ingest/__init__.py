@@ -1,0 +1,1 @@
+"""`bench ingest`: image loaders side by side, over sizes of file and of epoch."""

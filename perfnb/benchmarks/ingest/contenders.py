@@ -1,0 +1,114 @@
+"""A loader and its consumer, and the timing of one epoch of them."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from perfnb.benchmarks.ingest.samples import at_most
+from perfnb.data.images import stock
+from perfnb.data.images.catalog import Streams
+from perfnb.data.images.decoder import BadImage
+from perfnb.data.images.loader import Images, images
+from perfnb.training import models
+
+BATCH_SIZE = 32
+IMAGE_SIZE = 224
+_CLASSES = 1000
+
+Consumer = Callable[[Tensor, Tensor], None]
+
+
+@dataclass(frozen=True)
+class Setup:
+    path: str
+    count: int
+    """The most images in an epoch."""
+    max_bytes: int | None = None
+    stock_workers: int | None = None
+    """For a DataLoader with Pillow; None for perfnb."""
+    consumer: str = "nothing"
+    device: str = "cpu"
+
+    def images(self) -> Images:
+        whole = images(
+            self.path,
+            batch_size=BATCH_SIZE,
+            image_size=IMAGE_SIZE,
+            seed=0,
+            max_bytes=self.max_bytes,
+        )
+        return at_most(whole, self.count)
+
+    def batches(self) -> Iterable[Any]:
+        loader = self.images()
+        return loader if self.stock_workers is None else _Stock(loader, self.stock_workers)
+
+
+class _Keys:
+    def __init__(self, loader: Images) -> None:
+        self._loader, self._epochs = loader, itertools.count(1)
+
+    def __iter__(self) -> Iterator[list[stock.Key]]:
+        yield from self._loader.keys(next(self._epochs))
+
+
+class _Stock:
+    """The same order and crops, from workers that outlive an epoch."""
+
+    def __init__(self, loader: Images, workers: int) -> None:
+        store, decoder = loader.catalog.store, replace(loader.decoder, stock=True)
+        files = None if isinstance(store, Streams) else store
+        self._loader = stock.data_loader(files, decoder, _Keys(loader), workers, persistent=True)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch, bad in self._loader:
+            if bad:
+                raise BadImage(next(iter(bad.values())))
+            yield batch
+
+
+def consumer(name: str, device: torch.device) -> Consumer:
+    """Nothing, or a training step of a stock model."""
+    if name == "nothing":
+        return lambda inputs, labels: None
+    model = models.build(name, (3, IMAGE_SIZE, IMAGE_SIZE), _CLASSES).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step(inputs: Tensor, labels: Tensor) -> None:
+        with torch.enable_grad():
+            F.cross_entropy(model(inputs.to(device)), labels.to(device) % _CLASSES).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+class Contender:
+    """`open_batches` is called within the first epoch, so that opening counts towards its wait."""
+
+    def __init__(self, setup: Setup, open_batches: Callable[[], Iterable[Any]]) -> None:
+        self._device = torch.device(setup.device)
+        self._consume = consumer(setup.consumer, self._device)
+        self._open = open_batches
+        self._batches: Iterable[Any] | None = None
+
+    def epoch(self) -> tuple[float, float]:
+        """Seconds in all, and until the first batch."""
+        began, first = time.perf_counter(), None
+        if self._batches is None:
+            self._batches = self._open()
+        for inputs, labels in self._batches:
+            first = first or time.perf_counter()
+            self._consume(inputs, labels)
+        if self._device.type == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.synchronize(self._device)
+        assert first is not None
+        return time.perf_counter() - began, first - began

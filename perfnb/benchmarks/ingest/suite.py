@@ -1,0 +1,140 @@
+"""Times each case: a first epoch for its wait and its memory, and then an epoch a round."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from perfnb.benchmarks.engine import Trials
+from perfnb.benchmarks.ingest import samples
+from perfnb.benchmarks.ingest.contenders import BATCH_SIZE, Contender, Setup
+from perfnb.benchmarks.ingest.plan import Plan, file_sizes
+from perfnb.benchmarks.ingest.process import Process
+from perfnb.benchmarks.state import State
+from perfnb.data.images.decoder import kernel
+from perfnb.profiling.cores import available_cores
+from perfnb.profiling.interrupts import interrupts_deferred
+from perfnb.profiling.recorder import Recorder
+
+STOCK, OURS, RAY = "DataLoader with Pillow", "perfnb.images", "Ray Data"
+_SEARCH_ROUNDS = 2
+
+
+def worker_counts() -> list[int]:
+    cores = available_cores()
+    return sorted({cores // 2, cores, math.ceil(1.5 * cores), 2 * cores})
+
+
+def best_workers(setup: Setup, process: Process) -> int:
+    """The DataLoader's, with no consumer."""
+    setups = {str(n): replace(setup, stock_workers=n, consumer="nothing") for n in worker_counts()}
+    trials = Trials(setups, State())
+
+    def trial(name: str) -> float:
+        return process.epoch(setups[name])[0]
+
+    trials.warm_up(trial)
+    for _ in range(_SEARCH_ROUNDS):
+        trials.round(trial)
+    return int(min(setups, key=lambda name: min(trials.times[name])))
+
+
+class Suite:
+    def __init__(self, plan: Plan, repeats: int, device: torch.device, recorder: Recorder) -> None:
+        self._plan, self._repeats, self._device, self._recorder = plan, repeats, device, recorder
+        self._workers: dict[int, int] = {}
+        """The best count, by the size of the epoch that it was sought on."""
+
+    def run(self) -> None:
+        kernel()  # compiled once here, so that no case's first batch waits for that
+        with closing(self._cases()) as cases:
+            for case, path, count in cases:
+                plan = self._plan
+                setup = Setup(path, count, plan.max_bytes, None, plan.consumer, str(self._device))
+                with ExitStack() as stack:
+                    self._time(case, setup, stack)
+
+    def _cases(self) -> Generator[tuple[str, str, int], None, None]:
+        plan = self._plan
+        for count in plan.epoch_sizes:
+            for per_file in file_sizes(count):
+                case = f"{count:,} images, {per_file:,} a file"
+                self._begin(case)
+                with tempfile.TemporaryDirectory(prefix="perfnb-") as folder:
+                    samples.write(plan.samples(count), per_file, Path(folder))
+                    yield case, folder, count
+        if plan.own is not None:
+            count = min(plan.epoch_sizes[-1], len(plan.own.catalog))
+            self._begin(case := f"{count:,} images, where they are")
+            yield case, plan.own.path, count
+
+    def _begin(self, case: str) -> None:
+        self._recorder.timeline.switch("setup")
+        self._recorder.announce(case)
+
+    def _time(self, case: str, setup: Setup, stack: ExitStack) -> None:
+        processes = {name: stack.enter_context(closing(Process())) for name in (STOCK, OURS)}
+        on_ray = None if self._plan.ray is None else self._joined(self._plan.ray, setup, stack)
+        for process in processes.values():
+            process.wait_until_ready()
+        stock = replace(setup, stock_workers=self._best_workers(setup))
+        epochs: dict[str, Callable[[], tuple[float, float]]] = {
+            STOCK: partial(processes[STOCK].epoch, stock),
+            OURS: partial(processes[OURS].epoch, setup),
+            **({} if on_ray is None else {RAY: on_ray.epoch}),
+        }
+        entries, first = [], {}
+        for name, epoch in epochs.items():
+            with ExitStack() as watching:
+                memory = (
+                    watching.enter_context(processes[name].watching_memory())
+                    if name in processes
+                    else []
+                )
+                first[name], wait = epoch()
+            entries.append(
+                {
+                    "case": case,
+                    "name": name,
+                    "role": "baseline" if name == STOCK else "candidate",
+                    "bytes": 0,
+                    "images": setup.count,
+                    "first_batch": wait,
+                    "peak_bytes": max(memory, default=None),
+                    "workers": stock.stock_workers if name == STOCK else None,
+                }
+            )
+        self._recorder.record.config["candidates"].extend(entries)
+        self._note(case, 0, first)
+        self._recorder.timeline.switch("other")
+        trials = Trials(epochs, State())
+        for turn in range(1, self._repeats + 1):
+            self._note(case, turn, trials.round(lambda name: epochs[name]()[0]))
+            self._recorder.tick()
+
+    def _joined(self, address: str, setup: Setup, stack: ExitStack) -> Contender:
+        from perfnb.distributed.ray_data import on_cluster
+
+        batches = stack.enter_context(on_cluster(address, setup.images()))
+        with torch.random.fork_rng([]):
+            return Contender(setup, lambda: batches)
+
+    def _best_workers(self, setup: Setup) -> int:
+        count = min(setup.count, 8 * BATCH_SIZE * available_cores())
+        if count not in self._workers:
+            with closing(Process()) as process:
+                process.wait_until_ready()
+                self._workers[count] = best_workers(replace(setup, count=count), process)
+        return self._workers[count]
+
+    def _note(self, case: str, turn: int, times: dict[str, float]) -> None:
+        with interrupts_deferred():
+            for name, seconds in times.items():
+                self._recorder.record.add_metric(f"{case} | {name}", seconds, turn, 1, False)
