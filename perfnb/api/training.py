@@ -122,11 +122,11 @@ def train(
         raise PerfnbError("repeats applies to a sweep; give sweep too, or leave it out.")
     record = Record(name or "")
     if ray is not None:
-        from perfnb.distributed.ray_driver import train_on_ray
+        from perfnb.distributed.ray_planning import on_ray
 
-        with screen.quiet_interrupt(record):
-            model = train_on_ray(ray, keywords, record, listeners(display, tensorboard))
-        return screen.as_result(Run(record, model), shown=display)
+        with on_ray(ray, keywords, record) as driver, screen.quiet_interrupt(record):
+            driver.run(listeners(display, tensorboard))
+        return screen.as_result(Run(record, driver.job.model), shown=display)
     recorder, launch = Recorder(record), under_torchrun()
     with launch.job(keywords, record) if launch else nullcontext(job_from(keywords)) as job:
         record.name = name or job.config["model"]

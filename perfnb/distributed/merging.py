@@ -54,7 +54,7 @@ class Merger:
             return
         for name in _FROM_THE_LEAD:
             setattr(whole, name, getattr(lead, name))
-        whole.config = {**lead.config, **whole.config, "ranks": len(whole.ranks)}
+        whole.config = {**whole.config, **lead.config, "ranks": len(whole.ranks)}
         whole.environment = {key: v for key, v in lead.environment.items() if key != "host"}
         whole.notes.update(lead.notes)
         whole.sampled = sorted({step for own in whole.ranks for step in own.sampled})

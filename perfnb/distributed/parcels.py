@@ -45,8 +45,11 @@ def _dumps(value: Any) -> bytes:
 
 
 def pack_job(job: Job) -> bytes:
+    # An optimizer pickles without its hooks and a subclass's attributes. `step` is a scheduler's
+    # wrapper, which only counts calls.
+    rest = {name: value for name, value in vars(job.optimizer).items() if name != "step"}
     try:
-        return _dumps((job, _random_state()))
+        return _dumps((job, rest, _random_state()))
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise PerfnbError(
             f"The job cannot be sent to Ray's workers ({error}); give the data as a Dataset or a "
@@ -56,7 +59,8 @@ def pack_job(job: Job) -> bytes:
 
 def unpack_job(parcel: bytes) -> Job:
     job: Job
-    job, state = pickle.loads(parcel)
+    job, rest, state = pickle.loads(parcel)
+    vars(job.optimizer).update(rest)
     _set_random_state(state)
     return job
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import socket
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -49,7 +50,8 @@ def joined(address: str) -> Iterator[None]:
     found = _resolved(address)
     _check_reachable(found)
     try:
-        ray.init(found, log_to_driver=False, logging_level=logging.ERROR)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # tips for its users
+            ray.init(found, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError) as error:  # such as another version of Ray or Python
         raise PerfnbError(f"Cannot join the Ray cluster at {found}: {error}") from None
     try:

@@ -27,6 +27,8 @@ class RayBatches:
     """`node` has the files. `decoders` is how many tasks may decode at once, each on a free CPU;
     with 0, one does so beside whatever else is running."""
 
+    loads_ahead = True
+
     def __init__(self, loader: Images, node: str, decoders: int) -> None:
         self._loader, self._node, self._decoders = loader, node, decoders
 
@@ -36,6 +38,7 @@ class RayBatches:
     def __iter__(self) -> Iterator[Pair]:
         import ray
 
+        assert ray.is_initialized(), "Ray Data would start a cluster of its own"
         loader = self._loader
         loader.progress.epoch += 1
         if not len(loader):
@@ -95,7 +98,7 @@ def _row(**values: bytes) -> pa.Table:
 def _users_error_in(error: BaseException | None) -> PerfnbError | None:
     while error is not None and (hasattr(error, "cause") or not isinstance(error, PerfnbError)):
         error = getattr(error, "cause", None) or error.__cause__
-    return error  # type: ignore[return-value]
+    return error
 
 
 @contextmanager

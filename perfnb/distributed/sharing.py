@@ -53,7 +53,8 @@ class Sharing:
 
     def __call__(self, inputs: Inputs) -> tuple[Inputs, int | None]:
         """This rank's inputs, and the most batches that any rank has in an epoch."""
-        train, val = (s if s is None else self._share(s) for s in (inputs.train, inputs.val))
+        train = self._share(inputs.train)
+        val = None if inputs.val is None else self._share(inputs.val)
         self._note = _OWN if train is inputs.train else _SHARED
         if set_epoch := getattr(getattr(inputs.train, "sampler", None), "set_epoch", None):
             self._ranks.on_epoch.append(lambda epoch: set_epoch(epoch - 1))

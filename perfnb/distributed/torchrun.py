@@ -45,7 +45,7 @@ class Launch:
     def __init__(self) -> None:
         shared, self.rank, self.size = next(dist.rendezvous("env://"))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"perfnb/{attempt}/{next(_runs)}", shared)
+        self._store: Any = dist.PrefixStore(f"perfnb/{attempt}/{next(_runs)}", shared)
         self._posted = 0
         self._taken = [0] * self.size
 

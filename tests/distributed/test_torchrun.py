@@ -16,8 +16,9 @@ OTHERS = "uneven", "alike_in_length", "own_sampler", "slow_rank", "own_loop", "o
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    ranks.write_photos(folder / "photos")
+    folder = tmp_path_factory.mktemp("ranks") / "work"
+    folder.mkdir()
+    ranks.write_photos(folder.parent / "photos")
     done = ranks.torchrun(folder, *LIKE_ONE_PROCESS, *OTHERS)
     assert done.returncode == 0, done.stderr
     return folder

@@ -113,7 +113,7 @@ def digits(scale=1):
 
 def photos(scale=1, **options):
     options |= {"image_size": 16, "optimizer": "sgd", "lr": 0.002}
-    return trained("mlp", "photos", batch_size=4 * scale, epochs=2, **options)
+    return trained("mlp", "../photos", batch_size=4 * scale, epochs=2, **options)
 
 
 def uneven():

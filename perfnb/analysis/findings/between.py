@@ -24,6 +24,7 @@ _PART_OF_TRAINING = (
     "torch.optim",
     "torch.amp",
     "torch.autograd",
+    "torch.distributed",
     "perfnb.training",
     "perfnb.distributed",
 )

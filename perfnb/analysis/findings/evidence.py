@@ -28,6 +28,8 @@ class Evidence:
             for phase in STEP_PHASES:
                 self.seconds[phase] += float(rows[phase][start == 0 :].sum())
         self.loop = sum(self.seconds.values())
+        # An epoch's order comes from rank 0, and a wait for that is none for data.
+        self.seconds["data"] = max(0.0, self.seconds["data"] - record.waits.get("data", 0.0))
         self.steps = max(1, (len(record.steps) or self.facts.get("beats", 0)) - 1)
         self.is_enough = self.loop >= MIN_SECONDS and len(record.steps) != 1
         self.on_cuda = record.environment.get("device", "cpu") != "cpu"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
+from perfnb.analysis.sites import Site
 from perfnb.records.diagnosis import Finding
 from perfnb.records.ranks import OWN_PHASES, own_seconds
 from perfnb.records.record import Record
@@ -16,7 +17,6 @@ MIN_SECONDS_A_STEP = 0.001
 _MORE_SAMPLES = 1.1
 _ECHOES = ("stall", "module", "sync")
 """Kinds that a rank may find in what is only its wait for another."""
-_EXPLAINS = {"data": ("input",), "other": ("stall", "logging", "gc"), "validation": ("input",)}
 _DOING = {
     "data": "loading data",
     "forward": "in the forward pass",
@@ -34,6 +34,10 @@ _SLOW_MACHINE = (
     "# Look for other work or fewer threads on rank {rank}'s machine, and for larger inputs in its"
     " share."
 )
+_RAY_DATA = (
+    "# Leave the cluster more free CPUs to decode on. Ray Data also starts afresh in each epoch,\n"
+    "# which weighs on short ones."
+)
 _MORE_WORK = "# Give every rank batches of the same size, and as many of them."
 
 
@@ -43,7 +47,7 @@ def of_all_ranks(whole: Record) -> list[Finding]:
     held: dict[tuple[str, str], dict[int, Finding]] = {}
     for rank, own in enumerate(whole.ranks):
         is_waiting = bool(found) and found[0].where != f"rank {rank}"
-        for finding in own.findings:
+        for finding in map(_for_ray, own.findings):
             if not (is_waiting and finding.kind in _ECHOES):
                 held.setdefault((finding.kind, finding.where), {})[rank] = finding
     for by_rank in held.values():
@@ -56,41 +60,57 @@ def of_all_ranks(whole: Record) -> list[Finding]:
     return sorted(found, key=lambda finding: -finding.share)
 
 
+def _for_ray(finding: Finding) -> Finding:
+    """Samples see no further than the call that waits for Ray Data."""
+    if finding.kind != "input" or not finding.where.startswith("RayBatches."):
+        return finding
+    what = finding.message.partition(", mostly in")[0]
+    message = f"{what}, from Ray Data: {finding.share:.0%} of the run."
+    return replace(finding, where="Ray Data", message=message, fix=_RAY_DATA, cause="")
+
+
 def stragglers(whole: Record) -> Iterator[Finding]:
     """The rank that waits least is the one that is waited for."""
     times = {rank: own_seconds(own) for rank, own in enumerate(whole.ranks) if own.waits}
     if len(times) < 2:
         return
     rank = min(times, key=lambda rank: times[rank]["waiting"])
-    slow, own = times.pop(rank), whole.ranks[rank]
+    slow, own, others = times.pop(rank), whole.ranks[rank], [whole.ranks[r] for r in times]
     usual = {key: statistics.median(t[key] for t in times.values()) for key in slow}
     extra = {phase: slow[phase] - usual[phase] for phase in OWN_PHASES}
-    seconds, steps = (
-        min(usual["waiting"] - slow["waiting"], sum(extra.values())),
-        len(own.steps) - 1,
-    )
-    if steps < 1 or seconds < max(
-        MIN_SHARE * sum(usual.values()), MIN_SECONDS, MIN_SECONDS_A_STEP * steps
-    ):
+    seconds = min(usual["waiting"] - slow["waiting"], sum(extra.values()))
+    steps = max(1, len(own.steps) - 1)
+    if seconds < max(MIN_SHARE * sum(usual.values()), MIN_SECONDS, MIN_SECONDS_A_STEP * steps):
         return
-    phase = max(extra, key=extra.__getitem__)
-    why = f"it spends {duration(extra[phase] / steps)} more {_DOING[phase]}"
-    fix = _FIXES.get(phase, _SLOW_MACHINE).format(rank=rank)
-    samples = statistics.median(whole.ranks[other].samples for other in times)
-    kinds = _EXPLAINS.get(phase, ("threads", "page-faults", "stall"))
+    samples = statistics.median(other.samples for other in others)
+    more_samples = own.samples / max(1, samples)
+    more_time = 1 + sum(extra.values()) / sum(usual[phase] for phase in OWN_PHASES)
     # More samples explain it only if the time for each is about the same.
-    per_sample = sum(slow[p] for p in OWN_PHASES) * samples / max(1, own.samples)
-    if own.samples > _MORE_SAMPLES * samples and per_sample < 1.5 * sum(
-        usual[p] for p in OWN_PHASES
-    ):
-        phase, fix = "samples", _MORE_WORK
+    if more_samples > _MORE_SAMPLES and more_time < 1.5 * more_samples:
+        cause, fix = "samples", _MORE_WORK
         why = f"it has {own.samples:,} samples to their {samples:,.0f}"
     else:
-        evidence = Evidence(own)
-        if groups := evidence.sites.group(evidence.stacks(phase)):
-            why += f", mostly in {groups[0][1]}" * (groups[0][0].own or phase == "data")
-        fix = next((finding.fix for finding in own.findings if finding.kind in kinds), fix)
+        cause = max(extra, key=extra.__getitem__)
+        why = f"it spends {duration(extra[cause] / steps)} more {_DOING[cause]}"
+        fix = _FIXES.get(cause, _SLOW_MACHINE).format(rank=rank)
+        if where := _place(own, others[0], cause, extra[cause]):
+            why += f", mostly in {where}"
+            fix = next((f.fix for f in own.findings if f.where == where.replace("`", "")), fix)
     what = f"The other ranks wait {duration(seconds / steps)} a step for rank {rank}, since {why}"
-    yield replace(
-        Evidence(whole).finding("straggler", f"rank {rank}", seconds, what, fix), cause=phase
-    )
+    finding = Evidence(whole).finding("straggler", f"rank {rank}", seconds, what, fix)
+    yield replace(finding, cause=cause)
+
+
+def _place(slow: Record, other: Record, phase: str, extra: float) -> str | None:
+    """The user's code that holds most of the `extra` seconds, if any does."""
+
+    def by_site(record: Record) -> dict[Site, tuple[str, float]]:
+        evidence = Evidence(record)
+        groups = evidence.sites.group(evidence.stacks(phase))
+        return {site: (where, evidence.timed(stacks)) for site, where, stacks in groups}
+
+    usual = by_site(other)
+    for site, (where, seconds) in by_site(slow).items():
+        if (site.own or phase == "data") and seconds - usual.get(site, ("", 0))[1] > extra / 2:
+            return where
+    return None
