@@ -23,6 +23,7 @@ EXAMPLES = {
     },
     "bench": {
         "bench kernels": "perfnb's kernels beside torch's",
+        "bench ingest": "perfnb's image loader beside a DataLoader",
         "bench [job.py:]ways": "your own dict of callables",
         "%%bench": "as the first line of a cell to time",
     },
