@@ -19,6 +19,7 @@ from perfnb.benchmarks.copies import refuse_one_shot, starting_state
 from perfnb.benchmarks.tuning.changes import Changes
 from perfnb.benchmarks.tuning.search import Budget, Search
 from perfnb.benchmarks.tuning.workbench import Workbench
+from perfnb.data.images.loader import Images
 from perfnb.errors import PerfnbError, one_of
 from perfnb.memory import heap
 from perfnb.profiling.device import describe_device
@@ -156,6 +157,16 @@ def _conclude(record: Record, search: Search, outcome: Outcome) -> None:
 
 
 def _notes(bench: Workbench, outcome: Outcome) -> dict[str, str]:
+    notes = _heap_notes(bench, outcome)
+    if isinstance(bench.job.inputs.train, Images):
+        notes["images"] = (
+            "The baseline loads with perfnb.images too, so the speed-up leaves out its gain over "
+            "a DataLoader; a sweep over plain shows that."
+        )
+    return notes
+
+
+def _heap_notes(bench: Workbench, outcome: Outcome) -> dict[str, str]:
     if bench.job.device.type != "cpu" or outcome.baseline["cache"] or not heap.ever_retained():
         return {}
     why = bench.isolation.obstacle

@@ -14,6 +14,7 @@ from torch import nn
 from perfnb.acceleration.planning import could_gain
 from perfnb.benchmarks.tuning.measuring import Measure
 from perfnb.benchmarks.tuning.workbench import Options, Workbench
+from perfnb.data.images.loader import Images
 from perfnb.data.prefetching import Prefetcher
 from perfnb.memory import heap
 from perfnb.profiling.cores import available_cores
@@ -83,7 +84,10 @@ class Changes:
         return f"waiting for data is {share:.1%} of a step" if share < _NEGLIGIBLE else None
 
     def _prefetch(self, options: Options, now: Measure) -> Proposal:
-        if isinstance(self._job.inputs.train, Prefetcher):
+        source = self._job.inputs.train
+        if isinstance(source, Images) and options.get("workers", source.workers):
+            return "the images are loaded ahead by stages of their own"
+        if isinstance(source, Prefetcher):
             return "the data has its own prefetch stage"
         if why := self._little_input(now):
             return why

@@ -23,6 +23,7 @@ from perfnb.benchmarks.state import State
 from perfnb.benchmarks.tuning.measuring import LOSSES, Measure, Window, measure
 from perfnb.data.arrays import ArrayBatches
 from perfnb.data.hazards import Hazards
+from perfnb.data.images.loader import Images
 from perfnb.data.iterables import length
 from perfnb.data.trees import leaves, map_tensors
 from perfnb.records.diagnosis import Finding
@@ -95,7 +96,8 @@ class Workbench:
         with copies(keywords) as own:
             self.job = job = job_from(own)
         state.restore()
-        data = job.inputs.train if isinstance(job.inputs.train, ArrayBatches) else keywords["data"]
+        is_opened = isinstance(job.inputs.train, ArrayBatches | Images)
+        data = job.inputs.train if is_opened else keywords["data"]
         is_batched = data is job.inputs.train or not isinstance(data, Dataset)
         self._user = keywords
         self._keywords = {

@@ -11,6 +11,8 @@ import numpy.typing as npt
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from perfnb.data.images.crops import Box
+
 Pixels = npt.NDArray[np.uint8]
 
 SUFFIXES = frozenset(
@@ -42,23 +44,29 @@ class Picture:
         self._image: Image.Image | None = None
         self.is_jpeg = data[:3] == b"\xff\xd8\xff"
         size = _ordinary_jpeg_size(data) if turbo and self.is_jpeg else None
-        self._turn = None
+        self._orientation = 1
         if size is None:
             self._image = _opened(data)
-            # Not the subclass's getexif: a PNG's decodes it all, ahead of the pixel limit.
-            # Pillow turns a TIFF by itself.
-            self._turn = (
-                None if self._image.format == "TIFF" else _turn(self._image.info.get("exif"))
-            )
             size = self._image.size
-        sideways = self._turn in (_TURNS[5], _TURNS[6], _TURNS[7], _TURNS[8])
-        self.width, self.height = size[::-1] if sideways else size
+            if self._image.format != "TIFF":  # which Pillow turns by itself
+                # Not getexif: a PNG's decodes it all, ahead of the pixel limit.
+                self._orientation = _orientation(self._image.info.get("exif"))
+        self.width, self.height = size[::-1] if self._orientation > 4 else size
         self.shrink = 1
 
     def shrink_up_to(self, factor: float) -> None:
         """Decode a JPEG at a half, a quarter or an eighth of its size, which skips most work."""
         if self.is_jpeg and factor >= 2:
             self.shrink = 8 if factor >= 8 else 4 if factor >= 4 else 2
+
+    def as_decoded(self, box: Box) -> Box:
+        """Shrinking pads the stored right and bottom edges, which a turn may bring to the front."""
+        if (shrink := self.shrink) == 1:
+            return box
+        x = -self.width % shrink * (self._orientation in (2, 3, 6, 7))
+        y = -self.height % shrink * (self._orientation in (3, 4, 7, 8))
+        left, top, right, bottom = box.left + x, box.top + y, box.right + x, box.bottom + y
+        return Box(left / shrink, top / shrink, right / shrink, bottom / shrink, box.flip)
 
     @property
     def nbytes(self) -> int:
@@ -71,7 +79,10 @@ class Picture:
             height, width = -(-self.height // self.shrink), -(-self.width // self.shrink)
             try:
                 return simplejpeg.decode_jpeg(self._data, min_height=height, min_width=width)
-            except ValueError:  # Pillow tells harmless flaws, such as stray bytes, from damage
+            except ValueError as error:
+                if "premature end of data" in str(error):  # which Pillow would fill with grey
+                    raise
+                # Pillow tells other damage from harmless flaws, such as stray bytes.
                 self._image = _opened(self._data)
         return np.asarray(self.image())
 
@@ -89,7 +100,7 @@ class Picture:
             image = image.convert("RGBA")
         if image.mode != "RGB":
             image = image.convert("RGB")
-        return image if self._turn is None else image.transpose(self._turn)
+        return image if self._orientation == 1 else image.transpose(_TURNS[self._orientation])
 
 
 @cache
@@ -117,17 +128,18 @@ def _ordinary_jpeg_size(data: bytes) -> tuple[int, int] | None:
     while at + 4 < len(data) and data[at] == 0xFF and data[at + 1] != 0xDA:  # up to the scan
         end = at + 2 + (data[at + 2] << 8 | data[at + 3])
         if data[at + 1] == 0xE1 and data.startswith(b"Exif", at + 4):
-            return (width, height) if _turn(data[at + 4 : end]) is None else None
+            return (width, height) if _orientation(data[at + 4 : end]) == 1 else None
         at = end
     return width, height
 
 
-def _turn(exif: bytes | None) -> Image.Transpose | None:
+def _orientation(exif: bytes | None) -> int:
     if not exif:
-        return None
+        return 1
     tags = Image.Exif()
     try:
         tags.load(exif)
-        return _TURNS.get(tags.get(ExifTags.Base.Orientation, 1))
+        found = tags.get(ExifTags.Base.Orientation, 1)
     except ERRORS:  # damaged tags are common, and leave the pixels whole
-        return None
+        return 1
+    return int(found) if found in _TURNS else 1

@@ -19,10 +19,6 @@ class Box(NamedTuple):
     bottom: float
     flip: bool
 
-    def shrunk(self, factor: int) -> Box:
-        left, top, right, bottom, flip = self
-        return Box(left / factor, top / factor, right / factor, bottom / factor, flip)
-
 
 def centre_box(width: int, height: int) -> Box:
     side = CENTRE_SHARE * min(width, height)

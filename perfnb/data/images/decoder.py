@@ -99,7 +99,7 @@ class Decoder:
         if not self.stock:
             side = min(box.right - box.left, box.bottom - box.top)
             picture.shrink_up_to(side / (_SPARE_DETAIL * self.image_size))
-        return picture, box if picture.shrink == 1 else box.shrunk(picture.shrink)
+        return picture, picture.as_decoded(box)
 
     def decode(self, item: Item, picture: Picture) -> Pixels:
         try:

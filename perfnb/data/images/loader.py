@@ -108,6 +108,11 @@ class Images:
         return len(self.progress.skipped)
 
     @property
+    def num_workers(self) -> int:
+        """As a DataLoader calls it."""
+        return self.workers
+
+    @property
     def loads_ahead(self) -> bool:
         return self.workers > 0 and not self.recipe.stock
 

@@ -84,7 +84,7 @@ def tar_shards(paths: Sequence[str]) -> Catalog:
     for path in paths:
         with _opened(path) as tar:
             compressed |= not hasattr(tar.fileobj, "raw")
-            found = list(_samples(tar, path))
+            found = list(_samples(tar))
         starts.append(starts[-1] + len(found))
         members.append(np.array([sample[0] for sample in found], np.bytes_))
         places.append(np.array([sample[1:3] for sample in found], np.int64).reshape(-1, 2))
@@ -95,14 +95,14 @@ def tar_shards(paths: Sequence[str]) -> Catalog:
     return catalog(paths[0], store, labels)
 
 
-def _samples(tar: tarfile.TarFile, path: str) -> Iterator[tuple[bytes, int, int, int | str | None]]:
+def _samples(tar: tarfile.TarFile) -> Iterator[tuple[bytes, int, int, int | str | None]]:
     """Name, offset, size and label. A sample's files need not lie next to each other."""
     images: dict[str, tuple[bytes, int, int]] = {}
     labels: dict[str, tuple[int, int | str]] = {}
     for member in iter(tar.next, None):
         tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
-        folder, _, name = member.name.rpartition("/")
-        if not member.isfile() or is_hidden(name) or "__MACOSX" in folder:
+        parts = member.name.split("/")
+        if not member.isfile() or any(is_hidden(part) and part.strip(".") for part in parts):
             continue
         stem, _, suffix = member.name.rpartition(".")
         suffix = suffix.lower()
@@ -114,8 +114,14 @@ def _samples(tar: tarfile.TarFile, path: str) -> Iterator[tuple[bytes, int, int,
                 label = _label(tar.fileobj.read(member.size), suffix)
                 if label is not None:
                     labels[stem] = rank, label
+    # tarfile takes a header that is cut short or damaged for the end.
+    tar.fileobj.seek(tar.offset)
+    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
     for stem, image in images.items():
-        yield *image, labels[stem][1] if stem in labels else None
+        key = stem if stem in labels else re.sub(r"\.[^/]*$", "", stem)  # x.rgb.jpg has x.cls
+        if key == stem or key not in images:
+            yield *image, labels.pop(key)[1] if key in labels else None
 
 
 def _label(content: bytes, suffix: str) -> int | str | None:

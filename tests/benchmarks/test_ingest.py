@@ -1,0 +1,126 @@
+import contextlib
+import math
+
+import psutil
+import pytest
+import torch
+
+import perfnb
+from perfnb.analysis import rounds
+from perfnb.benchmarks.ingest import contenders, plan, samples, suite
+from perfnb.commands.parsing import parse
+from perfnb.distributed import ray_data
+from perfnb.records import store
+from perfnb.records.record import Record
+from perfnb.records.writer import StoreWriter
+from perfnb.views import benchmark
+from tests.support.pictures import RAW, epoch, noise, numbered, numbers, write
+
+CPU = torch.device("cpu")
+
+
+def test_a_run_on_the_users_folder_times_each_loader_and_leaves_nothing(tmp_path, monkeypatch):
+    photos = write(tmp_path / "<b>photos", "folders", [(numbered(n), n % 2) for n in range(6)])
+    joined = []
+
+    def on_cluster(address, loader):
+        joined.append((address, loader.max_bytes))
+        return contextlib.nullcontext(loader)
+
+    monkeypatch.setattr(ray_data, "on_cluster", on_cluster)
+    monkeypatch.setattr(suite, "file_sizes", lambda count: [])
+    monkeypatch.setattr(suite.Suite, "_best_workers", lambda *_: 1)
+    before = set(psutil.Process().children(recursive=True))
+    result = perfnb.bench(
+        "ingest", photos, epoch_size=4, repeats=2, max_bytes=10**6, ray="there", display=False
+    )
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert joined == [("there", 10**6)]
+    assert result.table.runs.to_dict() == dict.fromkeys((suite.STOCK, suite.OURS, suite.RAY), 2)
+    record = perfnb.load(result.id)._record
+    stock, ours, ray = rounds.read_cases(record)["4 images, where they are"]
+    for timed in (stock, ours):
+        assert timed.ingest["images_per_second"] == 4 / timed.median
+        assert 0 < timed.ingest["first_batch"] <= timed.warm_up
+        assert timed.ingest["peak_bytes"] > 0
+    assert math.isnan(ray.ingest["peak_bytes"])
+    page = benchmark.html(record)
+    assert all(text in page for text in ("images/s", "Pillow, 1 worker", "&lt;b&gt;photos"))
+
+
+@pytest.mark.parametrize(("per_file", "files"), [(1, 7), (3, 3), (7, 1)])
+def test_each_file_size_holds_the_same_images(tmp_path, per_file, files):
+    own = write(tmp_path / "own", "parquet", [(numbered(n), n % 2) for n in range(4)])
+    (folder := tmp_path / "case").mkdir()
+    samples.write(
+        samples.samples_of(perfnb.images(own, batch_size=3, train=False), 7), per_file, folder
+    )
+    assert len(list(folder.rglob("*.*"))) == files
+    inputs, labels = epoch(perfnb.images(folder, batch_size=3, image_size=2, **RAW))
+    assert sorted(numbers(inputs)) == [0, 0, 1, 1, 2, 2, 3]
+    assert labels.tolist() == [n % 2 for n in numbers(inputs)]
+
+
+def test_both_sides_load_the_same_crops_epoch_after_epoch(tmp_path):
+    samples.write([(noise(n), n) for n in range(3)], 2, tmp_path)
+    ours, stock = (contenders.Setup(str(tmp_path), 3, None, n).batches() for n in (None, 1))
+    for _ in range(2):
+        assert (epoch(ours)[0] - epoch(stock)[0]).abs().max() < 0.02
+
+
+def test_the_default_sweep_and_its_limits(monkeypatch):
+    sizes = plan.plan(None, None, "nothing", None, None, CPU).epoch_sizes
+    assert {n: plan.file_sizes(n) for n in sizes} == {512: [1, 32, 512], 8192: [1, 32, 512, 8192]}
+    assert plan.plan(None, None, "resnet50", None, None, CPU).epoch_sizes == [64]
+    monkeypatch.setattr(plan, "_DEFAULT_BYTES", 1)
+    assert plan.plan(None, None, "nothing", None, None, CPU).epoch_sizes == [64]
+    for suite_name, options, message in (
+        ("ingest", {"epoch_size": 10**12}, "TMPDIR"),
+        ("ingest", {"epoch_size": []}, "epoch_size is"),
+        ("ingest", {"consumer": "resnet"}, "resnet50"),
+        ("ingest", {"path": "absent"}, "no file or folder"),
+        ("memory", {"max_bytes": 1}, "ingest suite"),
+    ):
+        with pytest.raises(perfnb.PerfnbError, match=message):
+            perfnb.bench(suite_name, **options)
+    assert len(perfnb.runs()) == 0
+
+
+def test_the_fastest_worker_count_is_chosen(monkeypatch):
+    class Process:
+        def epoch(self, setup):
+            assert setup.consumer == "nothing"
+            return abs(setup.stock_workers - 6) + 1, 0
+
+    monkeypatch.setattr(suite, "available_cores", lambda: 4)
+    assert suite.best_workers(contenders.Setup("", 1, consumer="resnet50"), Process()) == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*not interleaved")
+def test_a_budget_that_hurts_one_case_shows_in_compare():
+    for name, slowdown in (("roomy", 1), ("tight", 2)):
+        for run in range(3):
+            config = {"suite": "ingest", "repeats": 1, "candidates": []}
+            record = Record(name, status="finished", config=config)
+            for case, seconds in (("small", slowdown), ("large", 1)):
+                entry = {"case": case, "name": suite.OURS, "role": "candidate", "bytes": 0}
+                config["candidates"].append(
+                    entry | {"images": 1, "first_batch": 1, "peak_bytes": 1}
+                )
+                record.add_metric(f"{case} | {suite.OURS}", seconds + run / 100, 1, 1, False)
+            StoreWriter(store.home()).close(record)
+    cases = perfnb.compare("roomy", "tight", display=False).cases.set_index("case")
+    assert (cases.verdict["small"], cases.speedup["large"]) == ("slower", 1)
+
+
+def test_the_command_takes_a_folder_sizes_and_a_budget(tmp_path):
+    words = ["ingest", str(tmp_path), "--epoch-size", "64", "--max-bytes", "1.5MB", "--ray", "auto"]
+    assert parse("bench", words, "perfnb", None) == {
+        "suite": "ingest",
+        "path": str(tmp_path),
+        "epoch_size": [64],
+        "max_bytes": 1_500_000,
+        "ray": "auto",
+    }
+    with pytest.raises(perfnb.PerfnbError, match="such as 64MB"):
+        parse("bench", ["ingest", "--max-bytes", "lots"], "perfnb", None)

@@ -1,0 +1,202 @@
+import json
+import os
+import tempfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import perfnb
+from perfnb.data.images import catalog
+from tests.support.pictures import (
+    RAW,
+    epoch,
+    numbered,
+    numbers,
+    write,
+    write_files,
+    write_parquet,
+    write_tar,
+)
+
+
+def read(path, train=False, **options):
+    """Each image's class, by its number; and the classes."""
+    loader = perfnb.images(path, batch_size=3, image_size=2, train=train, **RAW, **options)
+    inputs, labels = epoch(loader)
+    found = [(n, loader.classes[label]) for n, label in zip(numbers(inputs), labels, strict=True)]
+    assert len(dict(found)) == len(found)
+    return dict(found), loader.classes
+
+
+def folders(root, *names):
+    return write_files(root, {name: numbered(n) for n, name in enumerate(names)})
+
+
+def test_litter_beside_and_among_the_class_folders_shifts_no_label(tmp_path):
+    litter = ".ipynb_checkpoints/x.png cat/.ipynb_checkpoints/x.png cat/._a.png __MACOSX/cat/a.png"
+    litter += " cover.png cat/Thumbs.db notes/a.txt photos.tar.gz"
+    folders(tmp_path, "cat/a.png", "dog/old/b.PNG", "e\u0301lan/c.png", *litter.split())
+    (tmp_path / "aaa").mkdir()
+    assert read(tmp_path) == ({0: "cat", 1: "dog", 2: "élan"}, ["cat", "dog", "élan"])
+
+
+def test_links_are_followed_but_not_in_circles(tmp_path):
+    folders(tmp_path, "set/cat/a.png", "elsewhere/b.png", "c.png")
+    (tmp_path / "set/dog").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "set/cat/c.png").symlink_to(tmp_path / "c.png")
+    (tmp_path / "set/cat/up").symlink_to(tmp_path)
+    (tmp_path / "set/cat/self").symlink_to(".")
+    assert read(tmp_path / "set")[0] == {0: "cat", 2: "cat", 1: "dog"}
+
+
+def test_a_home_path_and_a_name_that_is_not_utf8(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(folders(tmp_path, os.fsdecode(b"set/a/caf\xe9.png"))))
+    assert read("~/set")[0] == {0: "a"}
+
+
+@pytest.mark.parametrize("top", ["", "unpacked/"])
+@pytest.mark.parametrize("val", ["val", "Validation", "test"])
+def test_train_picks_the_split_and_both_have_one_class_list(tmp_path, top, val):
+    names = "train/b/0.png", "train/c/1.png", f"{val}/c/2.png", f"{val}/a/3.png"
+    folders(tmp_path, *(top + name for name in names))
+    assert read(tmp_path, train=True) == ({0: "b", 1: "c"}, ["b", "c", "a"])
+    assert read(tmp_path) == ({2: "c", 3: "a"}, ["b", "c", "a"])
+
+
+def test_a_class_may_be_named_train(tmp_path):
+    folders(tmp_path, "car/0.png", "train/1.png")
+    assert read(tmp_path)[0] == {0: "car", 1: "train"}
+
+
+def test_splits_without_classes_are_not_for_validation(tmp_path):
+    folders(tmp_path, "train/a/0.png", "train/b/1.png", "val/images/2.png", "test/3.png")
+    assert read(tmp_path) == ({0: "a", 1: "b"}, ["a", "b"])
+
+
+def test_a_hugging_face_repository(tmp_path):
+    names = ["zebra", "ant", "unused"]
+    for file, labels in {
+        "train-00000-of-00002": {0: 0, 1: 1},
+        "train-00001-of-00002": {2: 1, 3: -1},
+        "validation-00000-of-00001": {4: 0},
+        "test-00000-of-00001": {5: -1},
+    }.items():
+        samples = [(numbered(n), label) for n, label in labels.items()]
+        write_parquet(tmp_path / f"data/{file}.parquet", samples, names)
+    folders(tmp_path, "assets/banner.png")
+    with pytest.warns(UserWarning, match="1 of 4 images .* no label"):
+        assert read(tmp_path, train=True) == ({0: "zebra", 1: "ant", 2: "ant"}, names)
+        assert read(tmp_path) == ({4: "zebra"}, names)
+    with pytest.raises(perfnb.PerfnbError, match="no labelled images"):
+        read(tmp_path / "data/test-00000-of-00001.parquet")
+
+
+def test_parquet_with_other_column_names_bare_bytes_or_text_labels(tmp_path):
+    write_parquet(tmp_path / "a.parquet", [(numbered(0), 1)], ["x", "y"], columns=("img", "kind"))
+    assert read(tmp_path / "a.parquet")[0] == {0: "y"}
+    labels = pa.array(["dog", "cat"]).dictionary_encode()
+    table = pa.table({"id": [7, 8], "jpeg": [numbered(0), numbered(1)], "Label": labels})
+    pq.write_table(table, tmp_path / "b.parquet")
+    assert read(tmp_path / "b.parquet") == ({0: "dog", 1: "cat"}, ["cat", "dog"])
+
+
+@pytest.mark.parametrize("ending", ["tar", "tar.gz"])
+@pytest.mark.parametrize(
+    ("suffix", "labels", "classes"),
+    [
+        ("cls", [b"10", b"2\r\n"], ["10", "2"]),
+        ("txt", ["\ufeffé\n".encode(), b"a b"], ["é", "a b"]),
+        ("json", [json.dumps({"width": 9, "label": n}).encode() for n in (1, 0)], ["1", "0"]),
+        ("json", [b'"dog"', b'{"class": "cat"}'], ["dog", "cat"]),
+    ],
+)
+def test_webdataset_labels(tmp_path, ending, suffix, labels, classes):
+    files = {f"./s/0.{suffix}": labels[0], "./s/0.png": numbered(0), "./s/0.mask.png": numbered(9)}
+    files |= {"./s/._0.png": b"litter", "1.rgb.JPG": numbered(1), f"1.{suffix}": labels[1]}
+    assert read(write_tar(tmp_path / f"0.{ending}", files))[0] == dict(enumerate(classes))
+
+
+def test_a_class_comes_before_a_caption(tmp_path):
+    files = {"0.txt": b"a photo", "0.json": b"{}", "0.png": numbered(0), "0.cls": b"1"}
+    assert read(write_tar(tmp_path / "0.tar", files)) == ({0: "1"}, ["0", "1"])
+
+
+@pytest.mark.parametrize("layout", ["parquet", "tar", "tar.gz"])
+@pytest.mark.parametrize("per_shard", [50, 200])
+def test_shards_sorted_by_class_are_mixed_whatever_the_budget(
+    tmp_path, monkeypatch, layout, per_shard
+):
+    monkeypatch.setattr(catalog, "MIXED_WINDOW", 20)
+    write(tmp_path, layout, [(numbered(n), n // 50) for n in range(200)], per_shard)
+    loader = perfnb.images(tmp_path, batch_size=40, image_size=2, seed=0, max_bytes=1)
+    assert [len(set(labels.tolist())) for _, labels in loader] == [4] * 5
+
+
+@pytest.mark.parametrize("layout", ["parquet", "tar.gz"])
+def test_mixed_shards_stream_through_a_window(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(catalog, "MIXED_WINDOW", 20)
+    write(tmp_path, layout, [(numbered(n), n % 4) for n in range(200)], 100)
+    loader = perfnb.images(tmp_path, batch_size=5, image_size=2, seed=0, **RAW)
+    assert sorted(numbers(epoch(loader)[0])) == list(range(200))
+    store, read_so_far = type(loader.catalog.store), []
+    stream = store.stream
+    monkeypatch.setattr(
+        store, "stream", lambda *args: (read_so_far.append(0) or item for item in stream(*args))
+    )
+    next(loader.encoded(1))
+    assert 5 <= len(read_so_far) <= 25
+
+
+@pytest.mark.parametrize("layout", ["parquet", "tar", "tar.gz"])
+def test_a_shard_that_is_cut_short_is_named(tmp_path, layout):
+    shard = write(tmp_path, layout, [(numbered(n), 0) for n in range(12)]) / f"train-00000.{layout}"
+    whole = shard.read_bytes()
+    for length in (0, len(whole) // 2, *[2048, 2100, 2600] * (layout == "tar")):
+        shard.write_bytes(whole[:length])
+        with pytest.raises(perfnb.PerfnbError, match=f"Cannot read .*{shard.name}"):
+            read(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["parquet", "tar", "tar.gz"])
+def test_a_damaged_image_is_named_with_its_shard(tmp_path, layout):
+    write(tmp_path, layout, [(numbered(0), 0), (b"junk", 1)])
+    with pytest.raises(perfnb.PerfnbError, match=rf"1\.png.* .*train-00000\.{layout}"):
+        read(tmp_path, train=True)
+
+
+def test_no_room_to_shuffle_is_explained(tmp_path, monkeypatch):
+    write(tmp_path, "parquet", [(numbered(n), n) for n in range(4)])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(perfnb.PerfnbError, match="TMPDIR"):
+        read(tmp_path, train=True)
+
+
+def test_paths_that_cannot_be_used_say_why(tmp_path):
+    one = [(numbered(0), 0)]
+    write_parquet(tmp_path / "sets/a/train-00000-of-00001.parquet", one)
+    write_parquet(tmp_path / "sets/b/train-00000-of-00001.parquet", one)
+    write_parquet(tmp_path / "lists/0.parquet", one, ["a"])
+    write_parquet(tmp_path / "lists/1.parquet", one, ["b"])
+    write_parquet(tmp_path / "high.parquet", [(numbered(0), 2**40)])
+    write_parquet(
+        tmp_path / "captions.parquet", [(b"", f"photo {n}") for n in range(1001)], group=999
+    )
+    pq.write_table(pa.table({"x": np.zeros(1)}), tmp_path / "table.parquet")
+    write_tar(tmp_path / "archive.tar", {"cat/0.png": numbered(0)})
+    folders(tmp_path, "flat/0.png", "split/train/0.png", "split/val/1.png")
+    for path, message in {
+        "absent": "no file or folder",
+        "flat": "subfolder for each class",
+        "flat/0.png": "is no folder",
+        "split": "directly in train and val",
+        "sets": "more than one data set",
+        "lists": "different classes",
+        "high.parquet": "number them from 0",
+        "captions.parquet": "captions",
+        "table.parquet": "columns x",
+        "archive.tar": "x.cls beside",
+    }.items():
+        with pytest.raises(perfnb.PerfnbError, match=message):
+            read(tmp_path / path)
