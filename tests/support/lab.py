@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -99,11 +100,23 @@ class Lab:
         self.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
 
 
+def _free_port():
+    """Binder's Jupyter Server, given port 0, does not tell which it took."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def _server_address(runtime, server, log):
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline and server.poll() is None:
         for file in runtime.glob("jpserver-*.json"):
-            if (text := file.read_text()).rstrip().endswith("}"):
+            text = file.read_text()
+            if text.rstrip().endswith("}") and _is_listening(json.loads(text)["port"]):
                 return json.loads(text)["url"]
         time.sleep(0.1)
     raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
@@ -141,7 +154,7 @@ def running_lab(folder: Path, server_python=sys.executable, kernel_python=None):
         "--allow-root",
         "--expose-app-in-browser",
         "--ip=127.0.0.1",
-        "--port=0",
+        f"--port={_free_port()}",
         "--LabApp.news_url=None",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",

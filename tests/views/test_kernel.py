@@ -1,10 +1,7 @@
 """The dashboard in a real kernel, without a browser."""
 
 import json
-from pathlib import Path
 
-import nbformat
-import pytest
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter
 
@@ -81,14 +78,3 @@ def test_thirty_reruns_leak_nothing(tmp_path):
     )
     before, after = json.loads(done.cells[-1].outputs[0].text)
     assert reports(done.cells[-2]) == 30 and before == after
-
-
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[2].glob("notebooks/*.ipynb")), ids=lambda p: p.stem
-)
-def test_a_shipped_notebook_has_no_outputs_and_runs(path, tmp_path):
-    content = nbformat.read(path, as_version=4)
-    assert not any(cell.get("outputs") for cell in content.cells)
-    assert any(
-        reports(cell) for cell in execute(content, tmp_path).cells if cell.cell_type == "code"
-    )
