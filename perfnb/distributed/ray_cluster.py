@@ -86,3 +86,11 @@ def _check_reachable(address: str) -> None:
 def on_node(node: str) -> dict[str, Any]:
     """Options for a task or an actor that must run on this node."""
     return {"label_selector": {"ray.io/node-id": node}}
+
+
+def actor_on(node: str, kind: type, *arguments: Any) -> Any:
+    """One that takes no CPU from the work."""
+    import ray
+
+    actor: Any = ray.remote(kind)
+    return actor.options(num_cpus=0, **on_node(node)).remote(*arguments)

@@ -5,10 +5,12 @@ The batches are exactly those that the loader would give by itself.
 
 from __future__ import annotations
 
+import itertools
 import logging
+import math
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,20 +19,27 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from perfnb.data.images.decoder import Decoder
 from perfnb.data.images.loader import Images, Pair
-from perfnb.distributed.ray_cluster import joined, on_node
+from perfnb.distributed.ray_actors import Gate
+from perfnb.distributed.ray_cluster import actor_on, joined, on_node
 from perfnb.errors import PerfnbError
+
+_AHEAD_FOR_EACH_DECODER = 4
 
 
 class RayBatches:
-    """`node` has the files. `decoders` is how many tasks may decode at once, each on a free CPU;
-    with 0, one does so beside whatever else is running."""
+    """`node` has the files. `decoders` is how many may decode at once, each on a free CPU; with 0,
+    one does so beside whatever else is running.
+
+    One pipeline serves all epochs, since starting one takes seconds. With `runs_on` it also loads
+    the start of the next epoch ahead.
+    """
 
     loads_ahead = True
 
-    def __init__(self, loader: Images, node: str, decoders: int) -> None:
-        self._loader, self._node, self._decoders = loader, node, decoders
+    def __init__(self, loader: Images, node: str, decoders: int, runs_on: bool = True) -> None:
+        self._loader, self._node, self._decoders, self._runs_on = loader, node, decoders, runs_on
+        self._stream: _Stream | None = None
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -43,52 +52,92 @@ class RayBatches:
         loader.progress.epoch += 1
         if not len(loader):
             return
-        dataset, shape = self._dataset(loader.progress.epoch), (-1, *loader.recipe.shape)
-        try:
-            for row in dataset.iter_batches(batch_size=1, batch_format="pyarrow"):
-                labels, bad = pickle.loads(row["rest"][0].as_py())
-                if bad:
-                    loader._skip(bad)
-                if len(labels):
-                    inputs = np.frombuffer(row["inputs"][0].as_buffer(), np.float32).reshape(shape)
-                    # A copy: Ray's memory is read-only, and a model may change its input.
-                    yield torch.tensor(inputs), torch.from_numpy(labels)
-        except ray.exceptions.RayError as error:
-            raise _users_error_in(error) or error from None
+        if self._stream is None or self._stream.taken % len(loader):  # after a `break`
+            self.close()
+            self._stream = _Stream(loader, self._node, self._decoders)
+        stream, end = self._stream, self._stream.taken + len(loader)
+        while stream.taken < end:
+            try:
+                row = stream.take(math.inf if self._runs_on else end)
+            except ray.exceptions.RayError as error:
+                raise _users_error_in(error) or error from None
+            labels, bad = pickle.loads(row["rest"][0].as_py())
+            if bad:
+                loader._skip(bad)
+            if len(labels):
+                inputs = np.frombuffer(row["inputs"][0].as_buffer(), np.float32)
+                # A copy: Ray's memory is read-only, and a model may change its input.
+                copy = torch.tensor(inputs.reshape(-1, *loader.recipe.shape))
+                yield copy, torch.from_numpy(labels)
 
-    def _dataset(self, epoch: int) -> Any:
-        """A row is a whole batch and a block of its own, so that Ray neither joins nor splits."""
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = None
+
+
+class _Stream:
+    """All epochs from the loader's current one on. A row is a whole batch and a block of its own,
+    so that Ray neither joins nor splits batches."""
+
+    def __init__(self, loader: Images, node: str, decoders: int) -> None:
         import ray.data
 
+        self.taken = 0
+        size, nbytes = max(1, decoders), 4 * loader.batch_size * math.prod(loader.recipe.shape)
+        self._ahead = max(1, min(_AHEAD_FOR_EACH_DECODER * size, loader.max_bytes // nbytes))
+        self._gate = actor_on(node, Gate)
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        dataset = ray.data.from_items([epoch], override_num_blocks=1)
+        dataset = ray.data.from_items([0], override_num_blocks=1)
         context = dataset.context
         context.enable_progress_bars = context.print_on_execution_start = False
         context.target_min_block_size = context.target_max_block_size = 1
-        options = context.execution_options
-        options.preserve_order = True
-        budget = self._loader.max_bytes
-        options.resource_limits = options.resource_limits.copy(object_store_memory=budget)
+        context.execution_options.preserve_order = True
         by_row: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
-        read = partial(_read, self._loader, epoch)
-        decode = partial(_decode, replace(self._loader.decoder, skip_errors=True), epoch)
-        # They ask for different resources, or Ray would fuse them on the files' node.
-        encoded = dataset.map_batches(read, num_cpus=0, **by_row, **on_node(self._node))
-        tasks = ray.data.TaskPoolStrategy(size=max(1, self._decoders))
-        return encoded.map_batches(
-            decode, num_cpus=min(1, self._decoders), memory=2**20, compute=tasks, **by_row
+        read = partial(_read, loader, loader.progress.epoch, self._gate)
+        decoded = dataset.map_batches(read, num_cpus=0, **by_row, **on_node(node)).map_batches(
+            _Decoding,
+            compute=ray.data.ActorPoolStrategy(size=size),
+            num_cpus=min(1, decoders),
+            memory=2**20,  # which keeps Ray from fusing the two steps on the files' node
+            **by_row,
         )
+        self._rows: Any = iter(decoded.iter_batches(prefetch_batches=0, **by_row))
+
+    def take(self, last: float) -> pa.Table:
+        """The next row. Reading may go ahead, but not past the `last` one."""
+        self._gate.allow.remote(min(last, self.taken + 1 + self._ahead))
+        self.taken += 1
+        return next(self._rows)
+
+    def close(self) -> None:
+        import ray
+
+        self._rows.close()
+        ray.kill(self._gate)
 
 
-def _read(loader: Images, epoch: int, _: pa.Table) -> Iterator[pa.Table]:
-    for items in loader.encoded(epoch):
-        yield _row(items=pickle.dumps(items))
+def _read(loader: Images, first: int, gate: Any, start: pa.Table) -> Iterator[pa.Table]:
+    import ray
+
+    done = allowed = 0
+    decoder = replace(loader.decoder, skip_errors=True)
+    for epoch in itertools.count(first):
+        batches = loader.encoded(epoch)
+        for _ in range(len(loader)):
+            if done == allowed:
+                allowed = ray.get(gate.more_than.remote(done))
+            items, done = next(batches), done + 1
+            yield _row(batch=pickle.dumps((decoder, items, epoch)))
 
 
-def _decode(decoder: Decoder, epoch: int, row: pa.Table) -> pa.Table:
-    bad: dict[str, str] = {}
-    inputs, labels = decoder(pickle.loads(row["items"][0].as_py()), epoch, bad)
-    return _row(inputs=inputs.tobytes(), rest=pickle.dumps((labels, bad)))
+class _Decoding:
+    """A class, so that it runs in actors: Ray would end a task's idle process in validation."""
+
+    def __call__(self, row: pa.Table) -> pa.Table:
+        (decoder, items, epoch), bad = pickle.loads(row["batch"][0].as_py()), dict[str, str]()
+        inputs, labels = decoder(items, epoch, bad)
+        return _row(inputs=inputs.tobytes(), rest=pickle.dumps((labels, bad)))
 
 
 def _row(**values: bytes) -> pa.Table:
@@ -103,9 +152,11 @@ def _users_error_in(error: BaseException | None) -> PerfnbError | None:
 
 @contextmanager
 def on_cluster(address: str, loader: Images) -> Iterator[RayBatches]:
-    """The loader's batches, decoded by all of a cluster's CPUs."""
+    """The loader's batches, decoded by all of a cluster's CPUs, to be timed an epoch at a time."""
     with joined(address):
         import ray
 
         cpus = int(ray.cluster_resources().get("CPU", 0))
-        yield RayBatches(loader, ray.get_runtime_context().get_node_id(), cpus)
+        node = ray.get_runtime_context().get_node_id()
+        with closing(RayBatches(loader, node, cpus, runs_on=False)) as batches:
+            yield batches

@@ -17,8 +17,8 @@ from perfnb.data.images.loader import Images
 from perfnb.distributed import parcels
 from perfnb.distributed.collectives import RankLost
 from perfnb.distributed.gathering import Gathering
-from perfnb.distributed.ray_cluster import on_node
-from perfnb.distributed.ray_mail import Mailbox
+from perfnb.distributed.ray_cluster import actor_on
+from perfnb.distributed.ray_actors import Mailbox
 from perfnb.distributed.ray_workers import Order, Supervisor
 from perfnb.errors import PerfnbError
 from perfnb.profiling.interrupts import interrupts_deferred
@@ -53,16 +53,12 @@ class Driver:
             )
         parcel, own = ray.put(parcels.pack_job(job)), copy.deepcopy(record)
         self._node = ray.get_runtime_context().get_node_id()
-        self._mailbox = self._actor(Mailbox, record.started.timestamp())
+        self._mailbox = actor_on(self._node, Mailbox, record.started.timestamp())
         self._order = Order(own, parcel, self._mailbox, self._node, ranks, cpus, decoders, device)
         self.job, self._record = job, record
         self._error: BaseException | None = None
         is_busy = any(needed > free.get(kind, 0) for kind, needed in needs.items())
         record.activity = "Waiting for room on the cluster" if is_busy else "Starting the workers"
-
-    def _actor(self, kind: type, *arguments: Any) -> Any:
-        actor: Any = ray.remote(kind)
-        return actor.options(num_cpus=0, **on_node(self._node)).remote(*arguments)
 
     def run(self, listeners: list[Listener]) -> None:
         """Fills the record, and gives the job's model and optimizer their trained state."""
@@ -74,7 +70,7 @@ class Driver:
 
         with ExitStack() as stack:
             stack.callback(lambda: gathering.close(status, error))
-            supervisor = self._actor(Supervisor)
+            supervisor = actor_on(self._node, Supervisor)
             stack.callback(_kill, supervisor, self._mailbox)
             try:
                 self._follow(gathering, supervisor.fit.remote(self._order))

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 import torch
 
+from perfnb.data.images.loader import Images
 from perfnb.distributed import parcels
 from perfnb.distributed.collectives import RankLost, Ranks, backend_for
 from perfnb.distributed.messages import Sender
@@ -90,7 +91,10 @@ def _train(order: Order, ranks: Ranks, post: Any) -> None:
     recorder = Recorder(record)
     job = parcels.unpack_job(ray.get(order.job))
     job.move_to(checked_device(torch.device(order.device)))  # Ray has selected this rank's GPU
-    feed = partial(RayBatches, node=order.node, decoders=order.decoders)
+
+    def feed(images: Images) -> RayBatches:  # the free CPUs are training's for good
+        return RayBatches(images, order.node, order.decoders if images.reports else 0)
+
     sharing = Sharing(ranks, is_copy=True, feed=feed)
     job.inputs, _ = sharing(job.inputs)
     sharing.join(job, record, is_seeded=True)

@@ -34,10 +34,7 @@ _SLOW_MACHINE = (
     "# Look for other work or fewer threads on rank {rank}'s machine, and for larger inputs in its"
     " share."
 )
-_RAY_DATA = (
-    "# Leave the cluster more free CPUs to decode on. Ray Data also starts afresh in each epoch,\n"
-    "# which weighs on short ones."
-)
+_RAY_DATA = "# Leave the cluster more free CPUs to decode on, or put the files on a faster disk."
 _MORE_WORK = "# Give every rank batches of the same size, and as many of them."
 
 
