@@ -17,8 +17,8 @@ from perfnb.data.images.loader import Images
 from perfnb.distributed import parcels
 from perfnb.distributed.collectives import RankLost
 from perfnb.distributed.gathering import Gathering
-from perfnb.distributed.ray_cluster import actor_on
 from perfnb.distributed.ray_actors import Mailbox
+from perfnb.distributed.ray_cluster import actor_on
 from perfnb.distributed.ray_workers import Order, Supervisor
 from perfnb.errors import PerfnbError
 from perfnb.profiling.interrupts import interrupts_deferred
