@@ -80,6 +80,8 @@ def read_cases(record: Record) -> Cases:
             complete = ~np.isnan(table[~failed, 1:]).any(axis=0)
             table[:, 1:][:, ~complete] = np.nan
             needed = record.config["repeats"] if len(entries) > 1 else 0 if failed.any() else 1
+            if "rounds" in members[0]:  # its cases differ in their number of rounds
+                needed = 1
             if complete.sum() < needed:
                 continue
         cases[case] = [

@@ -27,7 +27,7 @@ from perfnb.records.writer import StoreWriter
 from perfnb.views.benchmark import BenchmarkView
 
 SUITES = ("kernels", "memory", "ingest", "overhead")
-REPEATS, INGEST_REPEATS = 10, 3
+REPEATS = 10
 
 Callables = Mapping[str, Callable[[], Any]]
 
@@ -55,7 +55,8 @@ def bench(
         suite: Your own callables by name, which take no arguments; the first is the baseline. Or
             `"kernels"`, `"memory"`, `"ingest"` or `"overhead"`, to time perfnb beside stock torch.
         path: For ingest: your images, in place of JPEGs that are made here.
-        repeats: Timed rounds per case, after a warm-up that is reported apart: 10, or for ingest 3.
+        repeats: Timed rounds per case, after a warm-up that is reported apart: 10. Ingest takes
+            up to 5, as fit half a minute a case.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Timing waits for it.
         precision: The dtype of the kernels' input: `"float32"` or `"bfloat16"`.
         compile: Also time torch's ops under `torch.compile`, which takes minutes to set up.
@@ -76,9 +77,7 @@ def bench(
             f"There is no suite {suite!r:.40}; use {', '.join(SUITES)} or a dict of callables."
             + nearest(str(suite), SUITES)
         )
-    if repeats is None:
-        repeats = INGEST_REPEATS if suite == "ingest" else REPEATS
-    repeats = whole_number("repeats", repeats)
+    repeats = None if repeats is None else whole_number("repeats", repeats)
     of_ingest = path, epoch_size, max_bytes, ray, None if consumer == "nothing" else consumer
     if suite != "ingest" and any(value is not None for value in of_ingest):
         raise PerfnbError(
@@ -89,17 +88,21 @@ def bench(
     if suite != "kernels" and (compile or precision != "float32"):
         raise PerfnbError("compile and precision apply to the kernels suite; leave them out.")
     device = checked_device(device)
-    config: dict[str, Any] = {"repeats": repeats, "device": str(device), "candidates": []}
+    config: dict[str, Any] = {
+        "repeats": repeats or REPEATS,
+        "device": str(device),
+        "candidates": [],
+    }
     if suite == "ingest":
         from perfnb.benchmarks.ingest import plan
-        from perfnb.benchmarks.ingest.suite import Suite
+        from perfnb.benchmarks.ingest import suite as ingest
 
         timing.refuse_emulation()
         planned = plan.plan(path, epoch_size, consumer, max_bytes, ray, device)
-        config.update(suite=suite, **planned.describe())
+        config.update(suite=suite, repeats=repeats or ingest.REPEATS, **planned.describe())
         recorder = _recorder(name or "bench ingest", config, device)
         with _shown(recorder, display):
-            Suite(planned, repeats, device, recorder).run()
+            ingest.Suite(planned, repeats, device, recorder).run()
     elif isinstance(suite, str):
         timing.refuse_emulation()
         cases = _cases(suite, device, precision, compile)

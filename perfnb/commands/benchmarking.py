@@ -61,7 +61,7 @@ _BENCH = (
         "for ingest, a folder of your images or shards: JPEGs made here",
         positional=True,
     ),
-    Argument("repeats", "N", WHOLE, "timed rounds per case: 10, or for ingest 3"),
+    Argument("repeats", "N", WHOLE, "timed rounds per case: 10, or for ingest up to 5"),
     DEVICE,
     PRECISION,
     switch("compile", "also time torch.compile: off"),

@@ -13,7 +13,8 @@ from perfnb.data.arrays import HELD_OUT
 from perfnb.data.files import has_idx_files
 from perfnb.data.images import layout, options
 from perfnb.data.images.catalog import Catalog
-from perfnb.data.images.loader import Images, Progress
+from perfnb.data.images.epochs import Progress
+from perfnb.data.images.loader import Images
 from perfnb.errors import PerfnbError
 from perfnb.training.settings import Settings
 

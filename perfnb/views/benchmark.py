@@ -35,7 +35,7 @@ def _subtitle(record: Record) -> str:
     parts = [headlines.hardware(record), config.get("precision"), f"{config['repeats']} rounds"]
     if config["suite"] == "ingest":
         budget = config["max_bytes"] and f"budget {units.size(config['max_bytes'])}"
-        parts[1:1] = [config["data"], f"consumer: {config['consumer']}", budget]
+        parts[1:] = [config["data"], f"consumer: {config['consumer']}", budget]
     return " · ".join([*filter(None, parts), f"run {record.id}"])
 
 
@@ -46,7 +46,7 @@ def _legend(record: Record, headings: list[str]) -> str:
         "median": "Times are per call, and spread is the interquartile range.",
         "epoch": "Batches of 32 at 224×224. An epoch's time is the median after the first, and "
         "spread is the interquartile range. The wait for the first batch counts from opening the "
-        "path in a fresh process, and memory is the most that the first epoch added, workers "
+        "path in a fresh process, and memory is the most that loading added to it, workers "
         "included. The DataLoader has the number of workers that was fastest.",
         "bandwidth": "Bandwidth counts only the inputs and outputs.",
         "speed-up": f"Speed-up is against {against}, round by round.",
@@ -78,6 +78,8 @@ def _cells(timed: Timed, copy: float, verdict: Verdict, as_cost: bool) -> dict[s
         low, high = 1 / verdict.high, 1 / verdict.low if verdict.low else math.inf
         verdict = replace(verdict, speedup=1 / verdict.speedup, low=low, high=high)
     decimals = 3 if as_cost else None
+    if timed.entry.get("rounds") == 1:
+        spread = math.nan
     if ingest := timed.ingest:
         details = {
             "images/s": _shown(ingest["images_per_second"], units.number),
@@ -109,7 +111,10 @@ def _table(record: Record, margin: float) -> tuple[list[str], dict[str, list[_Ro
         copy = next((t.nbytes / t.median for t in members if t.role == "copy"), math.nan)
         longest = max((t.median for t in members if t.median > 0), default=math.nan)
         alone = len(members) == 1 and not members[0].error
-        table["" if list(cases) == ["call"] else case] = [
+        title = "" if list(cases) == ["call"] else case
+        if count := members[0].entry.get("rounds"):
+            title += f" · {count} round{'s' * (count != 1)}"
+        table[title] = [
             _Row(
                 timed,
                 timed.median / longest if timed.median > 0 else 0,

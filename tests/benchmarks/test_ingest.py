@@ -32,11 +32,11 @@ def test_a_run_on_the_users_folder_times_each_loader_and_leaves_nothing(tmp_path
     monkeypatch.setattr(suite.Suite, "_best_workers", lambda *_: 1)
     before = set(psutil.Process().children(recursive=True))
     result = perfnb.bench(
-        "ingest", photos, epoch_size=4, repeats=2, max_bytes=10**6, ray="there", display=False
+        "ingest", photos, epoch_size=4, max_bytes=10**6, ray="there", display=False
     )
     assert set(psutil.Process().children(recursive=True)) <= before
     assert joined == [("there", 10**6)]
-    assert result.table.runs.to_dict() == dict.fromkeys((suite.STOCK, suite.OURS, suite.RAY), 2)
+    assert result.table.runs.to_dict() == dict.fromkeys((suite.STOCK, suite.OURS, suite.RAY), 5)
     record = perfnb.load(result.id)._record
     stock, ours, ray = rounds.read_cases(record)["4 images, where they are"]
     for timed in (stock, ours):
@@ -63,9 +63,22 @@ def test_each_file_size_holds_the_same_images(tmp_path, per_file, files):
 
 def test_both_sides_load_the_same_crops_epoch_after_epoch(tmp_path):
     samples.write([(noise(n), n) for n in range(3)], 2, tmp_path)
-    ours, stock = (contenders.Setup(str(tmp_path), 3, None, n).batches() for n in (None, 1))
+    setups = (contenders.Setup(str(tmp_path), 3, None, workers) for workers in (None, 1))
+    ours, stock = (setup.batches(setup.images()) for setup in setups)
     for _ in range(2):
         assert (epoch(ours)[0] - epoch(stock)[0]).abs().max() < 0.02
+
+
+def test_only_the_dropped_epoch_is_cut_short(tmp_path, monkeypatch):
+    samples.write([(numbered(n), 0) for n in range(5)], 1, tmp_path)
+    sizes = []
+    monkeypatch.setattr(contenders, "FIRST_EPOCH", 2)
+    monkeypatch.setattr(contenders, "consumer", lambda *_: lambda x, y: sizes.append(len(y)))
+    for workers in (None, 1):
+        contender = contenders.Contender(contenders.Setup(str(tmp_path), 4, None, workers))
+        for _ in range(3):
+            contender.epoch()
+    assert sizes == [2, 4, 4] * 2
 
 
 def test_the_default_sweep_and_its_limits(monkeypatch):

@@ -9,8 +9,8 @@ import numpy as np
 from perfnb.analysis.findings.evidence import Evidence, duration
 from perfnb.records.diagnosis import Finding, Stack
 
-BUSY = 0.6
-"""The share of its threads' time above which a stage counts as the limit."""
+BUSY = 0.75
+"""A stage that is the limit works throughout the loop's wait; this share of it counts as that."""
 
 _LOADER = "perfnb.data.images."
 
@@ -46,10 +46,8 @@ def _limit(evidence: Evidence, seconds: float) -> tuple[str, str, str]:
     stages, cores = evidence.record.stages, evidence.facts["cores"]
     read, decode, crop = stages["read"], stages["decode"], stages["crop"]
     threads = int(decode["threads"])
-    # Decode and crop take turns on the same threads, so each counts the other's time as a wait.
-    working, held = decode["busy"] + crop["busy"], crop["blocked"]
-    reading = read["busy"] / max(1e-9, read["busy"] + read["blocked"])
-    decoding = working / max(1e-9, working + held + decode["starved"])
+    # Seconds a thread. Decode and crop take turns on the same ones.
+    reading, decoding = read["busy"] / read["threads"], (decode["busy"] + crop["busy"]) / threads
     name = "read" if reading > decoding else "decode" if decode["busy"] > crop["busy"] else "crop"
     stage = stages[name]
     count = int(stage["threads"])
@@ -63,7 +61,7 @@ def _limit(evidence: Evidence, seconds: float) -> tuple[str, str, str]:
         )
         fix = "# Epochs this short cannot hide it. Load the batches once, if fixed crops will do:\n"
         return "perfnb.images: each epoch's start", why, fix + "batches = list(perfnb.images(...))"
-    if max(reading, decoding) < BUSY:
+    if max(reading, decoding) < BUSY * seconds:
         why = f"The memory budget holds the stages back: the busiest, {name}, was {times}."
         fix = "loader = perfnb.images(..., max_bytes=None)  # or room for three batches"
         return "perfnb.images: memory budget", why, fix

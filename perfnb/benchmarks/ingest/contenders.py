@@ -21,6 +21,8 @@ from perfnb.training import models
 
 BATCH_SIZE = 32
 IMAGE_SIZE = 224
+FIRST_EPOCH = 1024
+"""The most images in the epoch that is dropped."""
 _CLASSES = 1000
 
 Consumer = Callable[[Tensor, Tensor], None]
@@ -47,8 +49,7 @@ class Setup:
         )
         return at_most(whole, self.count)
 
-    def batches(self) -> Iterable[Any]:
-        loader = self.images()
+    def batches(self, loader: Images) -> Iterable[Any]:
         return loader if self.stock_workers is None else _Stock(loader, self.stock_workers)
 
 
@@ -92,23 +93,26 @@ def consumer(name: str, device: torch.device) -> Consumer:
 
 
 class Contender:
-    """`open_batches` is called within the first epoch, so that opening counts towards its wait."""
-
-    def __init__(self, setup: Setup, open_batches: Callable[[], Iterable[Any]]) -> None:
+    def __init__(self, setup: Setup, batches: Iterable[Any] | None = None) -> None:
+        """`batches` stand in for the setup's own, and their first epoch is whole."""
+        self._setup, self._batches = setup, batches
         self._device = torch.device(setup.device)
         self._consume = consumer(setup.consumer, self._device)
-        self._open = open_batches
-        self._batches: Iterable[Any] | None = None
 
     def epoch(self) -> tuple[float, float]:
-        """Seconds in all, and until the first batch."""
+        """Seconds in all, and until the first batch. The first epoch includes opening the path."""
         began, first = time.perf_counter(), None
+        shortened = None
         if self._batches is None:
-            self._batches = self._open()
+            shortened = self._setup.images()
+            whole, shortened.catalog = shortened.catalog, at_most(shortened, FIRST_EPOCH).catalog
+            self._batches = self._setup.batches(shortened)
         for inputs, labels in self._batches:
             first = first or time.perf_counter()
             self._consume(inputs, labels)
         if self._device.type == "cuda" and torch.cuda.is_initialized():
             torch.cuda.synchronize(self._device)
+        if shortened is not None:
+            shortened.catalog = whole
         assert first is not None
         return time.perf_counter() - began, first - began

@@ -8,8 +8,7 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import IO, Any
 
 import psutil
@@ -32,7 +31,7 @@ def serve() -> None:
         setup = pickle.load(requests)
         try:
             if setup not in contenders:
-                contenders[setup] = Contender(setup, setup.batches)
+                contenders[setup] = Contender(setup)
             _send(answers, contenders[setup].epoch())
         except PerfnbError as error:
             _send(answers, error)
@@ -54,13 +53,34 @@ class Process:
             stdout=subprocess.PIPE,
             start_new_session=True,  # an interrupt is for the caller, which then ends this
         )
+        self._idle_bytes = 0
+        self.peak_bytes = 0
+        """The most that it and its workers were seen to take, above the imports."""
 
     def wait_until_ready(self) -> None:
         self._answer()
 
     def epoch(self, setup: Setup) -> tuple[float, float]:
         _send(self._child.stdin, setup)
-        return self._answer()
+        answer = self._answer()
+        self._look()
+        return answer
+
+    def first_epoch(self, setup: Setup) -> tuple[float, float]:
+        """With memory watched throughout, which would slow a timed one."""
+        self._idle_bytes, done = self._memory(), threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_SAMPLE_SECONDS):
+                self._look()
+
+        thread = threading.Thread(target=watch, name="perfnb-memory", daemon=True)
+        thread.start()
+        try:
+            return self.epoch(setup)
+        finally:
+            done.set()
+            thread.join()
 
     def _answer(self) -> Any:
         try:
@@ -93,20 +113,6 @@ class Process:
                 total += getattr(info, "pss", info.uss)
         return total
 
-    @contextmanager
-    def watching_memory(self) -> Iterator[list[int]]:
-        """Fills a list with samples of what it and its workers have taken since."""
-        before, done, samples = self._memory(), threading.Event(), list[int]()
-
-        def watch() -> None:
-            while not done.wait(_SAMPLE_SECONDS):
-                samples.append(self._memory() - before)
-
-        thread = threading.Thread(target=watch, name="perfnb-memory", daemon=True)
-        thread.start()
-        try:
-            yield samples
-        finally:
-            done.set()
-            thread.join()
-        samples.append(self._memory() - before)
+    def _look(self) -> None:
+        taken = self._memory() - self._idle_bytes
+        self.peak_bytes = max(self.peak_bytes, taken)

@@ -1,14 +1,16 @@
-"""Times each case: a first epoch for its wait and its memory, and then an epoch a round."""
+"""Times each case: a short first epoch for its wait and memory, and then an epoch a round."""
 
 from __future__ import annotations
 
 import math
 import tempfile
+import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,6 +26,8 @@ from perfnb.profiling.interrupts import interrupts_deferred
 from perfnb.profiling.recorder import Recorder
 
 STOCK, OURS, RAY = "DataLoader with Pillow", "perfnb.images", "Ray Data"
+REPEATS, CASE_SECONDS = 5, 30
+"""Unless `repeats` is given, a case has as many of these rounds as fit that time, or one."""
 _SEARCH_ROUNDS = 2
 
 
@@ -47,7 +51,9 @@ def best_workers(setup: Setup, process: Process) -> int:
 
 
 class Suite:
-    def __init__(self, plan: Plan, repeats: int, device: torch.device, recorder: Recorder) -> None:
+    def __init__(
+        self, plan: Plan, repeats: int | None, device: torch.device, recorder: Recorder
+    ) -> None:
         self._plan, self._repeats, self._device, self._recorder = plan, repeats, device, recorder
         self._workers: dict[int, int] = {}
         """The best count, by the size of the epoch that it was sought on."""
@@ -90,41 +96,46 @@ class Suite:
             OURS: partial(processes[OURS].epoch, setup),
             **({} if on_ray is None else {RAY: on_ray.epoch}),
         }
-        entries, first = [], {}
-        for name, epoch in epochs.items():
-            with ExitStack() as watching:
-                memory = (
-                    watching.enter_context(processes[name].watching_memory())
-                    if name in processes
-                    else []
-                )
-                first[name], wait = epoch()
-            entries.append(
-                {
-                    "case": case,
-                    "name": name,
-                    "role": "baseline" if name == STOCK else "candidate",
-                    "bytes": 0,
-                    "images": setup.count,
-                    "first_batch": wait,
-                    "peak_bytes": max(memory, default=None),
-                    "workers": stock.stock_workers if name == STOCK else None,
-                }
-            )
-        self._recorder.record.config["candidates"].extend(entries)
-        self._note(case, 0, first)
+        first = {
+            name: processes[name].first_epoch(stock if name == STOCK else setup)
+            if name in processes
+            else epoch()
+            for name, epoch in epochs.items()
+        }
+        entries: dict[str, dict[str, Any]] = {
+            name: {
+                "case": case,
+                "name": name,
+                "role": "baseline" if name == STOCK else "candidate",
+                "bytes": 0,
+                "images": setup.count,
+                "first_batch": wait,
+                "peak_bytes": None,
+                "workers": stock.stock_workers if name == STOCK else None,
+                "rounds": 0,
+            }
+            for name, (_, wait) in first.items()
+        }
+        self._recorder.record.config["candidates"].extend(entries.values())
+        self._note(case, 0, {name: seconds for name, (seconds, _) in first.items()})
         self._recorder.timeline.switch("other")
-        trials = Trials(epochs, State())
-        for turn in range(1, self._repeats + 1):
+        trials, began = Trials(epochs, State()), time.perf_counter()
+        for turn in range(1, (self._repeats or REPEATS) + 1):
             self._note(case, turn, trials.round(lambda name: epochs[name]()[0]))
+            for name, entry in entries.items():
+                entry["rounds"] = turn
+                entry["peak_bytes"] = processes[name].peak_bytes if name in processes else None
             self._recorder.tick()
+            with_another = (time.perf_counter() - began) * (turn + 1) / turn
+            if self._repeats is None and with_another > CASE_SECONDS:
+                break
 
     def _joined(self, address: str, setup: Setup, stack: ExitStack) -> Contender:
         from perfnb.distributed.ray_data import on_cluster
 
         batches = stack.enter_context(on_cluster(address, setup.images()))
         with torch.random.fork_rng([]):
-            return Contender(setup, lambda: batches)
+            return Contender(setup, batches)
 
     def _best_workers(self, setup: Setup) -> int:
         count = min(setup.count, 8 * BATCH_SIZE * available_cores())

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from perfnb.data.images import options, stock
 from perfnb.data.images.catalog import Catalog, Numbers, Streams
 from perfnb.data.images.decoder import BadImage, Decoder, Item, kernel
+from perfnb.data.images.epochs import Epoch, Pair, Progress
 from perfnb.data.images.layout import open_splits
 from perfnb.data.images.meter import Meter
 from perfnb.data.images.pipeline import BATCHES_AHEAD, Pipeline
@@ -25,34 +25,8 @@ from perfnb.errors import one_of, whole_number
 from perfnb.memory.cache import ArrayCache, active_cache
 from perfnb.profiling import background
 
-Pair = tuple[Tensor, Tensor]
 _Loaded = Generator[tuple[Pair | None, dict[str, str]], None, None]
 """Batches, each with the errors of the images that it lacks."""
-
-
-@dataclass
-class Progress:
-    """What changes as a loader is used. Copies that only load in another way share it."""
-
-    epoch: int = 0
-    drawn_seed: int | None = None
-    skipped: dict[str, str] = field(default_factory=dict)
-
-
-class Epoch:
-    """One pass. Its threads end with its last batch, on `close`, or when it is dropped."""
-
-    def __init__(self, batches: Generator[Pair, None, None]) -> None:
-        self._batches = batches
-
-    def __iter__(self) -> Epoch:
-        return self
-
-    def __next__(self) -> Pair:
-        return next(self._batches)
-
-    def close(self) -> None:
-        self._batches.close()
 
 
 @dataclass(eq=False, repr=False)

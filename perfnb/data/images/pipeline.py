@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -21,6 +23,14 @@ BATCHES_AHEAD = 2
 IMAGES_AHEAD = 32
 """For each worker. More of either would only take memory."""
 _JOIN_SECONDS = 0.8
+_running: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Or the interpreter could end a thread that holds the lock, or is inside torch."""
+    for pipeline in list(_running):
+        pipeline.stop()
 
 
 @dataclass
@@ -63,7 +73,7 @@ class Pipeline:
         self._batch_size, self._cache = batch_size, cache
         self._count, self._ahead = len(reader.positions), IMAGES_AHEAD * workers
         self.budget = Budget(max_bytes, STAGES)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may call `stop` on a thread that holds it
         self._to_read, self._to_work, self._to_use = (
             threading.Condition(self._lock) for _ in range(3)
         )
@@ -87,6 +97,7 @@ class Pipeline:
         ]
 
     def start(self) -> None:
+        _running.add(self)
         for thread in self._threads:
             thread.start()
 
