@@ -10,11 +10,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-import numpy as np
-
 from perfnb.records.best import Bests
 from perfnb.records.diagnosis import Finding, Stack
-from perfnb.records.rows import Floats, Rows
+from perfnb.records.rows import Rows
 
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
 PHASES = ("setup", "data", "forward", "backward", "optimizer", "validation", "other", "perfnb")
@@ -124,11 +122,6 @@ class Record:
         """The steps of the warm-up, and the sampled ones."""
         steps = len(self.steps)
         return sorted(s for s in {*range(warm_up_steps(steps)), *self.sampled} if s < steps)
-
-    def steady_steps(self) -> dict[str, Floats]:
-        """The other steps, by column."""
-        unsteady = self.unsteady_steps()
-        return {name: np.delete(values, unsteady) for name, values in self.steps.read().items()}
 
     def add_step(self, epoch: int, samples: int, *phase_seconds: float) -> None:
         wall = sum(phase_seconds)

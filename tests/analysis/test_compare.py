@@ -183,7 +183,8 @@ def test_a_digest_has_the_statistics_of_the_steady_steps():
     for at, phases in enumerate(np.random.default_rng(0).lognormal(-7, 1, (9000, 5)).tolist()):
         record.add_step(1 + at // 8500, 8, *phases)
     record.sampled = [5, 77]
-    found, steady = digest(record), record.steady_steps()
+    found, unsteady = digest(record), record.unsteady_steps()
+    steady = {name: np.delete(values, unsteady) for name, values in record.steps.read().items()}
     assert found.phases["step"] == pytest.approx({p: steady[p].mean() for p in STEP_PHASES})
     assert found.step_times == pytest.approx(np.percentile(steady["wall"], PERCENTS))
     assert found.seconds["step"] == pytest.approx(steady["wall"].mean())
