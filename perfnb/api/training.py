@@ -74,11 +74,12 @@ def train(
         loss: `loss(output, target)`, the batch's mean. Cross-entropy by default.
         optimizer: One, a function of the parameters that makes one, `"adam"`, `"adamw"` or `"sgd"`.
         scheduler: One, or a function of the optimizer that makes one.
-        step: `step(model, batch) -> loss`, for batches that are not `(input, target)`.
+        step: `step(model, batch) -> loss`, for batches that are neither `(input, target)` nor a
+            dict with the `labels` that the model takes.
         epochs: Passes over the data: by default 1, or 10 on the digits, or as `steps` needs.
         steps: Stop after this many optimizer steps.
-        batch_size: For a `Dataset`, a file or the digits; 128 by default.
-        image_size: Scale the digits (32 by default) or a file's images to this square.
+        batch_size: For a `Dataset`, a path or the digits; 128 by default, and 32 for image files.
+        image_size: The square to scale to: by default 32 for the digits, and 224 for image files.
         lr: The learning rate of an optimizer that is made here; 0.001 by default.
         accumulate: Batches per optimizer step.
         precision: `"float32"`, or `"bfloat16"` under autocast.

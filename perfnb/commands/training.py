@@ -93,7 +93,7 @@ JOB = (
     Argument("step", "OBJECT", object_or(), "step(model, batch) that returns the loss"),
     Argument("epochs", "N", WHOLE, "passes over the data: 1, or 10 on the digits"),
     Argument("steps", "N", WHOLE, "stop after this many optimizer steps"),
-    Argument("batch_size", "N", WHOLE, "for a Dataset, a file or the digits: 128"),
+    Argument("batch_size", "N", WHOLE, "for a Dataset, a path or the digits: 128; image files 32"),
     Argument("image_size", "N", WHOLE, "scale images to N×N: the digits 32, image files 224"),
     Argument("lr", "RATE", number(float, "a number"), "learning rate: 0.001"),
     Argument("accumulate", "N", WHOLE, "batches per optimizer step: 1"),

@@ -97,7 +97,7 @@ def make_job(
         raise PerfnbError(f"model is a {type(model).__name__}, not an nn.Module; {hint}.")
     else:
         model = original_of(model)  # `kernels` decides, also for a model from `accelerate`
-    objective = Objective(loss, step)
+    objective = Objective(loss, step, model)
     device = device_for(model, device)
     if settings.seed is not None:
         seed_everything(settings.seed)
@@ -123,6 +123,7 @@ def make_job(
 
     group = made.param_groups[0]  # a scheduler has already changed "lr", and noted what it was
     base_lr = group.get("max_lr", group.get("initial_lr", group.get("lr")))
+    default_loss = "the model's own" if objective.has_own_loss else "cross_entropy"
     config = {
         **dataclasses.asdict(settings),
         "model": built_in or label(model),
@@ -133,7 +134,7 @@ def make_job(
         else "held out"
         if val is None or val is True
         else label(val),
-        "loss": None if step is not None else label(loss) or "cross_entropy",
+        "loss": None if step is not None else label(loss) or default_loss,
         "step": label(step),
         "optimizer": label(made),
         "lr": None if base_lr is None else float(base_lr),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,9 +16,14 @@ from perfnb.errors import PerfnbError
 
 
 class Objective:
-    """`step(model, batch)` if the user gave one, or else `loss(model(input), target)`."""
+    """`step(model, batch)` if the user gave one, or else `loss(model(input), target)`.
 
-    def __init__(self, loss: Callable[..., Any] | None, step: Callable[..., Any] | None) -> None:
+    A model that takes `labels`, as Hugging Face's do, is given a dict batch and has its own loss.
+    """
+
+    def __init__(
+        self, loss: Callable[..., Any] | None, step: Callable[..., Any] | None, model: Any = None
+    ) -> None:
         for name, value, form in (
             ("loss", loss, "loss(output, target), such as nn.MSELoss()"),
             ("step", step, "step(model, batch) that returns the loss"),
@@ -30,6 +36,7 @@ class Objective:
         self.loss = loss
         self._step = step
         self._targets_checked = False
+        self.has_own_loss = loss is None and _takes_labels(model)
 
     def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, int, Any, Any]:
         """The loss, the number of samples, and the scores and targets if they are known."""
@@ -45,20 +52,23 @@ class Objective:
             output = model(inputs)
             scores = getattr(output, "logits", output)
             loss = self.loss(output, targets) if self.loss else self._default(scores, targets)
+        elif self.has_own_loss and isinstance(batch, Mapping) and "labels" in batch:
+            output = model(**batch)
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            loss = loss[0] if isinstance(loss, tuple) else loss
+            return (
+                _checked(loss),
+                sample_count(batch),
+                getattr(output, "logits", None),
+                batch["labels"],
+            )
         else:
             raise PerfnbError(
                 f"A batch is a {type(batch).__name__}, not an (input, target) pair; pass "
                 "step=lambda model, batch: ... to compute its loss, or wrap whole tensors in a "
                 "TensorDataset."
             )
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = (
-                f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r:.40}"
-            )
-            raise PerfnbError(
-                f"The loss {found}; return one tensor value, such as the batch's mean."
-            )
-        return loss, _samples(batch, targets), scores, targets
+        return _checked(loss), _samples(batch, targets), scores, targets
 
     def _default(self, scores: Tensor, targets: Tensor) -> Tensor:
         if not self._targets_checked:
@@ -72,6 +82,18 @@ class Objective:
                 )
             self._targets_checked = True
         return F.cross_entropy(scores, targets)
+
+
+def _takes_labels(model: Any) -> bool:
+    forward = inspect.getattr_static(model, "forward", None)  # a scripted module's is no function
+    return inspect.isfunction(forward) and "labels" in inspect.signature(forward).parameters
+
+
+def _checked(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r:.40}"
+        raise PerfnbError(f"The loss {found}; return one tensor value, such as the batch's mean.")
+    return loss
 
 
 def _samples(batch: Any, targets: Any) -> int:

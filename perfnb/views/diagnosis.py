@@ -11,7 +11,7 @@ from perfnb.views import units
 
 MAX_ROWS = 300
 _MAX_LINES = 30
-_NOTABLE_WAIT = 0.25
+_NOTABLE_WAIT, _NOTABLE_OPTIMIZER = 0.25, 0.2
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,13 @@ def verdict(record: Record) -> str:
         return "Too short to judge; run more steps."
     if not record.steps:
         return "No optimizer stepped, so this is a plain time profile."
-    waited = record.seconds["data"]
+    waited, stepping = record.seconds["data"], record.seconds["optimizer"]
+    is_slow = stepping > max(_NOTABLE_OPTIMIZER * record.wall, 0.005 * len(record.steps))
+    if is_slow and not record.config.get("fused"):
+        share = f"{stepping / record.wall:.0%}"
+        return (
+            f"Nothing worth fixing. The optimizer takes {share}, so `tune` may gain by fusing it."
+        )
     if waited < _NOTABLE_WAIT * record.wall or waited > 0.005 * len(record.steps):
         return "Nothing worth fixing."
     each = units.duration(waited / len(record.steps))

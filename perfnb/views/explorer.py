@@ -44,7 +44,7 @@ def findings(record: Record) -> str:
         color = GREEN if verdict.startswith("Nothing") else RULE
         cards.append(
             f'<div style="margin:0 0 8px;padding:6px 10px;border-left:3px solid {color};'
-            f'background-color:{_TINT}">{text(verdict)}</div>'
+            f'background-color:{_TINT}">{_with_code(verdict)}</div>'
         )
     return "".join(cards)
 

@@ -120,7 +120,8 @@ def _share(record: Record, phase: str) -> str:
 
 def _input(record: Record, gauges: dict[str, float]) -> Tile:
     fill = gauges.get("queue_fill")
-    detail = "no queue" if fill is None else f"queue {fill:.0%} full"
+    otherwise = "stages load ahead" if record.stages else "no queue"
+    detail = otherwise if fill is None else f"queue {fill:.0%} full"
     return Tile("waiting for data", _share(record, "data"), detail)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from perfnb.records.ranks import own_seconds
 from perfnb.records.record import Record
 from perfnb.views import units
-from perfnb.views.charts import BLUE, GREY, ORANGE, PHASE_COLORS, RED
+from perfnb.views.charts import BLUE, GREEN, GREY, PHASE_COLORS, RED
 
 _MAX_RANKS = 16
 
@@ -35,7 +35,7 @@ def of(record: Record) -> list[Lanes]:
 
 
 def _stages(record: Record) -> Lanes:
-    colors, lanes = {"busy": BLUE, "blocked": ORANGE, "starved": GREY}, []
+    colors, lanes = {"busy": BLUE, "blocked": GREEN, "starved": GREY}, []
     for name, stage in record.stages.copy().items():
         seconds = {state: stage[state] for state in colors}
         if total := sum(seconds.values()):
@@ -45,7 +45,7 @@ def _stages(record: Record) -> Lanes:
                 f"{threads} thread{'s' * (threads != 1)}"
             )
             lanes.append(Lane(name, seconds, remark))
-    about = "blocked by the next stage or the memory budget; starved by the stage before"
+    about = "blocked: ahead of the next stage, or at the memory budget; starved: waiting for input"
     return Lanes("Image stages", about, colors, lanes)
 
 

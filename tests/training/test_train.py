@@ -243,3 +243,32 @@ def test_an_epoch_cut_short_does_not_compete_for_best():
     run = jobs.train(jobs.classifier(), jobs.loader(), val=jobs.loader(), steps=5)
     assert run.epochs["train/loss"].notna().tolist() == [True, False]
     assert run.epochs["val/loss"].notna().all() and jobs.series(run, "train/loss").index[-1] == 4
+
+
+def test_a_model_that_takes_labels_is_given_dict_batches():
+    class Labelled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = jobs.classifier()
+
+        def forward(self, x, labels=None):
+            class Output(dict):
+                logits = self.net(x)
+
+            return Output(loss=F.cross_entropy(Output.logits, labels))
+
+    model, reference, pairs = Labelled(), jobs.classifier(), list(jobs.loader())
+    run = jobs.train(model, [{"x": x, "labels": y} for x, y in pairs], kernels=False)
+    expected = jobs.train(reference, pairs, kernels=False)
+    jobs.assert_same_weights(model.net, reference)
+    assert run.epochs.equals(expected.epochs) and "train/accuracy" in run.epochs
+
+
+def test_a_run_that_fails_before_its_first_step_has_no_findings():
+    def slowly_wrong():
+        time.sleep(0.1)
+        yield "no batch"
+
+    with pytest.raises(perfnb.PerfnbError, match="not an"):
+        jobs.train(jobs.classifier(), slowly_wrong())
+    assert perfnb.load("last").findings == []

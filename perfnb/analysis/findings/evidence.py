@@ -31,9 +31,11 @@ class Evidence:
         # An epoch's order comes from rank 0, and a wait for that is none for data.
         self.seconds["data"] = max(0.0, self.seconds["data"] - record.waits.get("data", 0.0))
         self.steps = max(1, (len(record.steps) or self.facts.get("beats", 0)) - 1)
-        self.is_enough = self.loop >= MIN_SECONDS and len(record.steps) != 1
         self.on_cuda = record.environment.get("device", "cpu") != "cpu"
         self.in_train = not record.config.get("profile")
+        # A profile with no step is one of plain code; a `train` with none has failed.
+        too_few = (0, 1) if self.in_train else (1,)
+        self.is_enough = self.loop >= MIN_SECONDS and len(record.steps) not in too_few
 
     @cached_property
     def sites(self) -> Sites:
