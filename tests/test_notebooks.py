@@ -22,7 +22,8 @@ def test_it_is_clean_public_and_linked(path):
     code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
     assert set(re.findall(r"\bperfnb\.(\w+)", code)) <= set(perfnb.__all__)
     assert not re.search(r"from perfnb\.|\._[a-z]", code)
-    links = re.findall(r"\]\(([^)#]+)", "\n".join(cell.source for cell in cells))
+    prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    links = re.findall(r"\]\(([^)#]+)", prose)
     assert [link for link in links if not (FOLDER / link).exists()] == []
     assert path.stem == "tour" or f"({path.name})" in (FOLDER / "tour.ipynb").read_text()
 

@@ -13,10 +13,12 @@ ROOT = Path(__file__).parents[2]
 
 def copy_sources(target):
     """Building writes beside the sources, and would pack what an earlier build left there."""
-    litter = (".?*", "build", "dist", "shared", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, target, ignore=shutil.ignore_patterns(*litter))
-    shutil.copy(ROOT / ".gitignore", target)
-    return Path(target)
+    litter = shutil.ignore_patterns(".*", "__pycache__")
+    for name in ("benchmarks", "binder", "notebooks", "perfnb", "tests"):
+        shutil.copytree(ROOT / name, Path(target, name), ignore=litter)
+    for name in (".gitignore", "LICENSE", "README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, target)
+    return target
 
 
 def pip(python, command, *arguments):
