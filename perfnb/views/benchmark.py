@@ -46,8 +46,8 @@ def _legend(record: Record, headings: list[str]) -> str:
         "median": "Times are per call, and spread is the interquartile range.",
         "epoch": "Batches of 32 at 224×224. An epoch's time is the median after the first, and "
         "spread is the interquartile range. The wait for the first batch counts from opening the "
-        "path in a fresh process, and memory is the most that loading added to it, workers "
-        "included. The DataLoader has the number of workers that was fastest.",
+        "path in a fresh process, and memory is the most that it took above its imports, workers "
+        "and consumer included. The DataLoader has the number of workers that was fastest.",
         "bandwidth": "Bandwidth counts only the inputs and outputs.",
         "speed-up": f"Speed-up is against {against}, round by round.",
         "cost": "Cost is the time over the baseline's, round by round.",
