@@ -5,7 +5,8 @@ import os
 import sys
 import tempfile
 
-NAMES = "demo tuned models prefetch ingest dashboard faults million verdicts tuning store".split()
+NAMES = """demo tuned models prefetch ingest ranks dashboard faults million verdicts tuning store
+notebooks""".split()
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {unknown.pop()!r}; use {', '.join(NAMES)}.")

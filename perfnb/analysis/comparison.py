@@ -50,6 +50,7 @@ class Comparison:
     def cases(self) -> pd.DataFrame:
         """A row per case and candidate of a benchmark, against the case's fastest baseline.
 
+        For `ingest` it also has `images_per_second first_batch peak_bytes`.
         Of several benchmarks: a row per case, candidate and `name`, against the same in the first.
         """
         if isinstance(self._source, Record):
@@ -90,4 +91,5 @@ def _own_cases(record: Record, margin: float) -> pd.DataFrame:
             timing = timed.median, timed.percentile(75) - timed.percentile(25), timed.warm_up
             gain = astuple(verdicts.get(timed, FAILED))[:3]
             rows.append((case, timed.name, *timing, speed, speed / copy, *gain))
-    return pd.DataFrame(rows, columns=_CASE_COLUMNS)
+    loaders = pd.DataFrame([timed.ingest for members in cases.values() for timed in members])
+    return pd.DataFrame(rows, columns=_CASE_COLUMNS).join(loaders)

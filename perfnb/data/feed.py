@@ -42,9 +42,10 @@ class Feed:
         self._threaded = False
         self._decision: Generator[bool, auto.Timing, auto.Choice] | None = None
         self._hazards: Hazards | None = None
+        loads_ahead = getattr(source, "loads_ahead", None) is True
         if isinstance(source, Prefetcher):
             explain("The data has its own prefetch stage, whose waits are reported.")
-        elif prefetch == "auto" and isinstance(source, Images) and source.loads_ahead:
+        elif prefetch == "auto" and loads_ahead:
             explain("The images are loaded ahead by stages of their own.")
         elif prefetch == "auto":
             self._decision = auto.decide(bool(getattr(source, "num_workers", 0)))
@@ -54,7 +55,7 @@ class Feed:
         elif prefetch:
             self._threaded = True
             explain(f"On a thread, up to {self._depth} batches ahead, as asked.")
-        elif isinstance(source, Images) and source.loads_ahead:
+        elif loads_ahead:
             explain("Off, but the images are loaded ahead by stages of their own.")
         else:
             explain("Off.")

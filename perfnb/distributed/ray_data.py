@@ -63,7 +63,7 @@ class RayBatches:
                 raise _users_error_in(error) or error from None
             labels, bad = pickle.loads(row["rest"][0].as_py())
             if bad:
-                loader._skip(bad)
+                loader.skip(bad)
             if len(labels):
                 inputs = np.frombuffer(row["inputs"][0].as_buffer(), np.float32)
                 # A copy: Ray's memory is read-only, and a model may change its input.

@@ -106,8 +106,8 @@ def make_job(
     default_epochs = DIGITS_EPOCHS if isinstance(data, str) and data == "digits" else 1
     if built_in is not None:
         model = models.build(built_in, *inputs.shape_and_classes()).to(device)
-        if built_in.startswith("resnet") and isinstance(inputs.train, ArrayBatches):
-            inputs.train.smallest_batch = 2  # its last batch norms may see one value per sample
+        if built_in.startswith("resnet"):
+            _avoid_lone_samples(built_in, inputs.train)
     about_data = _describe(inputs.train)
     inputs, batches = share(inputs)
     epochs, planned_steps = _plan(inputs, batches, settings, default_epochs)
@@ -148,6 +148,19 @@ def make_job(
     )
     job.move_to(device)
     return job
+
+
+def _avoid_lone_samples(name: str, source: Any) -> None:
+    """A ResNet's last batch norms see one value for each small image, and need two."""
+    if isinstance(source, ArrayBatches):
+        source.smallest_batch = 2
+    elif isinstance(source, Images) and source.recipe.image_size <= 32:
+        count, size = len(source.catalog), source.batch_size
+        if (count - 1) % size == 0:
+            raise PerfnbError(
+                f"{count:,} images in batches of {size} leave one alone, which {name} cannot "
+                "normalise at this size; use another batch_size, or an image_size above 32."
+            )
 
 
 def device_for(model: Any, device: Any) -> torch.device:

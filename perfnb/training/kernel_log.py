@@ -72,6 +72,8 @@ class KernelLog:
             a - b for a, b in zip(_compile_counts(), self._counts_before, strict=True)
         )
         note = self._report
+        if note == "Off." and (compiled or loaded):
+            note = "Off, but for the image loader's."
         if compiled:
             note += f" Compiling and trials took {self._seconds:.1f} s, and are now cached on disk."
         elif loaded:

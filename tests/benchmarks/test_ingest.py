@@ -44,6 +44,7 @@ def test_a_run_on_the_users_folder_times_each_loader_and_leaves_nothing(tmp_path
         assert 0 < timed.ingest["first_batch"] <= timed.warm_up
         assert timed.ingest["peak_bytes"] > 0
     assert math.isnan(ray.ingest["peak_bytes"])
+    assert result.cases.images_per_second.tolist() == [4 / t.median for t in (stock, ours, ray)]
     page = benchmark.html(record)
     assert all(text in page for text in ("images/s", "Pillow, 1 worker", "&lt;b&gt;photos"))
 

@@ -150,3 +150,8 @@ def test_resnet50_has_the_published_size_and_strides():
         model = models.build("resnet50", (3, 224, 224), 1000)
         assert sum(parameter.numel() for parameter in model.parameters()) == 25_557_032
         assert model[:-3](torch.empty(2, 3, 224, 224)).shape == (2, 2048, 7, 7)
+
+
+def test_a_lone_small_image_is_refused_before_a_resnet_meets_it(photos):
+    with pytest.raises(perfnb.PerfnbError, match="40 images in batches of 13 leave one alone"):
+        perfnb.train("resnet18", photos, val=False, image_size=8, batch_size=13, **QUICK)

@@ -150,12 +150,13 @@ class Images:
         with closing(loaded):
             for batch, bad in loaded:
                 if bad:
-                    self._skip(bad)
+                    self.skip(bad)
                 if batch is not None:
                     yield batch
                 del batch  # so that its buffer can serve the next
 
-    def _skip(self, bad: dict[str, str]) -> None:
+    def skip(self, bad: dict[str, str]) -> None:
+        """Count these errors, by name, or raise the first if skipping is off."""
         first, skipped = next(iter(bad.values())), self.progress.skipped
         if not self.recipe.skip_errors:
             raise BadImage(first)
