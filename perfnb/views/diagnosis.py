@@ -33,7 +33,8 @@ class Listing:
 
 
 def gain(finding: Finding) -> str:
-    return f" The fix gains at most {units.number(finding.gain)}×." if finding.gain >= 1.02 else ""
+    most = f" The fix gains at most {units.number(finding.gain)}× on this whole run."
+    return most if finding.gain >= 1.02 else ""
 
 
 def verdict(record: Record) -> str:

@@ -72,8 +72,10 @@ def _limit(evidence: Evidence, seconds: float) -> tuple[str, str, str]:
     elif threads < cores:
         fix = _call(evidence, f"workers={cores}")
     elif name == "decode":
-        fix = "# Every core decodes already. Store the images as smaller JPEGs, once:\n"
-        fix += "image.thumbnail((512, 512))  # about twice image_size\n"
+        fix = "# Every core decodes already. JPEGs of up to twice image_size need more cores;\n"
+        fix += "# store larger images, or those of other formats, again:\n"
+        size = 2 * (evidence.record.config.get("image_size") or 224)
+        fix += f"image = PIL.ImageOps.cover(image, ({size}, {size}))\n"
         fix += 'image.convert("RGB").save(copy_path, "JPEG", quality=90)'
     else:
         fix = _call(evidence, "image_size=160") + "  # any smaller size; it changes the result"
