@@ -60,7 +60,7 @@ def profile(
     record = Record(name or "profile", config={"profile": True, "ops": ops, "log_every": log_every})
     recorder = Recorder(record)
     record.environment = {**describe_machine(), **describe_device(torch.device("cpu"))}
-    launch = under_torchrun()
+    launch = under_torchrun("profile")
     with recording(recorder, launch, display, tensorboard, is_guest=True) as shown:
         recorder.announce("")
         observation = Observation(recorder, log_every, float(min_time) if ops else None)

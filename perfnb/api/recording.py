@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from perfnb.distributed.torchrun import Launch
 
 
-def under_torchrun() -> Launch | None:
+def under_torchrun(kind: str) -> Launch | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         return None
     from perfnb.distributed.torchrun import Launch
 
-    return Launch()
+    return Launch(kind)
 
 
 def listeners(display: bool, tensorboard: Any, is_guest: bool = False) -> list[Listener]:

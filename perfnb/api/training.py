@@ -128,7 +128,7 @@ def train(
         with on_ray(ray, keywords, record) as driver, screen.quiet_interrupt(record):
             driver.run(listeners(display, tensorboard))
         return screen.as_result(Run(record, driver.job.model), shown=display)
-    recorder, launch = Recorder(record), under_torchrun()
+    recorder, launch = Recorder(record), under_torchrun("train")
     with launch.job(keywords, record) if launch else nullcontext(job_from(keywords)) as job:
         record.name = name or job.config["model"]
         session.describe(job, recorder)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import copy
-import random
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from perfnb.data.iterables import length
+from perfnb.data.randomness import random_state_kept
 from perfnb.errors import PerfnbError
 from perfnb.memory.cache import new_tensor
 
@@ -64,17 +62,6 @@ def _stack(samples: Sequence[Tensor], **options: Any) -> Any:
     ):
         return default_collate_fn_map[Tensor](samples, **options)
     return torch.stack(tuple(samples), out=new_tensor((len(samples), *first.shape), first.dtype))
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def shape_and_classes(source: Any) -> tuple[tuple[int, ...], int]:

@@ -42,7 +42,10 @@ def _seeds_only_at_the_start(source: Any) -> bool:
     if getattr(source.sampler, "generator", None) is torch.default_generator:
         return False  # from generator=torch.manual_seed(...); it draws again at the epoch's end
     samplers = (source.sampler, source.batch_sampler)
-    return all(s is None or type(s).__module__.startswith("torch.") for s in samplers)
+    return all(
+        s is None or type(s).__module__.startswith("torch.") or hasattr(s, "draws_at_the_start")
+        for s in samplers
+    )
 
 
 class Hazards:

@@ -52,7 +52,7 @@ class ModuleProbe:
         self._thread: int | None = threading.get_ident()
         self._open = [self.root]
         self._numbers, self._owners = [-1], [self.root]
-        self._in_backward = False
+        self._in_backward = self._end_is_queued = False
         self._running: tuple[Call, bool] | None = None
         self._since, self._faults = 0.0, 0
         self._on_cuda = torch.cuda.is_initialized()
@@ -158,16 +158,25 @@ class ModuleProbe:
                     undo.callback(node.register_prehook(self._hook(running)).remove)
                 before = running
         undo.callback(self._end_backward)
-        self._in_backward = True
+        self._in_backward, self._end_is_queued = True, False
         self._resume((self.root, True))
 
     def _hook(self, running: tuple[Call, bool]) -> Callable[[Any], None]:
         @never_compiled
         def hook(_: Any) -> None:
             self._book()
+            if not self._end_is_queued:
+                # It runs before DistributedDataParallel's wait, which is no node's time.
+                self._end_is_queued = True
+                torch.autograd.Variable._execution_engine.queue_callback(self._end_nodes)
             self._resume(running)
 
         return hook
+
+    @never_compiled
+    def _end_nodes(self) -> None:
+        self._book()
+        self._running = None
 
     @never_compiled
     def _end_backward(self) -> None:

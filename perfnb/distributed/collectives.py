@@ -76,11 +76,20 @@ class Ranks:
         tensors = list(dict.fromkeys((*job.model.parameters(), *stepped, *job.model.buffers())))
         if any(map(nn.parameter.is_lazy, tensors)):
             raise PerfnbError("The model has lazy modules; call it on one batch before training.")
-        shapes = self.everyones([(tuple(t.shape), t.dtype) for t in tensors])
-        if other := next((rank for rank, s in enumerate(shapes) if s != shapes[0]), None):
-            raise PerfnbError(f"Ranks 0 and {other} have different models; build the same on all.")
+        if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in job.model.modules()):
+            raise PerfnbError(
+                "The model has DistributedDataParallel inside it; pass it without, since train "
+                "shares the gradients itself."
+            )
+        for what, own in (
+            ("models", [(tuple(t.shape), t.dtype) for t in tensors]),
+            ("epochs or steps", (job.epochs, job.settings.steps)),
+        ):
+            found = self.everyones(own)
+            if other := next((rank for rank, v in enumerate(found) if v != found[0]), None):
+                raise PerfnbError(f"Ranks 0 and {other} have different {what}; give all the same.")
         with self._together():
-            _in_buckets(tensors, lambda flat: dist.broadcast(flat, 0, self._group))
+            self._from_rank_0(tensors)
 
     def begin_epoch(self, epoch: int) -> None:
         for call in self.on_epoch:
@@ -117,7 +126,12 @@ class Ranks:
 
     def align_buffers(self, model: nn.Module) -> None:
         with self._together("other"):
-            _in_buckets(model.buffers(), lambda flat: dist.broadcast(flat, 0, self._group))
+            self._from_rank_0(model.buffers())
+
+    def _from_rank_0(self, tensors: Iterable[Tensor]) -> None:
+        """But for sparse and expanded ones, which cannot be written in place."""
+        dense = (t for t in tensors if t.layout == torch.strided and 0 not in t.squeeze().stride())
+        _in_buckets(dense, lambda flat: dist.broadcast(flat, 0, self._group))
 
     def mean(self, own: float | None, phase: str) -> float | None:
         sums = [own * own.samples, own.samples] if isinstance(own, Mean) else [0, 0]

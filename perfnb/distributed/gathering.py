@@ -14,8 +14,12 @@ from perfnb.records.record import Record
 
 
 class Gathering:
-    def __init__(self, whole: Record, size: int, listeners: list[Listener]) -> None:
+    def __init__(
+        self, whole: Record, size: int, listeners: list[Listener], lead: Record | None = None
+    ) -> None:
+        """`lead` is rank 0's record, if that is in this process."""
         whole.ranks = [messages.blank(whole.name) for _ in range(size)]
+        whole.ranks[0] = lead or whole.ranks[0]
         self.whole = whole
         self._merger = Merger(whole)
         self._due = dict.fromkeys(listeners, 0.0)
@@ -44,12 +48,18 @@ class Gathering:
             for listener in reversed(self._due):
                 closing.callback(listener.close, whole)
             whole.status, whole.error = status, error
-            missing = [*self.unfinished(), *self._merger.absent()]
-            if missing and status == "finished":
-                whole.notes["missing"] = (
-                    f"Ranks that had not ended with rank 0: {', '.join(map(str, sorted(missing)))}."
-                    " Their samples and metrics count only as far as they were recorded."
-                )
             self._merger.finish()
-            for rank in missing:
+            for rank in self.unfinished():
                 whole.ranks[rank].status = "interrupted" if status != "failed" else "crashed"
+            for own in whole.ranks:
+                own.status = own.status if own.environment else "absent"
+            partly = [
+                str(rank)
+                for rank, own in enumerate(whole.ranks)
+                if rank not in self._merger.counted or own.status != "finished"
+            ]
+            if partly and status == "finished":
+                whole.notes["missing"] = (
+                    f"Not profiled, or not for as long as rank 0: rank {', '.join(partly)}. The "
+                    "samples and metrics are only those that were recorded beside rank 0's."
+                )

@@ -17,6 +17,8 @@ from perfnb.records.record import STEP_PHASES, Record
 _FROM_THE_LEAD = (
     "name planned_steps planned_epochs activity seconds kernels sections stages"
 ).split()
+_ABSENT_SECONDS = 5
+"""A rank that has not begun this long after rank 0 is taken not to be profiled."""
 _AT_THE_END = "modules", "ops", "stacks", "facts"
 
 
@@ -41,12 +43,15 @@ class Merger:
 
     def __init__(self, whole: Record) -> None:
         self._whole = whole
+        self.counted = dict(enumerate(whole.ranks))
+        """The ranks that the run is made of."""
         self._metrics_read = [0] * len(whole.ranks)
         self._seen: Counter[tuple[int, str, int, bool]] = Counter()
         self._pending: dict[tuple[str, int, bool, int], _Point] = {}
 
-    def absent(self) -> list[int]:
-        return [rank for rank, own in enumerate(self._whole.ranks) if not own.environment]
+    def _give_up_on_absent(self) -> None:
+        """For good, since the steps that are merged without a rank cannot take it in later."""
+        self.counted = {rank: own for rank, own in self.counted.items() if own.environment}
 
     def merge(self) -> None:
         whole, lead = self._whole, self._whole.ranks[0]
@@ -62,15 +67,20 @@ class Merger:
             whole.bests = Bests(lead.bests.directions)
         for row in zip(*lead.gauges.read(len(whole.gauges)).values(), strict=True):
             whole.gauges.append(*row)
-        self._merge_steps(whole.ranks)
+        if lead.steps and lead.wall > _ABSENT_SECONDS:
+            self._give_up_on_absent()
+        self._merge_steps(list(self.counted.values()))
         self._merge_metrics(is_final=False)
 
     def finish(self) -> None:
         """Call it once `whole.status` is set."""
         whole = self._whole
+        self._give_up_on_absent()
         self.merge()
         # A rank that only validates or serves has no say in how many steps there were.
-        stepping = [own for own in whole.ranks if own.steps] if whole.status == "finished" else []
+        stepping = [
+            own for own in self.counted.values() if own.steps and whole.status == "finished"
+        ]
         if len({len(own.steps) for own in stepping}) > 1:
             whole.notes["steps"] = "The ranks took different numbers; these are the ones all took."
         self._merge_steps(stepping)
@@ -92,22 +102,22 @@ class Merger:
                 self._whole.add_step(int(epoch), int(count), *seconds)
 
     def _merge_metrics(self, is_final: bool) -> None:
-        ranks = self._whole.ranks
-        for rank, own in enumerate(ranks):
+        ranks = self.counted
+        for rank, own in ranks.items():
             self._take_metrics(rank, own)
-        reached = [(len(own.steps), progress.epoch(own)) for own in ranks]
+        reached = {rank: (len(own.steps), progress.epoch(own)) for rank, own in ranks.items()}
         held_up, ready = set[str](), []
         for key, point in list(self._pending.items()):
             # A rank may still log a value for its last step, and a mean for its last epoch.
             to_come = [
                 rank
-                for rank, (steps, epoch) in enumerate(reached)
+                for rank, (steps, epoch) in reached.items()
                 if rank not in point.values
                 and (epoch <= point.epoch if point.whole_phase else steps <= point.step + 1)
             ]
             is_ahead = point.step >= len(self._whole.steps)
             if is_final:
-                if all(ranks[r].status == "finished" or r in self.absent() for r in to_come):
+                if all(ranks[r].status == "finished" for r in to_come):
                     ready.append(point)
             elif to_come or is_ahead or point.name in held_up:
                 held_up.add(point.name)

@@ -4,31 +4,20 @@ from __future__ import annotations
 
 import io
 import pickle
-import random
 import sys
 import traceback
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from ray import cloudpickle
 from torch import nn
 
+from perfnb.data.randomness import random_state, set_random_state
 from perfnb.diagnosis.frames import origin
 from perfnb.errors import PerfnbError
 from perfnb.records.diagnosis import USER
 from perfnb.training.job import Job
-
-
-def _random_state() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_random_state(state: tuple[Any, ...]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
 
 
 def _dumps(value: Any) -> bytes:
@@ -49,7 +38,7 @@ def pack_job(job: Job) -> bytes:
     # wrapper, which only counts calls.
     rest = {name: value for name, value in vars(job.optimizer).items() if name != "step"}
     try:
-        return _dumps((job, rest, _random_state()))
+        return _dumps((job, rest, random_state()))
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise PerfnbError(
             f"The job cannot be sent to Ray's workers ({error}); give the data as a Dataset or a "
@@ -61,7 +50,7 @@ def unpack_job(parcel: bytes) -> Job:
     job: Job
     job, rest, state = pickle.loads(parcel)
     vars(job.optimizer).update(rest)
-    _set_random_state(state)
+    set_random_state(state)
     return job
 
 
@@ -73,7 +62,7 @@ def _stateful(job: Job) -> list[Any]:
 def pack_result(job: Job) -> bytes:
     buffer = io.BytesIO()
     states = [part.state_dict() for part in _stateful(job)]
-    torch.save((states, _random_state()), buffer, pickle_module=cloudpickle)
+    torch.save((states, random_state()), buffer, pickle_module=cloudpickle)
     return buffer.getvalue()
 
 
@@ -82,7 +71,7 @@ def unpack_result(parcel: bytes, job: Job) -> None:
     states, state = torch.load(io.BytesIO(parcel), "cpu", weights_only=False)
     for part, saved in zip(_stateful(job), states, strict=True):
         part.load_state_dict(saved)
-    _set_random_state(state)
+    set_random_state(state)
 
 
 def pack_error(error: BaseException, rank: int) -> bytes:

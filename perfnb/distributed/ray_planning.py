@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from perfnb.data.iterables import is_one_shot, length
+from perfnb.data.iterables import length
 from perfnb.distributed.ray_cluster import check_address, joined
+from perfnb.distributed.sharing import can_be_shared
 from perfnb.errors import PerfnbError, whole_number
 from perfnb.records.record import Record
 from perfnb.training.inputs import Inputs
@@ -45,7 +46,11 @@ def on_ray(address: str, keywords: dict[str, Any], record: Record) -> Iterator[D
 
 
 def _planned(ranks: int, inputs: Inputs) -> tuple[Inputs, int | None]:
-    if is_one_shot(inputs.train) or is_one_shot(inputs.val):
-        raise PerfnbError("A one-shot iterator cannot be sent to Ray; pass a Dataset or a list.")
+    for name, source in (("data", inputs.train), ("val", inputs.val)):
+        if source is not None and not can_be_shared(source):
+            raise PerfnbError(
+                f"{name} can only be iterated, so Ray's workers cannot share it out; pass a path, "
+                "a Dataset with a length, or a list of batches."
+            )
     batches = length(inputs.train)
     return inputs, batches and math.ceil(batches / ranks)

@@ -75,6 +75,9 @@ def _work(order: Order) -> None:
     def post(kind: str, content: bytes) -> None:
         nonlocal stop
         stop = ray.get(order.mailbox.post.remote(kind, ranks.rank, content))
+        # In training, ranks stop at a step that they agree on. Validation has no such step.
+        if stop and record.activity == "Validating":
+            raise KeyboardInterrupt
 
     ranks.should_stop = lambda: stop
     try:
@@ -83,6 +86,8 @@ def _work(order: Order) -> None:
         pass  # the driver knows; raising would have Ray name this rank as a cause
     except Exception as error:  # noqa: BLE001 - the driver raises it
         post("error", parcels.pack_error(error, ranks.rank))
+    finally:
+        torch.distributed.destroy_process_group()  # so that no rank goes on waiting for this one
 
 
 def _train(order: Order, ranks: Ranks, post: Any) -> None:
@@ -97,7 +102,7 @@ def _train(order: Order, ranks: Ranks, post: Any) -> None:
 
     sharing = Sharing(ranks, is_copy=True, feed=feed)
     job.inputs, _ = sharing(job.inputs)
-    sharing.join(job, record, is_seeded=True)
+    sharing.join(job, record)
     session.describe(job, recorder)
     recorder.listen(Sender(record, partial(post, "record")))
 

@@ -6,13 +6,12 @@ process group and no collective call, so it cannot disturb a user's own, or wait
 
 from __future__ import annotations
 
-import itertools
 import os
 import secrets
-import signal
 import sys
-import threading
 import time
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
@@ -25,6 +24,7 @@ from perfnb.distributed.collectives import RankLost, Ranks, backend_for
 from perfnb.distributed.gathering import Gathering
 from perfnb.distributed.messages import Sender, enlist
 from perfnb.distributed.sharing import Sharing
+from perfnb.distributed.termination import Termination
 from perfnb.distributed.waits import Waits
 from perfnb.memory.streams import checked_device
 from perfnb.profiling.recorder import Listener, Recorder
@@ -36,16 +36,19 @@ from perfnb.training.job import Job, job_from
 _PATIENCE = {"finished": 30.0, "interrupted": 3.0, "failed": 1.0}
 """Seconds that rank 0 waits for the others to end, by how it has ended itself."""
 
-_runs = itertools.count()
+_MEETING_SECONDS = 30
+
+_begun: Counter[str] = Counter()
 
 
 class Launch:
-    """Ranks are paired by how many runs each has begun."""
+    """Ranks are paired by how many runs of a `kind` each has begun."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str) -> None:
+        _begun[kind] += 1
         shared, self.rank, self.size = next(dist.rendezvous("env://"))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store: Any = dist.PrefixStore(f"perfnb/{attempt}/{next(_runs)}", shared)
+        self._store: Any = dist.PrefixStore(f"perfnb/{attempt}/{kind}/{_begun[kind]}", shared)
         self._posted = 0
         self._taken = [0] * self.size
 
@@ -62,11 +65,27 @@ class Launch:
             ranks = Ranks(group, record)
             sharing = Sharing(ranks, is_copy=False)
             job = job_from(keywords | {"model": model, "device": device}, sharing)
-            sharing.join(job, record, is_seeded=job.settings.seed is not None)
+            sharing.join(job, record)
             yield job
+            sharing.leave()
+
+    def _meet(self) -> None:
+        """A rank may be long in coming, but the wait for it should not be a silent one."""
+        self._store.set(f"here/{self.rank}", "")
+        deadline = time.monotonic() + _MEETING_SECONDS
+        for rank in range(self.size):
+            while not self._store.check([f"here/{rank}"]):
+                if time.monotonic() > deadline:
+                    warnings.warn(
+                        f"Waiting for rank {rank}: under torchrun every rank must call train.",
+                        stacklevel=1,
+                    )
+                    return
+                time.sleep(0.02)
 
     @contextmanager
     def _group(self, backend: str) -> Iterator[Any]:
+        self._meet()
         group, hook = None, sys.excepthook
         if dist.is_initialized():
             group = dist.new_group(backend=backend)
@@ -90,17 +109,16 @@ class Launch:
         if self.rank == 0:
             self._store.set("open", "")
             shown = Record(record.name, record.id, record.started)
-            gathering = Gathering(shown, self.size, listeners())
             enlist(record)
-            shown.ranks[0] = record
+            gathering = Gathering(shown, self.size, listeners(), lead=record)
             gathering.update()
             recorder.listen(_Lead(gathering, self))
         else:
             recorder.listen(_Follower(record, self))
         with ExitStack() as stack:
-            disarm = stack.enter_context(_failing_when_terminated())
+            termination = stack.enter_context(Termination())
             stack.enter_context(recorder.running())
-            stack.callback(disarm)
+            stack.callback(termination.disarm)
             yield shown
 
     def timing_waits(self, recorder: Recorder) -> AbstractContextManager[None]:
@@ -185,29 +203,3 @@ def _outcome(gathering: Gathering) -> tuple[str, str | None]:
 def _is_consequence(error: str) -> bool:
     kind, _, message = error.partition(": ")
     return kind.endswith(RankLost.__name__) or "gloo/transport" in message
-
-
-@contextmanager
-def _failing_when_terminated() -> Iterator[Callable[[], None]]:
-    """torchrun terminates all ranks when one dies, which here waits until the run is stored.
-
-    It interrupts the block, unless what this yields has been called.
-    """
-    armed, came = [True], []
-
-    def fail(number: int, frame: Any) -> None:
-        came.append(number)
-        if armed:
-            armed.clear()
-            raise RankLost("The rank was terminated, as torchrun does when another has stopped.")
-
-    is_ours = threading.current_thread() is threading.main_thread()
-    if is_ours := is_ours and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, fail)
-    try:
-        yield armed.clear
-    finally:
-        if is_ours and signal.getsignal(signal.SIGTERM) is fail:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if came:
-                signal.raise_signal(signal.SIGTERM)

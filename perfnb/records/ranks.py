@@ -19,8 +19,8 @@ def own_seconds(rank: Record) -> dict[str, float]:
     seconds = {phase: totals[phase] - first[phase].sum() for phase in STEP_PHASES}
     seconds["validation"] = rank.seconds["validation"]
     found = {phase: float(seconds[phase]) - rank.waits.get(phase, 0.0) for phase in OWN_PHASES}
-    # A wait between two calls is noted under `other`, but may be booked under the call's phase.
-    for phase in ("optimizer", "forward", "backward"):
+    # A wait between two calls is noted under `other`, but may be booked under their phase.
+    for phase in ("validation", "optimizer", "forward", "backward"):
         moved = min(max(0.0, -found["other"]), max(0.0, found[phase]))
         found[phase], found["other"] = found[phase] - moved, found["other"] + moved
     waiting = sum(rank.waits.values()) if rank.waits else math.nan

@@ -5,12 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -19,6 +17,7 @@ from perfnb.acceleration.twins import original_of
 from perfnb.data.arrays import ArrayBatches
 from perfnb.data.images.loader import Images
 from perfnb.data.iterables import is_one_shot, length
+from perfnb.data.randomness import seed_everything
 from perfnb.errors import PerfnbError
 from perfnb.memory.streams import checked_device
 from perfnb.training import models, speedups
@@ -68,12 +67,6 @@ def job_from(keywords: Mapping[str, Any], share: Share = _alone) -> Job:
     objects = ("model", "data", "val", "loss", "optimizer", "scheduler", "step", "device")
     given = {name: keywords[name] for name in objects}
     return make_job(Settings.among(keywords), **given, share=share)
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def make_job(

@@ -11,7 +11,7 @@ from perfnb import PerfnbError
 from tests.support import cluster, ranks
 from tests.support.jobs import missing
 
-pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(700)]
+pytestmark = pytest.mark.timeout(700)
 
 
 @pytest.fixture(scope="module")

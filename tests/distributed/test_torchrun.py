@@ -8,10 +8,9 @@ import perfnb
 from perfnb.views import report, terminal
 from tests.support import ranks
 
-pytestmark = pytest.mark.xdist_group("torchrun")
-
 LIKE_ONE_PROCESS = "dataset", "accumulated", "digits", "photos"
 OTHERS = "uneven", "alike_in_length", "own_sampler", "slow_rank", "own_loop", "one_rank_profiled"
+OTHERS += "rank_0_profiled", "validating_on_one", "seeded_alike"
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +80,27 @@ def test_profile_weights_each_ranks_loss_by_its_samples(result):
 
 def test_a_profile_that_rank_0_has_no_part_in_is_still_stored(result):
     assert perfnb.load("rank 1 alone").id == result("one_rank_profiled", 1)["id"]
+
+
+def test_a_profile_of_rank_0_alone_keeps_its_steps_and_leaves_forks_terminable(result):
+    found = result("rank_0_profiled")
+    run = perfnb.load(found["id"])
+    assert (run.status, len(run.steps), found["is_default"]) == ("interrupted", 5, True)
+    assert run.ranks.status.tolist() == ["interrupted", "absent"]
+
+
+def test_one_rank_may_validate_for_all(result):
+    found, model = result("validating_on_one"), ranks.Net()
+    model.load_state_dict(found["weights"], strict=False)
+    x, y = ranks.rows(6, 1).tensors
+    expected = torch.nn.functional.cross_entropy(model(x), y).item()
+    assert perfnb.load(found["id"]).epochs["val/loss"][1] == pytest.approx(expected)
+
+
+def test_ranks_that_were_seeded_alike_draw_apart_only_while_they_train(result):
+    first, second = result("seeded_alike"), result("seeded_alike", 1)
+    assert not set(first["during"]) & set(second["during"])
+    assert first["after"] == second["after"]
 
 
 @pytest.mark.parametrize(

@@ -59,20 +59,12 @@ def photos():
     return ranks.photos(ray="auto", workers=2)
 
 
-def dataset():
-    return ranks.dataset(ray="auto", workers=2)
-
-
 def stopped():
     return _endless(View(stop_at=100))
 
 
 def dying():
     return _endless(View(), lambda: os._exit(9))
-
-
-def raising():
-    return _endless(View(), lambda: 1 / 0)
 
 
 def too_many():

@@ -1,6 +1,9 @@
 """Jobs for real ranks, and the script that runs them under torchrun."""
 
+import contextlib
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -16,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 import perfnb
+from perfnb.api.recording import under_torchrun
 
 RANK = int(os.environ.get("RANK", 0))
 QUIET = {"display": False, "kernels": False}
@@ -157,11 +161,48 @@ def own_loop():
 
 
 def one_rank_profiled():
-    if RANK == 0:
-        return {}
-    with perfnb.profile("rank 1 alone", display=False) as run:
+    with perfnb.profile("rank 1 alone", display=False) if RANK else _skipped() as run:
         pass
-    return {"id": run.id}
+    return {"id": run and run.id}
+
+
+def _skipped():
+    """No profile, but its number is used up, so that later ones pair as if each ran by itself."""
+    under_torchrun("profile")
+    return contextlib.nullcontext()
+
+
+def rank_0_profiled():
+    """The scenarios after this one show that the ranks still meet."""
+    if RANK:
+        return {}
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with contextlib.suppress(KeyboardInterrupt), perfnb.profile(display=False) as run:
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            handler = pool.apply(signal.getsignal, [signal.SIGTERM])
+        for _ in range(5):
+            model(torch.ones(2, 1)).sum().backward()
+            optimizer.step()
+        raise KeyboardInterrupt
+    return {"id": run.id, "is_default": handler == signal.SIG_DFL}
+
+
+def validating_on_one():
+    model = Net()
+    model.register_buffer("expanded", torch.zeros(1).expand(3))
+    return trained(model, rows(16), batch_size=4, val=None if RANK else rows(6, 1))
+
+
+def seeded_alike():
+    drawn = []
+
+    def step(model, batch):
+        drawn.append(torch.rand(()).item())
+        return model(batch[0]).sum()
+
+    trained(Net(), list(DataLoader(rows(16), 4)), step=step, seed=None)
+    return {"during": drawn, "after": torch.rand(()).item()}
 
 
 def failing(how):

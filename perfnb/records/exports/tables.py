@@ -21,6 +21,7 @@ from perfnb.records.run import Run
 Tables = dict[str, pd.DataFrame]
 
 _MARK = b"perfnb"
+_OPEN_HEADINGS = "epoch,train/loss", "id,name,status,error,started,wall,throughput"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -38,14 +39,6 @@ def of_run(record: Record) -> Tables:
     if record.ranks:
         steps = {at: Run(rank).steps for at, rank in enumerate(record.ranks)}
         tables["rank_steps"] = pd.concat(steps, names=["rank"])
-        tables["rank_breakdown"] = pd.DataFrame(
-            [
-                (at, phase, seconds, rank.waits.get(phase, 0.0))
-                for at, rank in enumerate(record.ranks)
-                for phase, seconds in rank.seconds.items()
-            ],
-            columns=["rank", "phase", "seconds", "waiting"],
-        )
     return tables
 
 
@@ -67,10 +60,12 @@ def _summary(run: Run) -> dict[str, Any]:
 
 def write_all(tables: Mapping[str, pd.DataFrame], folder: Path, kind: str) -> Path:
     """`folder` is the run's own."""
-    for name, table in tables.items():
-        if not table.empty:
-            with files.replacing(folder / f"{name}.{kind}") as file:
-                _WRITERS[kind](_flat(table), file)
+    filled = {folder / f"{name}.{kind}": _flat(t) for name, t in tables.items() if not t.empty}
+    for path, table in filled.items():
+        _check_replaceable(path, table, kind)
+    for path, table in filled.items():
+        with files.replacing(path) as file:
+            _WRITERS[kind](table, file)
     return folder
 
 
@@ -81,13 +76,19 @@ def write_one(tables: Mapping[str, pd.DataFrame], path: Path, kind: str, main: s
         filled = ", ".join(name for name, table in tables.items() if not table.empty)
         raise PerfnbError(f"This run has no {name}; export to a folder for what it has: {filled}.")
     table = _flat(tables[name])
-    heading = _as_text(table[:0]).to_csv(index=False, lineterminator="\r\n")
-    files.check_replaceable(
-        path, files.begins_with(heading.encode()) if kind == "csv" else _is_ours
-    )
+    _check_replaceable(path, table, kind)
     with files.replacing(path) as file:
         _WRITERS[kind](table, file)
     return path
+
+
+def _check_replaceable(path: Path, table: pd.DataFrame, kind: str) -> None:
+    """A CSV file is known by its heading, but for the columns that differ from run to run."""
+    heading = _as_text(table[:0]).to_csv(index=False, lineterminator="\r\n")
+    heading = next(filter(heading.startswith, _OPEN_HEADINGS), heading)
+    files.check_replaceable(
+        path, files.begins_with(heading.encode()) if kind == "csv" else _is_ours
+    )
 
 
 def _flat(table: pd.DataFrame) -> pd.DataFrame:

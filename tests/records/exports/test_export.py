@@ -60,7 +60,7 @@ def test_each_rank_has_its_rows(tmp_path):
     record.ranks = [stored(steps=2, waits={"forward": 0.5}), stored(steps=3)]
     folder = perfnb.export(Run(record), tmp_path / "out", to="csv")
     assert pd.read_csv(folder / "rank_steps.csv")["rank"].tolist() == [0, 0, 1, 1, 1]
-    assert pd.read_csv(folder / "rank_breakdown.csv").waiting.sum() == 0.5
+    assert pd.read_csv(folder / "ranks.csv").waiting.sum() == 0.5
 
 
 @pytest.mark.parametrize(
@@ -98,6 +98,15 @@ def test_an_export_is_replaced_but_no_other_file(name, tmp_path):
         with pytest.raises(PerfnbError, match="choose another path"):
             perfnb.export("last", target, to=kind)
     assert path.read_text() == "my thesis"
+
+
+def test_a_users_file_in_a_runs_folder_is_left_alone(tmp_path):
+    folder = perfnb.export(stored().id, tmp_path, to="csv")
+    assert perfnb.export("last", tmp_path, to="csv") == folder
+    (folder / "steps.csv").write_text("my thesis")
+    with pytest.raises(PerfnbError, match="choose another path"):
+        perfnb.export("last", tmp_path, to="csv")
+    assert (folder / "steps.csv").read_text() == "my thesis"
 
 
 def test_a_failed_write_leaves_the_earlier_export(tmp_path, monkeypatch):

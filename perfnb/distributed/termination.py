@@ -1,0 +1,47 @@
+"""torchrun terminates all ranks when one dies. Here that waits until the run is stored."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from typing import Any
+
+from perfnb.distributed.collectives import RankLost
+
+
+class Termination:
+    """Within its block SIGTERM raises, or after `disarm` only waits; it takes effect at the end."""
+
+    def __init__(self) -> None:
+        self._armed, self._came = True, False
+
+    def __enter__(self) -> Termination:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # or it is the user's
+            signal.signal(signal.SIGTERM, self)
+        return self
+
+    def __call__(self, number: int, frame: Any) -> None:
+        self._came, armed, self._armed = True, self._armed, False
+        if armed:
+            raise RankLost("The rank was terminated, as torchrun does when another has stopped.")
+
+    def disarm(self) -> None:
+        self._armed = False
+
+    def __exit__(self, *_: object) -> None:
+        if signal.getsignal(signal.SIGTERM) is self:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if self._came:
+                signal.raise_signal(signal.SIGTERM)
+
+
+def _forget() -> None:
+    """A pool's workers must still end when they are terminated."""
+    if isinstance(signal.getsignal(signal.SIGTERM), Termination):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)
