@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
 from perfnb.data.images.loader import Images
 from perfnb.distributed import parcels
@@ -29,7 +30,7 @@ from perfnb.training.job import Job
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 10.0
 """How long ranks get to end their step and send their weights, after an interrupt."""
-_LAST_WORDS_SECONDS = 1.0
+_LAST_WORDS_SECONDS, _TIDYING_SECONDS = 1.0, 5.0
 
 
 class Driver:
@@ -69,11 +70,12 @@ class Driver:
             return not gathering.unfinished()
 
         with ExitStack() as stack:
-            stack.callback(lambda: gathering.close(status, error))
             supervisor = actor_on(self._node, Supervisor)
-            stack.callback(_kill, supervisor, self._mailbox)
+            fitting = supervisor.fit.remote(self._order)
+            stack.callback(self._free, supervisor, fitting)
+            stack.callback(lambda: gathering.close(status, error))
             try:
-                self._follow(gathering, supervisor.fit.remote(self._order))
+                self._follow(gathering, fitting)
                 status = "finished"
             except KeyboardInterrupt:
                 status = "interrupted"
@@ -134,11 +136,20 @@ class Driver:
                 elif self._error is None:
                     self._error = pickle.loads(content)
 
-
-def _kill(*actors: Any) -> None:
-    with interrupts_deferred():
-        for actor in actors:
-            ray.kill(actor)
+    def _free(self, supervisor: Any, fitting: Any) -> None:
+        """Ray Train cleans up after ranks that have ended. When it is killed, their placement group
+        would hold its CPUs for as long as this process stays connected."""
+        with interrupts_deferred():
+            have_ended = all(own.status != "absent" for own in self._record.ranks)
+            is_tidy = ray.wait([fitting], timeout=_TIDYING_SECONDS * have_ended)[0]
+            for actor in (supervisor, self._mailbox):
+                ray.kill(actor)
+            if not is_tidy:
+                time.sleep(1)  # for its controller to follow it, and so to ask for no new group
+            for key, group in placement_group_table().items():
+                marks = [bundle.get("memory") for bundle in group["bundles"].values()]
+                if marks == [self._order.resources["memory"]] * self._order.ranks:
+                    remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
 
 def _first_line(error: BaseException) -> str:

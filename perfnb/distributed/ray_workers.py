@@ -38,6 +38,12 @@ class Order:
     """For each rank."""
     device: str
 
+    @property
+    def resources(self) -> dict[str, int]:
+        """Of each rank. The few bytes of memory mark the placement group as this run's."""
+        mark = 2**20 + int(self.record.id, 16) % 2**24
+        return {"CPU": self.cpus, "memory": mark} | ({"GPU": 1} if self.device == "cuda" else {})
+
 
 class Supervisor:
     """An actor that owns the training's other actors, so that killing it frees them all. Called on
@@ -49,13 +55,14 @@ class Supervisor:
         from ray.train.torch import TorchConfig, TorchTrainer
 
         on_gpu = order.device == "cuda"
-        resources = {"CPU": order.cpus} | ({"GPU": 1} if on_gpu else {})
         with tempfile.TemporaryDirectory() as folder:  # no checkpoints, so no worker needs it
             trainer = TorchTrainer(
                 lambda: _work(order),
                 torch_config=TorchConfig(backend_for(order.device)),
                 scaling_config=train.ScalingConfig(
-                    num_workers=order.ranks, use_gpu=on_gpu, resources_per_worker=resources
+                    num_workers=order.ranks,
+                    use_gpu=on_gpu,
+                    resources_per_worker={**order.resources},
                 ),
                 run_config=train.RunConfig(f"perfnb-{order.record.id}", folder),
             )

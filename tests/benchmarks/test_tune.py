@@ -265,4 +265,4 @@ def test_a_step_that_holds_the_users_own_model_is_refused():
 
 def test_it_takes_all_of_trains_keywords():
     ours, theirs = (set(inspect.signature(f).parameters) for f in (perfnb.tune, perfnb.train))
-    assert theirs - ours == {"sweep", "repeats"}
+    assert theirs - ours == {"sweep", "repeats", "ray", "tensorboard"}
