@@ -41,7 +41,9 @@ def test_a_git_url_installs_what_the_wheel_does(installed, tmp_path):
         missing("needs git")
     from_git = installs.from_git(tmp_path)
     assert files(from_git.package) == files(installed.package)
-    subprocess.run([from_git.folder / "bin" / "perfnb", "runs"], cwd=tmp_path, check=True)
+    command = [from_git.folder / "bin" / "perfnb", "train", "mlp", "--plain", "--steps=2"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert len(perfnb.load("last").steps) == 2
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import perfnb
+from perfnb.profiling.cores import available_cores
 from perfnb.views import report, terminal
 from tests.support import ranks
 
@@ -36,6 +37,11 @@ def test_two_ranks_match_one_process_at_the_doubled_batch(result, scenario):
     assert first["id"] == second["id"]
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     ranks.assert_alike(first, alone)
+
+
+def test_ranks_share_the_cores_for_decoding(result):
+    threads = perfnb.load(result("photos")["id"]).stages.threads["decode"]
+    assert threads == max(1, min(16, available_cores() // 2))
 
 
 def test_the_rank_with_the_shorter_share_keeps_in_step(result):

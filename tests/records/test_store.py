@@ -52,8 +52,22 @@ def test_a_run_of_format_1_opens_whole(home):
     assert (run.status, len(run.steps), run.steps.samples.sum()) == ("finished", 24, 2876)
     assert run.breakdown.sum() == pytest.approx(run.wall) and run.wall > run.steps.wall.sum() > 0
     assert list(jobs.series(run, "train/loss").index) == [0, 10, 11, 20, 23]
-    assert run.best.value["val/accuracy"] == perfnb.runs().best_val_accuracy[0] > 0.5
+    assert run.best.value["val/accuracy"] == perfnb.runs().best_val_accuracy.iloc[-1] > 0.5
     assert run.config["model"] == "mlp" and run.gauges.cache_hits.iloc[-1] > 0
+
+
+def test_a_run_of_format_1_with_all_its_optional_parts_opens_whole(home):
+    shutil.copytree(Path(__file__).parent / "format-1", home)
+    run = perfnb.load("two ranks")
+    assert (run.status, len(run.steps), run.steps.samples.sum()) == ("finished", 12, 78)
+    assert run.ranks.samples.sum() == 78
+    assert run.ranks.waiting.tolist() == pytest.approx([0.272134, 0.069275], abs=1e-6)
+    assert [(f.kind, f.where, f.cause) for f in run.findings] == [
+        ("straggler", "rank 1", "forward")
+    ]
+    assert run.stages.index.tolist() == ["read", "decode", "crop"] and run.stages.busy.all()
+    assert (len(run.modules), len(run._record.ranks[1].spans)) == (7, 275)
+    assert not run.functions.empty
 
 
 def test_references(home):

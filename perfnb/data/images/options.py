@@ -30,7 +30,9 @@ def path(value: Any) -> str | os.PathLike[str]:
 
 def workers(value: Any) -> int:
     if isinstance(value, str) and value == "auto":
-        return min(available_cores(), _MOST_AUTO_WORKERS)
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun's, on this machine
+        share = available_cores() // max(1, int(ranks) if ranks.isdecimal() else 1)
+        return max(1, min(share, _MOST_AUTO_WORKERS))
     if (count := whole_number("workers", value, 0)) > MAX_WORKERS:
         raise PerfnbError(f"workers is {count}; give at most {MAX_WORKERS}, or 'auto'.")
     return count
