@@ -69,6 +69,9 @@ class _Spool:
         self._arriving = _streamed(store, order.stored[at], at // order.window, self)
         self._left = np.bincount(at // order.window)
         self._files: dict[int, IO[bytes]] = {}
+        self._ends = np.zeros_like(self._left)
+        self._spare: list[IO[bytes]] = []
+        """Writing over a used file is cheaper than having the system find pages for a new one."""
         self._places: dict[int, tuple[int, int, int, str]] = {}
         """Window, offset, size and name, by row."""
         self._held = b""
@@ -94,9 +97,11 @@ class _Spool:
                 self._held = data
             else:
                 if window not in self._files:
-                    self._files[window] = tempfile.TemporaryFile()  # noqa: SIM115
+                    spare = self._spare.pop() if self._spare else None
+                    self._files[window] = spare or tempfile.TemporaryFile()  # noqa: SIM115
                 file = self._files[window]
-                offset = file.seek(0, 2)
+                offset = file.seek(self._ends.item(window))
+                self._ends[window] += len(data)
                 file.write(data)
                 file.flush()
             self._places[row] = window, offset, len(data), name
@@ -115,13 +120,14 @@ class _Spool:
         data = file.read(size)
         self._left[window] -= 1
         if not self._left[window]:
-            self._files.pop(window).close()
+            self._spare.append(self._files.pop(window))
         return data
 
     def close(self) -> None:
         self._arriving.close()
-        while self._files:
-            self._files.popitem()[1].raw.close()  # type: ignore[attr-defined]  # with no flush
+        for file in (*self._files.values(), *self._spare):
+            file.raw.close()  # type: ignore[attr-defined]  # with no flush
+        self._files, self._spare = {}, []
 
 
 def _streamed(

@@ -137,8 +137,9 @@ def test_mistakes(path, to, message, tmp_path, monkeypatch):
 
 
 def of_kind(kind, home):
-    if kind == "format 1":
+    if kind in ("format 1", "two ranks"):
         shutil.copytree(Path(__file__).parents[1] / "format-1", home)
+        perfnb.delete("two ranks" if kind == "format 1" else "format 1")
     elif kind == "bench":
         perfnb.bench({"a": list, "b": dict}, repeats=2, display=False)
     elif kind == "tune":
@@ -152,6 +153,7 @@ def of_kind(kind, home):
     ("kind", "table"),
     [
         ("format 1", "steps"),
+        ("two ranks", "steps"),
         ("crashed", "steps"),
         ("no steps", "run"),
         ("bench", "rounds"),
