@@ -44,23 +44,23 @@ class RayBatches:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[Pair]:
-        import ray
-
-        assert ray.is_initialized(), "Ray Data would start a cluster of its own"
+    def start(self) -> None:
+        """Have the next epoch's first batch ready. Iterating does this if nobody has."""
         loader = self._loader
+        if len(loader) and (self._stream is None or self._stream.taken % len(loader)):
+            self.close()  # what a `break` has left
+            self._stream = _Stream(loader, loader.progress.epoch + 1, self._node, self._decoders)
+            self._stream.wait(math.inf if self._runs_on else len(loader))
+
+    def __iter__(self) -> Iterator[Pair]:
+        self.start()
+        loader, stream = self._loader, self._stream
         loader.progress.epoch += 1
-        if not len(loader):
+        if stream is None:
             return
-        if self._stream is None or self._stream.taken % len(loader):  # after a `break`
-            self.close()
-            self._stream = _Stream(loader, self._node, self._decoders)
-        stream, end = self._stream, self._stream.taken + len(loader)
+        end = stream.taken + len(loader)
         while stream.taken < end:
-            try:
-                row = stream.take(math.inf if self._runs_on else end)
-            except ray.exceptions.RayError as error:
-                raise _users_error_in(error) or error from None
+            row = stream.take(math.inf if self._runs_on else end)
             labels, bad = pickle.loads(row["rest"][0].as_py())
             if bad:
                 loader.skip(bad)
@@ -77,13 +77,15 @@ class RayBatches:
 
 
 class _Stream:
-    """All epochs from the loader's current one on. A row is a whole batch and a block of its own,
-    so that Ray neither joins nor splits batches."""
+    """All epochs from `epoch` on. A row is a whole batch and a block of its own, so that Ray
+    neither joins nor splits batches."""
 
-    def __init__(self, loader: Images, node: str, decoders: int) -> None:
+    def __init__(self, loader: Images, epoch: int, node: str, decoders: int) -> None:
         import ray.data
 
+        assert ray.is_initialized(), "Ray Data would start a cluster of its own"
         self.taken = 0
+        self._next: pa.Table | None = None
         size, nbytes = max(1, decoders), 4 * loader.batch_size * math.prod(loader.recipe.shape)
         self._ahead = max(1, min(_AHEAD_FOR_EACH_DECODER * size, loader.max_bytes // nbytes))
         self._gate = actor_on(node, Gate)
@@ -94,7 +96,7 @@ class _Stream:
         context.target_min_block_size = context.target_max_block_size = 1
         context.execution_options.preserve_order = True
         by_row: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
-        read = partial(_read, loader, loader.progress.epoch, self._gate)
+        read = partial(_read, loader, epoch, self._gate)
         decoded = dataset.map_batches(read, num_cpus=0, **by_row, **on_node(node)).map_batches(
             _Decoding,
             compute=ray.data.ActorPoolStrategy(size=size),
@@ -104,11 +106,22 @@ class _Stream:
         )
         self._rows: Any = iter(decoded.iter_batches(prefetch_batches=0, **by_row))
 
+    def wait(self, last: float) -> None:
+        """For the next row. Reading may go ahead, but not past the `last` one."""
+        import ray
+
+        if self._next is None:
+            self._gate.allow.remote(min(last, self.taken + 1 + self._ahead))
+            try:
+                self._next = next(self._rows)
+            except ray.exceptions.RayError as error:
+                raise _users_error_in(error) or error from None
+
     def take(self, last: float) -> pa.Table:
-        """The next row. Reading may go ahead, but not past the `last` one."""
-        self._gate.allow.remote(min(last, self.taken + 1 + self._ahead))
+        self.wait(last)
+        row, self._next = self._next, None
         self.taken += 1
-        return next(self._rows)
+        return row
 
     def close(self) -> None:
         import ray

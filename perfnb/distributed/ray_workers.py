@@ -120,6 +120,10 @@ def _train(order: Order, ranks: Ranks, post: Any) -> None:
 
     with recorder.running():
         try:
+            for source in job.inputs.train, job.inputs.val:
+                if isinstance(source, RayBatches):  # seconds that are no step's wait for data
+                    recorder.announce("Starting Ray Data")
+                    source.start()
             session.run(job, recorder, diagnose=True)
         finally:
             recorder.conclusions.append(conclude)

@@ -53,7 +53,7 @@ class Witness:
             and self._first(f"model, {learns}")
             and (learns or "model" not in self._config)
         ):
-            self._config["model"] = type(getattr(model, "_orig_mod", model)).__name__
+            self._config["model"] = _class_name(model)
         if learns and self._first("training"):
             stack = self._watcher.sampler.number(sys._getframe())
             self._gaps.trains_at(stack, is_forward=model is not None)
@@ -134,3 +134,11 @@ class Witness:
 
     def forget(self) -> None:
         self.epoch = None
+
+
+def _class_name(model: nn.Module) -> str:
+    """Of the user's model, inside what compiles or distributes it."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _class_name(model.module)
+    inner = getattr(model, "_orig_mod", None)
+    return type(model).__name__ if inner is None else _class_name(inner)

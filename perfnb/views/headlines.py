@@ -121,6 +121,8 @@ def _share(record: Record, phase: str) -> str:
 def _input(record: Record, gauges: dict[str, float]) -> Tile:
     fill = gauges.get("queue_fill")
     otherwise = "stages load ahead" if record.stages else "no queue"
+    if record.config.get("ray") and record.config.get("loader") == "perfnb.images":
+        otherwise = "Ray Data loads ahead"
     detail = otherwise if fill is None else f"queue {fill:.0%} full"
     return Tile("waiting for data", _share(record, "data"), detail)
 

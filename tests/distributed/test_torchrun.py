@@ -78,6 +78,7 @@ def test_a_slow_rank_is_named_with_its_cause(result, scenario):
 def test_profile_weights_each_ranks_loss_by_its_samples(result):
     first, second = result("own_loop"), result("own_loop", 1)
     run = perfnb.load(first["id"])
+    assert run.config["model"] == "Sequential"  # not the wrapper
     assert run.steps.samples.tolist() == [15] * 30
     expected = (7 * np.array(first["losses"]) + 8 * np.array(second["losses"])) / 15
     np.testing.assert_allclose(run.metrics.query("name == 'train/loss'").value, expected, 1e-6)
