@@ -13,7 +13,7 @@ import pytest
 import torch.nn.functional as F
 
 import perfnb
-from perfnb import PerfnbError
+from perfnb import PerfnbError, Tuning
 from perfnb.records.writer import StoreWriter
 from tests.support import jobs
 
@@ -68,6 +68,17 @@ def test_a_run_of_format_1_with_all_its_optional_parts_opens_whole(home):
     assert run.stages.index.tolist() == ["read", "decode", "crop"] and run.stages.busy.all()
     assert (len(run.modules), len(run._record.ranks[1].spans)) == (7, 275)
     assert not run.functions.empty
+
+
+def test_a_benchmark_a_sweep_and_a_tuning_of_format_1_open_whole(home):
+    shutil.copytree(Path(__file__).parent / "format-1-trials", home)
+    timed = perfnb.compare("callables", display=False).table.loc["sum"]
+    assert (timed.speedup, timed.runs, timed.verdict) == (pytest.approx(1.940812), 3, "faster")
+    swept = perfnb.compare("batch_size=16", "batch_size=64", display=False).table.iloc[1]
+    assert (swept.speedup, swept.high) == pytest.approx((6.894478, 1728.0815))  # paired by round
+    tuning = Tuning(perfnb.load("tuned")._record)
+    assert (tuning.speedup, tuning.options["threads"]) == (pytest.approx(2.357744), 1)
+    assert (len(tuning.table), tuning.table.query("kept").index.tolist()) == (10, ["threads=1"])
 
 
 def test_references(home):
