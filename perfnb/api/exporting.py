@@ -26,15 +26,18 @@ _BY_SUFFIX = {
 
 
 def export(
-    ref: str | Run | Tuning | Comparison, path: str | os.PathLike[str], *, to: str | None = None
+    ref: str | Run | Tuning | Comparison,
+    path: str | os.PathLike[str] = ".",
+    *,
+    to: str | None = None,
 ) -> Path:
     """Write a run in another tool's format, and return the file or folder that holds it.
 
     Args:
         ref: A run's id, a unique prefix of that, its name or `"last"`; or the result of `train`,
             `profile`, `tune` or `bench`.
-        path: A file, or a folder in which the run gets a file or folder named after it. An earlier
-            export is replaced, but no other file is.
+        path: A file, or a folder in which the run gets a file or folder named after it; by default
+            the working folder. An earlier export is replaced, but no other file is.
         to: `"tensorboard"`, `"trace"` (Chrome trace JSON, for Perfetto), `"html"`, `"csv"` or
             `"parquet"`. By default the suffix of `path` decides.
     """
@@ -42,7 +45,7 @@ def export(
     by_suffix = _BY_SUFFIX.get(target.suffix.lower())
     if to is None and by_suffix is None:
         raise PerfnbError(
-            f"The name {target} does not say which format to write; give `to` as one of "
+            f"The path {str(target)!r} does not say which format to write; give `to` as one of "
             f"{', '.join(KINDS)}."
         )
     kind = by_suffix if to is None else to

@@ -55,6 +55,13 @@ def test_a_file_gets_the_table_it_is_named_after_or_else_the_steps(tmp_path):
         perfnb.export("last", tmp_path / "ops.csv")
 
 
+def test_without_a_path_the_working_folder_is_used(tmp_path, monkeypatch):
+    record = stored()
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", "last", "--to", "trace"]) == 0
+    assert json.loads((tmp_path / f"r-{record.id}.json").read_bytes())["traceEvents"]
+
+
 def test_each_rank_has_its_rows(tmp_path):
     record = stored()
     record.ranks = [stored(steps=2, waits={"forward": 0.5}), stored(steps=3)]
