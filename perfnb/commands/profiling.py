@@ -72,7 +72,9 @@ PROFILE = Command(
         ),
         NAME,
         switch("ops", "also time each operator: off"),
-        Argument("min_time", "SECONDS", number(float, "a number"), "hide shorter operators: 0"),
+        Argument(
+            "min_time", "SECONDS", number(float, "a number"), "with --ops, hide shorter ones: 0"
+        ),
         Argument("log_every", "N", WHOLE, "steps between metric points: 10"),
         TENSORBOARD,
         DISPLAY,

@@ -87,7 +87,7 @@ JOB = (
         "optimizer",
         "OBJECT",
         object_or("adam", "adamw", "sgd"),
-        "yours, adam (default), adamw or sgd",
+        "yours, adam, adamw or sgd; else Adam, with cosine decay for a built-in model",
     ),
     Argument("scheduler", "OBJECT", object_or(), "a learning-rate scheduler"),
     Argument("step", "OBJECT", object_or(), "step(model, batch) that returns the loss"),
