@@ -31,7 +31,8 @@ class Termination:
         self._armed = False
 
     def __exit__(self, *_: object) -> None:
-        if signal.getsignal(signal.SIGTERM) is self:
+        handler: object = signal.getsignal(signal.SIGTERM)
+        if handler is self:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if self._came:
                 signal.raise_signal(signal.SIGTERM)
