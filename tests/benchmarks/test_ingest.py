@@ -82,6 +82,16 @@ def test_only_the_dropped_epoch_is_cut_short(tmp_path, monkeypatch):
     assert sizes == [2, 4, 4] * 2
 
 
+def test_a_bad_file_is_named_where_the_user_has_it(tmp_path, monkeypatch):
+    def time_here(_, case, setup, stack):
+        contenders.Contender(setup).epoch()
+
+    monkeypatch.setattr(suite.Suite, "_time", time_here)
+    root = write(tmp_path / "mine", "folders", [(numbered(0), 0), (b"junk", 1)])
+    with pytest.raises(perfnb.PerfnbError, match=r"mine/1/0001\.png .*; replace or remove it\.$"):
+        perfnb.bench("ingest", path=root, epoch_size=2, display=False)
+
+
 def test_the_default_sweep_and_its_limits(monkeypatch):
     sizes = plan.plan(None, None, "nothing", None, None, CPU).epoch_sizes
     assert {n: plan.file_sizes(n) for n in sizes} == {512: [1, 32, 512], 8192: [1, 32, 512, 8192]}

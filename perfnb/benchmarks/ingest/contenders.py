@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,13 +14,12 @@ from torch import Tensor
 
 from perfnb.benchmarks.ingest.samples import at_most
 from perfnb.data.images import stock
-from perfnb.data.images.catalog import Streams
 from perfnb.data.images.decoder import BadImage
 from perfnb.data.images.loader import Images, images
+from perfnb.data.images.options import IMAGE_SIZE
 from perfnb.training import models
 
 BATCH_SIZE = 32
-IMAGE_SIZE = 224
 FIRST_EPOCH = 1024
 """The most images in the epoch that is dropped."""
 _CLASSES = 1000
@@ -65,9 +64,8 @@ class _Stock:
     """The same order and crops, from workers that outlive an epoch."""
 
     def __init__(self, loader: Images, workers: int) -> None:
-        store, decoder = loader.catalog.store, replace(loader.decoder, stock=True)
-        files = None if isinstance(store, Streams) else store
-        self._loader = stock.data_loader(files, decoder, _Keys(loader), workers, persistent=True)
+        store, decoder = loader.catalog.store, loader.decoder
+        self._loader = stock.data_loader(store, decoder, _Keys(loader), workers, persistent=True)
 
     def __iter__(self) -> Iterator[Any]:
         for batch, bad in self._loader:

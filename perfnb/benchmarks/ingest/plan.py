@@ -15,6 +15,7 @@ import torch
 
 from perfnb.benchmarks.ingest import samples
 from perfnb.benchmarks.ingest.contenders import BATCH_SIZE
+from perfnb.data.images.decoder import BadImage
 from perfnb.data.images.loader import Images, images
 from perfnb.errors import PerfnbError, one_of, whole_number
 
@@ -39,6 +40,16 @@ class Plan:
         if self.own is not None:
             return samples.samples_of(self.own, count)
         return itertools.islice(itertools.cycle(samples.made_samples()), count)
+
+    def explain(self, error: BadImage, count: int) -> PerfnbError:
+        """Names the user's file, where `error` may name a temporary copy of it."""
+        if self.own is not None:
+            try:
+                for _ in samples.at_most(self.own, count):
+                    pass
+            except BadImage as original:
+                error = original
+        return PerfnbError(f"{str(error).rpartition('; ')[0]}; replace or remove it.")
 
     def describe(self) -> dict[str, Any]:
         return {

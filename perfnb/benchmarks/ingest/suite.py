@@ -20,7 +20,7 @@ from perfnb.benchmarks.ingest.contenders import BATCH_SIZE, Contender, Setup
 from perfnb.benchmarks.ingest.plan import Plan, file_sizes
 from perfnb.benchmarks.ingest.process import Process
 from perfnb.benchmarks.state import State
-from perfnb.data.images.decoder import kernel
+from perfnb.data.images.decoder import BadImage, kernel
 from perfnb.profiling.cores import available_cores
 from perfnb.profiling.interrupts import interrupts_deferred
 from perfnb.profiling.recorder import Recorder
@@ -64,8 +64,11 @@ class Suite:
             for case, path, count in cases:
                 plan = self._plan
                 setup = Setup(path, count, plan.max_bytes, None, plan.consumer, str(self._device))
-                with ExitStack() as stack:
-                    self._time(case, setup, stack)
+                try:
+                    with ExitStack() as stack:
+                        self._time(case, setup, stack)
+                except BadImage as error:
+                    raise plan.explain(error, count) from None
 
     def _cases(self) -> Generator[tuple[str, str, int], None, None]:
         plan = self._plan

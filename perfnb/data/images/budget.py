@@ -16,7 +16,6 @@ class Budget:
         self._reserved = max_bytes // (2 * len(stages))
         self._shared = max_bytes - self._reserved * len(stages)
         self.held = dict.fromkeys(stages, 0)
-        self.peak = 0
 
     def take(self, stage: str, nbytes: int) -> bool:
         """Whether there was room."""
@@ -27,7 +26,6 @@ class Budget:
             if wanted - reserved > self._shared - lent:
                 return False
         held[stage] = wanted
-        self.peak = max(self.peak, sum(held.values()))
         return True
 
     def give_back(self, stage: str, nbytes: int) -> None:

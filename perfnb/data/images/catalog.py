@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -13,13 +14,15 @@ import numpy.typing as npt
 from perfnb.errors import PerfnbError
 
 Numbers = npt.NDArray[np.int64]
+Stamp = tuple[int, int] | None
 
 MAX_CLASSES = 1_000_000
 MIXED_WINDOW = 2048
 """Images that are shuffled together, from streams whose classes are mixed already."""
 SORTED_WINDOW_BYTES = 1 << 30
 """And from those that are sorted by class."""
-_UNLABELLED = -1
+UNLABELLED = -1
+_STRETCHES = 64
 
 
 class Files(Protocol):
@@ -53,6 +56,10 @@ class Catalog:
     classes: list[str]
     rows: Numbers
     """Those that belong to this split, in rising order."""
+    has_text_labels: bool = False
+    """Whether the classes are just the different texts that were found."""
+    stamps: dict[str, Stamp] = field(default_factory=dict)
+    """Of the shards, when their labels were read."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -65,8 +72,14 @@ class Catalog:
         number = {name: at for at, name in enumerate(classes)}
         if classes[: len(self.classes)] == self.classes:  # in which a name may occur twice
             return replace(self, classes=classes)
-        table = np.array([*(number[name] for name in self.classes), _UNLABELLED])
+        table = np.array([*(number[name] for name in self.classes), UNLABELLED])
         return replace(self, labels=table[self.labels], classes=classes)
+
+    def check_unchanged(self) -> None:
+        """Other images would get these labels. A shard that has gone is met when it is read."""
+        for path, before in self.stamps.items():
+            if stamp(path) not in (before, None):
+                raise PerfnbError(f"{path} has changed since it was opened; load it again.")
 
     def order(self, seed: int | None, epoch: int) -> Order:
         """Without a seed, as stored."""
@@ -89,7 +102,24 @@ class Catalog:
         labels = self.labels[self.rows]
         by_chance = np.square(np.bincount(labels) / len(labels)).sum()
         near = np.mean(labels[1:] == labels[:-1]) if len(labels) > 1 else 0
-        return bool(near - by_chance <= 0.1 * (1 - by_chance))
+        # Shards that are each shuffled may still each hold a few of many classes.
+        stretches = np.array_split(labels, max(1, len(labels) // MIXED_WINDOW))
+        within = np.mean([_alike(s) for s in stretches[:: math.ceil(len(stretches) / _STRETCHES)]])
+        return bool(near - by_chance <= 0.1 * (1 - by_chance) and within <= 1.25 * by_chance)
+
+
+def _alike(labels: Numbers) -> float:
+    """The share of pairs that are of one class."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return float((counts * (counts - 1)).sum() / max(1, len(labels) * (len(labels) - 1)))
+
+
+def stamp(path: str) -> Stamp:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_size, found.st_mtime_ns
 
 
 @dataclass(frozen=True)
@@ -104,22 +134,22 @@ class Order:
 def catalog(
     where: str, store: Files | Streams, labels: Sequence[Any], names: list[str] | None = None
 ) -> Catalog:
-    """From labels that are all numbers or all text. None and negative numbers mean no label."""
-    if any(isinstance(label, str) for label in labels):
-        names = names or sorted({str(label) for label in labels if label is not None})
-        if len(names) > max(1000, len(labels) // 2):
-            raise PerfnbError(
-                f"{where} has {len(names):,} different labels for {len(labels):,} images, which "
-                "look like captions; give each image a class, or use your own Dataset."
-            )
+    """From labels that are numbers or text. None, "", "-1" and negative numbers mean no label."""
+    labels = [None if _is_missing(label) else label for label in labels]
+    if is_text := any(isinstance(label, str) for label in labels):
+        names = sorted({str(label) for label in labels if label is not None})
         number = {name: at for at, name in enumerate(names)}
         labels = [None if label is None else number[str(label)] for label in labels]
-    highest = max((label for label in labels if label is not None), default=_UNLABELLED)
+    highest = max((label for label in labels if label is not None), default=UNLABELLED)
     if highest >= (len(names) if names else MAX_CLASSES):
         raise PerfnbError(
             f"{where} has the label {highest:,}, and there can be only "
             f"{len(names) if names else MAX_CLASSES:,} classes; number them from 0."
         )
-    numbers = np.array([_UNLABELLED if n is None or n < 0 else n for n in labels], np.int64)
+    numbers = np.array([UNLABELLED if n is None else n for n in labels], np.int64)
     classes = names or [str(n) for n in range(highest + 1)]
-    return Catalog(store, numbers, classes, np.flatnonzero(numbers != _UNLABELLED))
+    return Catalog(store, numbers, classes, np.flatnonzero(numbers != UNLABELLED), is_text)
+
+
+def _is_missing(label: Any) -> bool:
+    return label in ("", "-1") if isinstance(label, str) else label is None or label < 0

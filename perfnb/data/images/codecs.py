@@ -18,8 +18,16 @@ Pixels = npt.NDArray[np.uint8]
 SUFFIXES = frozenset(
     "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm pnm avif jp2 heic heif".split()
 )
-ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
-"""What the decoders raise for damaged bytes."""
+ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    struct.error,
+    Image.DecompressionBombError,
+    RuntimeError,
+)
+"""What the decoders raise for damaged bytes; the last is AVIF's."""
 
 # Pillow's other formats include some that run outside programs. HEIF needs a plugin.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
@@ -92,10 +100,10 @@ class Picture:
         if self.shrink > 1:
             image.draft(None, (image.width // self.shrink, image.height // self.shrink))
         image.load()
+        if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+            raise ValueError("its pixels are floats or signed or 32-bit numbers, of unknown range")
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        elif image.mode == "F":
-            raise ValueError("its pixels are floats, whose range is unknown")
         elif image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
         if image.mode != "RGB":

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from perfnb.data.images.catalog import Catalog
+from perfnb.data.images.catalog import UNLABELLED, Catalog
 from perfnb.errors import PerfnbError
 
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
@@ -56,11 +56,10 @@ class Folder:
 
 def class_folders(root: str, images: Sequence[str]) -> Catalog:
     """`images` are relative to `root`. Those that lie beside the class folders have no class."""
-    paths = [path for path in images if "/" in path]
-    folders = dict.fromkeys((path.partition("/")[0] for path in paths), "")
-    for folder in folders:  # macOS writes accents decomposed
-        folders[folder] = unicodedata.normalize("NFC", folder)
-    classes = sorted(set(folders.values()))
+    tops = [path.partition("/")[0] if "/" in path else "" for path in images]
+    # macOS writes accents decomposed.
+    names = {top: unicodedata.normalize("NFC", top) for top in set(tops) - {""}}
+    classes = sorted(set(names.values()))
     number = {name: at for at, name in enumerate(classes)}
-    labels = np.array([number[folders[path.partition("/")[0]]] for path in paths], np.int64)
-    return Catalog(Folder(root, paths), labels, classes, np.arange(len(paths)))
+    labels = np.array([number[names[top]] if top else UNLABELLED for top in tops], np.int64)
+    return Catalog(Folder(root, images), labels, classes, np.flatnonzero(labels != UNLABELLED))

@@ -6,20 +6,16 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from perfnb.data.images import tars
-from perfnb.data.images.catalog import Catalog
+from perfnb.data.images import naming, tars
+from perfnb.data.images.catalog import Catalog, stamp
 from perfnb.data.images.codecs import SUFFIXES
 from perfnb.data.images.folders import class_folders, walk
 from perfnb.errors import PerfnbError
 
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _SHARDS = (".parquet", *tars.ENDINGS)
 
 Parts = dict[str, Callable[[], Catalog]]
@@ -58,13 +54,25 @@ def open_splits(path: str | os.PathLike[str]) -> Splits:
             f"{root} has no labelled images; give a folder with a subfolder for each class, "
             "Parquet shards with image and label, or tar shards with x.cls beside each x.jpg."
         )
+    if train.has_text_labels and len(train.classes) > max(1000, len(train) // 2):
+        raise PerfnbError(
+            f"{root} has {len(train.classes):,} different labels for {len(train):,} images, which "
+            "look like captions; give each image a class, or use your own Dataset."
+        )
     _warn_of_unlabelled(root, train)
-    for name in ("val", "test"):
-        # Competitions publish these without labels, or in one folder that is no class.
-        if name in parts and (val := parts[name]()) and set(val.classes) & set(train.classes):
+    for name in filter(parts.__contains__, ("val", "test")):
+        val = parts[name]()
+        if val and set(val.classes) & set(train.classes):
             _warn_of_unlabelled(root, val)
             classes = joined(train.classes, val.classes)
             return Splits(train.with_classes(classes), val.with_classes(classes))
+        # Competitions publish a test split without labels, or in one folder that is no class.
+        if name == "val" or (val and len(val.classes) > 1):
+            warnings.warn(
+                f"The {name} split of {root} has none of the training classes, such as "
+                f"{train.classes[0]!r}, and is left out.",
+                stacklevel=3,
+            )
     return Splits(train, None)
 
 
@@ -81,6 +89,12 @@ def _warn_of_unlabelled(root: Path, part: Catalog) -> None:
             "are left out.",
             stacklevel=4,
         )
+
+
+def _warn_of_others(root: Path, names: list[str]) -> None:
+    if names:
+        more = f" and {len(names) - 1:,} more" * (len(names) > 1)
+        warnings.warn(f"Left out of {root}, as part of no split: {names[0]}{more}.", stacklevel=6)
 
 
 def _parts(root: Path) -> Parts:
@@ -100,37 +114,28 @@ def _parts(root: Path) -> Parts:
 
 
 def _folder_parts(root: Path, images: list[str]) -> Parts:
-    below: dict[str, list[str]] = {}
-    for folder, slash, rest in (path.partition("/") for path in images):
-        if slash:
-            below.setdefault(folder, []).append(rest)
-    # A folder named train that holds images itself is a class, of locomotives.
-    nested = [
-        name for name, paths in below.items() if sum("/" in p for p in paths) > len(paths) / 2
-    ]
-    splits = {_SPLITS[name.lower()]: name for name in nested if name.lower() in _SPLITS}
-    if "train" in splits or (splits and all(name.lower() in _SPLITS for name in below)):
+    below = naming.by_folder(images)
+    if splits := naming.split_folders(below):
+        used = {folder.partition("/")[0] for folder, _ in splits.values()}
+        others = [name for name in below if name not in used and naming.mentioned(name) != "test"]
+        _warn_of_others(root, others)
         return {
-            split: lambda name=name: class_folders(str(root / name), below[name])  # type: ignore[misc]
-            for split, name in splits.items()
+            split: partial(class_folders, str(root / folder), paths)
+            for split, (folder, paths) in splits.items()
         }
-    if len(below) == 1 and nested:  # the folder that an archive unpacks into
-        return _folder_parts(root / nested[0], below[nested[0]])
-    if len(below) > 1 and all(name.lower() in _SPLITS for name in below):
+    if len(below) == 1 and naming.is_nested(*below.values()):  # the folder of an unpacked archive
+        return _folder_parts(root.joinpath(*below), *below.values())
+    if len(below) > 1 and all(map(naming.named, below)):
         raise PerfnbError(
             f"{root} has images directly in {' and '.join(below)}; put them in a subfolder for "
             "each class."
         )
-    return {"train": lambda: class_folders(str(root), images)}
+    return {"train": partial(class_folders, str(root), images)}
 
 
 def _shard_parts(root: Path, shards: Sequence[str]) -> Parts:
-    by_split: dict[str, list[str]] = {}
-    for path in shards:
-        words = reversed(re.findall("[a-z]+", path.lower()))
-        by_split.setdefault(next((_SPLITS[w] for w in words if w in _SPLITS), ""), []).append(path)
-    if unnamed := by_split.pop("", None):
-        by_split.setdefault("train", unnamed)
+    by_split = naming.split_shards(shards)
+    _warn_of_others(root, by_split.get(None, []))
     firsts = [p for p in by_split.get("train", ()) if re.search(r"(^|/)train-0+-of-", p)]
     if len(firsts) > 1:
         raise PerfnbError(
@@ -138,14 +143,16 @@ def _shard_parts(root: Path, shards: Sequence[str]) -> Parts:
             "of one."
         )
     return {
-        split: lambda paths=paths: _shards([str(root / p) for p in paths])  # type: ignore[misc]
+        split: partial(_shards, [str(root / p) for p in paths])
         for split, paths in by_split.items()
+        if split
     }
 
 
 def _shards(paths: list[str]) -> Catalog:
+    stamps = {path: stamp(path) for path in paths}  # before they are read
     if paths[0].lower().endswith(".parquet"):
         from perfnb.data.images.parquet import parquet_shards
 
-        return parquet_shards(paths)
-    return tars.tar_shards(paths)
+        return replace(parquet_shards(paths), stamps=stamps)
+    return replace(tars.tar_shards(paths), stamps=stamps)

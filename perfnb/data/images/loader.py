@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from perfnb.data.images import options, stock
-from perfnb.data.images.catalog import Catalog, Numbers, Streams
+from perfnb.data.images.catalog import Catalog, Numbers, Order, Streams
 from perfnb.data.images.decoder import BadImage, Decoder, Item, kernel
 from perfnb.data.images.epochs import Epoch, Pair, Progress
 from perfnb.data.images.layout import open_splits
@@ -133,7 +133,7 @@ class Images:
             for items in self.encoded(epoch):
                 yield [(epoch, None, item) for item in items]
             return
-        rows, labels = self.catalog.order(self._order_seed(), epoch).rows, self.catalog.labels
+        rows, labels = self._order(epoch).rows, self.catalog.labels
         for positions in self._in_batches(self._positions()):
             found = ((rows.item(at), at) for at in positions)
             yield [(epoch, row, Item(b"", labels.item(row), at, "")) for row, at in found]
@@ -197,9 +197,9 @@ class Images:
             yield (inputs, labels) if len(labels) else None, bad
 
     def _stock(self, epoch: int) -> _Loaded:
-        store = self.catalog.store
-        files = None if isinstance(store, Streams) else store
-        yield from stock.data_loader(files, self.decoder, self.keys(epoch), self.workers)
+        yield from stock.data_loader(
+            self.catalog.store, self.decoder, self.keys(epoch), self.workers
+        )
 
     def _order_seed(self) -> int | None:
         return self.seed if self.train else None
@@ -213,9 +213,11 @@ class Images:
         return (positions[at : at + size].tolist() for at in range(0, len(positions), size))
 
     def _reader(self, epoch: int) -> Reader:
-        return Reader(
-            self.catalog, self.catalog.order(self._order_seed(), epoch), self._positions()
-        )
+        return Reader(self.catalog, self._order(epoch), self._positions())
+
+    def _order(self, epoch: int) -> Order:
+        self.catalog.check_unchanged()
+        return self.catalog.order(self._order_seed(), epoch)
 
 
 def images(

@@ -247,8 +247,15 @@ class Pipeline:
         shape = (count, *self._decoder.shape)
         # Small batches need more of them, to give each worker an image.
         ahead = max(BATCHES_AHEAD, 1 + -(-len(self.workers) // self._batch_size))
-        if len(self._batches) >= ahead or not self.budget.take("crop", 4 * int(np.prod(shape))):
+        nbytes = 4 * int(np.prod(shape))
+        if len(self._batches) >= ahead or not self.budget.take("crop", nbytes):
             return False
-        inputs = self._cache.empty(shape, torch.float32)
+        # Past its cap, a cache runs Python code when a batch is freed, which can swallow a Ctrl-C.
+        # Buffers of one size, lent only within the cap, never take it there.
+        stats = self._cache.stats()
+        if count == self._batch_size and stats.used_bytes + nbytes <= stats.max_bytes:
+            inputs = self._cache.empty(shape, torch.float32)
+        else:
+            inputs = torch.empty(shape, dtype=torch.float32, device="cpu")
         self._batches[number] = Batch(inputs, inputs.numpy(), np.empty(count, np.int64), count)
         return True

@@ -36,11 +36,7 @@ class Reader:
 
     def item(self, position: int) -> Item:
         row = self._rows.item(position)
-        name, label = self._files.name(row), self._labels.item(row)
-        try:
-            return Item(self._files.read(row), label, position, name)
-        except OSError as error:
-            return Item(b"", label, position, name, error.strerror or str(error))
+        return read_item(self._files, row, self._labels.item(row), position)
 
     def interrupt(self) -> None:
         """From any thread: make a long `size` raise `Interrupted` soon."""
@@ -50,6 +46,14 @@ class Reader:
     def close(self) -> None:
         if self._spool is not None:
             self._spool.close()
+
+
+def read_item(files: Files | _Spool, row: int, label: int, position: int) -> Item:
+    name = files.name(row)
+    try:
+        return Item(files.read(row), label, position, name)
+    except OSError as error:
+        return Item(b"", label, position, name, error.strerror or str(error))
 
 
 class Interrupted(Exception):

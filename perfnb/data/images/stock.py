@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from perfnb.data.images.catalog import Files
+from perfnb.data.images.catalog import Files, Streams
 from perfnb.data.images.decoder import BadImage, Decoder, Item
+from perfnb.data.images.reading import read_item
 
 Key = tuple[int, int | None, Item]
 """Epoch, row and item. With a row, the worker reads the bytes; a stream's come with the item."""
@@ -25,11 +27,7 @@ class _Pictures(Dataset[Any]):
     def __getitem__(self, key: Key) -> tuple[Tensor, int] | Skipped:
         epoch, row, item = key
         if self._files is not None and row is not None:
-            item = item._replace(name=self._files.name(row))
-            try:
-                item = item._replace(data=self._files.read(row))
-            except OSError as error:
-                item = item._replace(problem=error.strerror or str(error))
+            item = read_item(self._files, row, item.label, item.position)
         out = np.empty(self._decoder.shape, np.float32)
         try:
             self._decoder.write(item, epoch, out)
@@ -45,7 +43,7 @@ def _collate(samples: list[Any]) -> tuple[Any, Skipped]:
 
 
 def data_loader(
-    files: Files | None,
+    store: Files | Streams,
     decoder: Decoder,
     batches: Iterable[list[Key]],
     workers: int,
@@ -53,7 +51,7 @@ def data_loader(
 ) -> DataLoader[Any]:
     """Yields each batch, or None if it is empty, with the images that it lacks."""
     return DataLoader(
-        _Pictures(files, decoder),
+        _Pictures(None if isinstance(store, Streams) else store, replace(decoder, stock=True)),
         batch_sampler=batches,
         num_workers=workers,
         collate_fn=_collate,

@@ -8,13 +8,14 @@ import os
 import re
 import tarfile
 import zlib
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from perfnb.data.images.catalog import Catalog, Numbers, catalog
+from perfnb.data.images.catalog import UNLABELLED, Catalog, Numbers, catalog
 from perfnb.data.images.codecs import SUFFIXES
 from perfnb.data.images.folders import is_hidden
 from perfnb.errors import PerfnbError
@@ -24,6 +25,10 @@ _LABEL_FILES = ("cls", "json", "txt")
 """The first that a sample has counts."""
 _LABEL_KEYS = ("label", "cls", "class", "class_id", "label_id", "category", "target")
 _MAX_LABEL_BYTES = 1 << 20
+
+Label = int | str | None
+_Key = tuple[str, int]
+"""A sample's stem, and how often that has come before, as it does in joined shards."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ def _opened(path: str) -> Iterator[tarfile.TarFile]:
 
 
 def tar_shards(paths: Sequence[str]) -> Catalog:
-    labels: list[int | str | None] = []
+    labels: list[Label] = []
     starts, places, members, compressed = [0], [], [], False
     for path in paths:
         with _opened(path) as tar:
@@ -95,36 +100,66 @@ def tar_shards(paths: Sequence[str]) -> Catalog:
     return catalog(paths[0], store, labels)
 
 
-def _samples(tar: tarfile.TarFile) -> Iterator[tuple[bytes, int, int, int | str | None]]:
+def _samples(tar: tarfile.TarFile) -> Iterator[tuple[bytes, int, int, Label]]:
     """Name, offset, size and label. A sample's files need not lie next to each other."""
-    images: dict[str, tuple[bytes, int, int]] = {}
-    labels: dict[str, tuple[int, int | str]] = {}
+    images: dict[_Key, tuple[bytes, int, int]] = {}
+    labels: dict[_Key, tuple[int, Label]] = {}
+    for key, name, content in _files(tar):
+        if isinstance(content, tuple):
+            images.setdefault(key, (os.fsencode(name), *content))
+        elif content is not None:
+            found = _LABEL_FILES.index(name.rpartition(".")[2].lower()), content
+            labels[key] = min(labels.get(key, found), found, key=lambda ranked: ranked[0])
+    # x.rgb.jpg has x.cls, and x.depth.png beside it has none.
+    for key in sorted(images.keys() - labels.keys(), key=lambda key: _rank(images[key])):
+        shorter = re.sub(r"\.[^/]*$", "", key[0]), key[1]
+        if shorter != key and shorter in images:
+            del images[key]
+        elif shorter in labels:
+            labels[key] = labels.pop(shorter)
+    for key, image in images.items():
+        yield *image, labels[key][1] if key in labels else None
+
+
+def _rank(image: tuple[bytes, int, int]) -> tuple[bool, bool, int]:
+    """Least for the likeliest photo among a sample's images."""
+    name = image[0].lower()
+    is_named = re.search(rb"\.(rgb|image|img|colou?r)\.\w+$", name)
+    return not is_named, not name.endswith((b".jpg", b".jpeg")), image[1]
+
+
+def _files(tar: tarfile.TarFile) -> Iterator[tuple[_Key, str, tuple[int, int] | Label]]:
+    """Key, name, and an image's offset and size or else a label."""
+    contents: dict[str, tuple[int, int] | Label] = {}
+    repeats = Counter[str]()
     for member in iter(tar.next, None):
         tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
-        parts = member.name.split("/")
-        if not member.isfile() or any(is_hidden(part) and part.strip(".") for part in parts):
-            continue
-        stem, _, suffix = member.name.rpartition(".")
+        name = member.name
+        stem, _, suffix = name.rpartition(".")
         suffix = suffix.lower()
-        if suffix in SUFFIXES:
-            images.setdefault(stem, (os.fsencode(member.name), member.offset_data, member.size))
-        elif suffix in _LABEL_FILES and member.size <= _MAX_LABEL_BYTES:
-            rank = _LABEL_FILES.index(suffix)
-            if stem not in labels or rank < labels[stem][0]:
-                label = _label(tar.fileobj.read(member.size), suffix)
-                if label is not None:
-                    labels[stem] = rank, label
+        if any(is_hidden(part) and part.strip(".") for part in name.split("/")):
+            continue
+        if member.isfile() and suffix in SUFFIXES:
+            content: tuple[int, int] | Label = member.offset_data, member.size
+        elif member.isfile() and suffix in _LABEL_FILES and member.size <= _MAX_LABEL_BYTES:
+            content = _label(tar.fileobj.read(member.size), suffix)
+        elif member.islnk() and member.linkname in contents:
+            content = contents[member.linkname]
+            if suffix not in (SUFFIXES if isinstance(content, tuple) else _LABEL_FILES):
+                continue
+        else:
+            continue
+        if name in contents:
+            repeats[name] += 1
+        contents[name] = content
+        yield (stem, repeats[name]), name, content
     # tarfile takes a header that is cut short or damaged for the end.
     tar.fileobj.seek(tar.offset)
     if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
-    for stem, image in images.items():
-        key = stem if stem in labels else re.sub(r"\.[^/]*$", "", stem)  # x.rgb.jpg has x.cls
-        if key == stem or key not in images:
-            yield *image, labels.pop(key)[1] if key in labels else None
 
 
-def _label(content: bytes, suffix: str) -> int | str | None:
+def _label(content: bytes, suffix: str) -> Label:
     value: object = content.decode("utf-8-sig", "replace").strip()
     if suffix == "json":
         try:
@@ -132,7 +167,9 @@ def _label(content: bytes, suffix: str) -> int | str | None:
         except ValueError:
             return None
         if isinstance(value, dict):
-            value = next((value[key] for key in _LABEL_KEYS if key in value), None)
+            stated = [value[key] for key in _LABEL_KEYS if key in value]
+            # A null says that there is none, so that a caption in x.txt is not taken for one.
+            value = next((v for v in stated if v is not None), UNLABELLED) if stated else None
     if isinstance(value, int) or re.fullmatch(r"-?\d{1,18}(\.0*)?", str(value)):
         return int(value if isinstance(value, int) else str(value).partition(".")[0])
     return value if isinstance(value, str) and value else None

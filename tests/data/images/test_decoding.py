@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, features
 
 import perfnb
 from perfnb.data.images import crops, options
@@ -134,7 +134,11 @@ DAMAGED = {
     "empty.jpg": b"",
     "page.jpg": b"<html>404</html>",
     "floats.tif": encoded(np.zeros((4, 4), np.float32), "TIFF"),
+    "32-bit.tif": encoded(np.full((4, 4), 200, np.int32), "TIFF"),
 }
+if features.check("avif"):
+    head, mark, body = noise(1, format="AVIF").partition(b"mdat")
+    DAMAGED["zeroed.avif"] = head + mark + bytes(len(body))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -1,5 +1,6 @@
 import json
 import os
+import tarfile
 import tempfile
 
 import numpy as np
@@ -39,7 +40,8 @@ def test_litter_beside_and_among_the_class_folders_shifts_no_label(tmp_path):
     litter += " cover.png cat/Thumbs.db notes/a.txt photos.tar.gz"
     folders(tmp_path, "cat/a.png", "dog/old/b.PNG", "e\u0301lan/c.png", *litter.split())
     (tmp_path / "aaa").mkdir()
-    assert read(tmp_path) == ({0: "cat", 1: "dog", 2: "élan"}, ["cat", "dog", "élan"])
+    with pytest.warns(UserWarning, match="1 of 4 images .* no label"):
+        assert read(tmp_path) == ({0: "cat", 1: "dog", 2: "élan"}, ["cat", "dog", "élan"])
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):
@@ -70,9 +72,48 @@ def test_a_class_may_be_named_train(tmp_path):
     assert read(tmp_path)[0] == {0: "car", 1: "train"}
 
 
-def test_splits_without_classes_are_not_for_validation(tmp_path):
-    folders(tmp_path, "train/a/0.png", "train/b/1.png", "val/images/2.png", "test/3.png")
-    assert read(tmp_path) == ({0: "a", 1: "b"}, ["a", "b"])
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("train/train", "test/test"), ("a_train/a_train", "a_test")],
+)
+def test_split_folders_with_longer_names_are_no_classes(tmp_path, train, test):
+    folders(tmp_path, *(f"{split}/{name}/0.png" for split in (train, test) for name in "ab"))
+    assert read(tmp_path, train=True) == ({0: "a", 1: "b"}, ["a", "b"])
+    assert read(tmp_path)[0] == {2: "a", 3: "b"}
+
+
+def test_classes_that_sound_like_splits_are_classes(tmp_path):
+    folders(tmp_path, "bullet_train/images/0.png", "test_tube/images/1.png")
+    assert read(tmp_path)[0] == {0: "bullet_train", 1: "test_tube"}
+
+
+@pytest.mark.parametrize(
+    ("others", "warning"),
+    [
+        ("val/images/2.png test/3.png", "val split .* none of the training classes"),
+        ("test/A/2.png test/B/3.png", "test split .* none of the training classes"),
+        ("val/2.png", "no split: val"),
+        ("bus/red/2.png car/red/3.png", "no split: bus and 1 more"),
+    ],
+)
+def test_folders_that_cannot_be_used_are_left_out_with_a_warning(tmp_path, others, warning):
+    folders(tmp_path, "train/a/0.png", "train/b/1.png", *others.split())
+    with pytest.warns(UserWarning, match=warning):
+        assert read(tmp_path) == ({0: "a", 1: "b"}, ["a", "b"])
+
+
+def shards(root, *names):
+    for n, name in enumerate(names):
+        write_tar(root / f"{name}.tar", {"0.png": numbered(n), "0.cls": b"0"})
+    return [sorted(read(root, train)[0]) for train in (True, False)]
+
+
+def test_a_shards_folder_or_else_its_name_gives_its_split(tmp_path):
+    names = "train/dev-board", "train/street", "train/test-track", "val/train-station"
+    assert shards(tmp_path / "a", *names) == [[0, 1, 2], [3]]
+    assert shards(tmp_path / "b", "train/train-0", "train/val-0") == [[0], [1]]
+    with pytest.warns(UserWarning, match="no split: extra-0.tar"):
+        assert shards(tmp_path / "c", "train-0", "extra-0") == [[0], [0]]
 
 
 def test_a_hugging_face_repository(tmp_path):
@@ -121,6 +162,65 @@ def test_webdataset_labels(tmp_path, ending, suffix, labels, classes):
 def test_a_class_comes_before_a_caption(tmp_path):
     files = {"0.txt": b"a photo", "0.json": b"{}", "0.png": numbered(0), "0.cls": b"1"}
     assert read(write_tar(tmp_path / "0.tar", files)) == ({0: "1"}, ["0", "1"])
+
+
+def test_marks_for_no_label_are_no_classes_among_text(tmp_path):
+    labels = "cat", "", "-1", None
+    write_parquet(tmp_path / "0.parquet", [(numbered(n), text) for n, text in enumerate(labels)])
+    files = {f"{n}.png": numbered(n) for n in range(4)} | {"0.cls": b"cat", "1.cls": b"-1"}
+    write_tar(tmp_path / "0.tar", files | {"2.json": b'{"label": null}', "2.txt": b"a photo"})
+    for name in ("0.parquet", "0.tar"):
+        with pytest.warns(UserWarning, match="3 of 4"):
+            assert read(tmp_path / name) == ({0: "cat"}, ["cat"])
+
+
+def test_a_small_validation_split_of_many_classes_is_not_taken_for_captions(tmp_path):
+    for name, count in (("train", 3003), ("val", 1001)):
+        samples = [(b"", f"c{n % 1001}") for n in range(count)]
+        write_parquet(tmp_path / f"{name}.parquet", samples, group=count)
+    assert len(perfnb.images(tmp_path, batch_size=1, train=False)) == 1001
+
+
+def test_the_photo_gets_the_label_and_not_its_depth_map(tmp_path):
+    files = {"x.cls": b"1", "x.depth.png": numbered(0), "x.rgb.png": numbered(1)}
+    with pytest.warns(UserWarning, match="1 of 2"):
+        assert read(write_tar(tmp_path / "0.tar", files))[0] == {1: "1"}
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_repeated_keys_and_hard_links_in_a_tar_are_samples(tmp_path, mode):
+    files = {"0.png": numbered(0), "1.png": numbered(1), "0.cls": b"0", "1.cls": b"1"}
+    write_files(tmp_path, files)
+    for ending in (".png", ".cls"):
+        os.link(tmp_path / f"1{ending}", tmp_path / f"b{ending}")
+    with tarfile.open(tmp_path / "0.tar", mode) as tar:
+        for stem, name in (("0", "a"), ("1", "a"), ("b", "b")):
+            for ending in (".png", ".cls"):
+                tar.add(tmp_path / (stem + ending), name + ending)
+        assert tar.getmember("b.png").islnk()
+    loader = perfnb.images(tmp_path / "0.tar", batch_size=3, image_size=2, train=False, **RAW)
+    inputs, labels = epoch(loader)
+    assert (numbers(inputs), labels.tolist()) == ([0, 1, 1], [0, 1, 1])
+
+
+@pytest.mark.parametrize("layout", ["parquet", "tar", "tar.gz"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_shard_that_is_written_again_does_not_get_the_old_labels(tmp_path, layout, workers):
+    samples = [(numbered(n), n) for n in range(4)]
+    os.utime(write(tmp_path, layout, samples) / f"train-00000.{layout}", (0, 0))
+    loader = perfnb.images(tmp_path, batch_size=4, image_size=2, workers=workers)
+    write(tmp_path, layout, samples[::-1])
+    with pytest.raises(perfnb.PerfnbError, match="has changed since it was opened"):
+        epoch(loader)
+
+
+def test_shuffled_shards_of_a_few_classes_each_are_mixed_with_each_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog, "MIXED_WINDOW", 100)
+    for shard in range(4):
+        samples = [(numbered(0), 20 * shard + n % 20) for n in range(200)]
+        write_parquet(tmp_path / f"{shard}.parquet", samples, group=200)
+    _, labels = next(iter(perfnb.images(tmp_path, batch_size=50, image_size=2, seed=0)))
+    assert set((labels // 20).tolist()) == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize("layout", ["parquet", "tar", "tar.gz"])

@@ -16,6 +16,7 @@ from perfnb.data.images import loader as loader_module
 from perfnb.data.images.budget import Budget
 from perfnb.data.images.folders import Folder
 from perfnb.data.images.pipeline import Pipeline
+from perfnb.memory.cache import ArrayCache
 from tests.support.pictures import LAYOUTS, RAW, epoch, noise, numbered, numbers, write
 
 COUNT = 29
@@ -142,7 +143,14 @@ def test_batches_that_are_kept_never_change_and_the_others_are_reused(noisy):
 @pytest.mark.parametrize("max_bytes", [1, 9000, 20_000])
 def test_a_slow_consumer_keeps_the_stages_within_the_budget(noisy, monkeypatch, max_bytes):
     """Counted from what the pipeline really holds, and from the budget's own books."""
-    made = []
+    made, booked, take = [], [], Budget.take
+
+    def watched(budget, *asked):
+        had_room = take(budget, *asked)
+        booked.append(sum(budget.held.values()))
+        return had_room
+
+    monkeypatch.setattr(Budget, "take", watched)
     monkeypatch.setattr(loader_module, "Pipeline", lambda *a: made.append(Pipeline(*a)) or made[0])
     file = max(len(noise(n)) for n in range(COUNT))
     pixels, batch, held = 40 * 30 * 3, 4 * 3 * 8 * 8 * 4, []
@@ -151,8 +159,16 @@ def test_a_slow_consumer_keeps_the_stages_within_the_budget(noisy, monkeypatch, 
         with made[0]._lock:
             queued = sum(len(item.data) for item, _ in made[0]._items.values())
             held.append(queued + sum(b.array.nbytes for b in made[0]._batches.values()))
-    assert max(held) <= made[0].budget.peak <= max_bytes + file + pixels + batch
+    assert max(held) <= max(booked) <= max_bytes + file + pixels + batch
     assert set(made[0].budget.held.values()) == {0}
+
+
+def test_kept_batches_leave_no_python_code_to_run_when_they_are_freed(noisy, monkeypatch):
+    """Which would swallow a Ctrl-C."""
+    monkeypatch.setattr(ArrayCache, "_watch_leases", None)
+    loader = load(noisy["folders"], workers=2)
+    kept = [len(list(loader)) for _ in range(2)]
+    assert (kept, loader._cache.stats().hits) == ([8, 8], 4)
 
 
 @given(st.integers(1, 300), st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 120))))
