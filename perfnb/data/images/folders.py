@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -54,9 +54,11 @@ class Folder:
             return file.readall()
 
 
-def class_folders(root: str, images: Sequence[str]) -> Catalog:
-    """`images` are relative to `root`. Those that lie beside the class folders have no class."""
-    tops = [path.partition("/")[0] if "/" in path else "" for path in images]
+def class_folders(root: str, below: Mapping[str, Sequence[str]]) -> Catalog:
+    """From the images in each of some folders of `root`, or under "" in `root` itself. Those that
+    lie beside the class folders have no class."""
+    images = [f"{folder}/{path}".lstrip("/") for folder in below for path in below[folder]]
+    tops = [p.partition("/")[0] if "/" in p else "" for paths in below.values() for p in paths]
     # macOS writes accents decomposed.
     names = {top: unicodedata.normalize("NFC", top) for top in set(tops) - {""}}
     classes = sorted(set(names.values()))

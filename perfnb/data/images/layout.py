@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import warnings
@@ -60,6 +61,8 @@ def open_splits(path: str | os.PathLike[str]) -> Splits:
             "look like captions; give each image a class, or use your own Dataset."
         )
     _warn_of_unlabelled(root, train)
+    if len(train.classes) == 1 and naming.is_no_class(train.classes[0]):
+        _warn(f"{root} has only the class {train.classes[0]!r}, so every label is 0.")
     for name in filter(parts.__contains__, ("val", "test")):
         val = parts[name]()
         if val and set(val.classes) & set(train.classes):
@@ -68,10 +71,9 @@ def open_splits(path: str | os.PathLike[str]) -> Splits:
             return Splits(train.with_classes(classes), val.with_classes(classes))
         # Competitions publish a test split without labels, or in one folder that is no class.
         if name == "val" or (val and len(val.classes) > 1):
-            warnings.warn(
+            _warn(
                 f"The {name} split of {root} has none of the training classes, such as "
-                f"{train.classes[0]!r}, and is left out.",
-                stacklevel=3,
+                f"{train.classes[0]!r}, and is left out."
             )
     return Splits(train, None)
 
@@ -84,17 +86,23 @@ def joined(first: list[str], second: list[str]) -> list[str]:
 
 def _warn_of_unlabelled(root: Path, part: Catalog) -> None:
     if missing := len(part.labels) - len(part):
-        warnings.warn(
-            f"{missing:,} of {len(part.labels):,} images in {root} have no label, and "
-            "are left out.",
-            stacklevel=4,
+        _warn(
+            f"{missing:,} of {len(part.labels):,} images in {root} have no label, and are left out."
         )
 
 
-def _warn_of_others(root: Path, names: list[str]) -> None:
+def _warn_of_others(root: Path, names: list[str], why: str) -> None:
     if names:
         more = f" and {len(names) - 1:,} more" * (len(names) > 1)
-        warnings.warn(f"Left out of {root}, as part of no split: {names[0]}{more}.", stacklevel=6)
+        _warn(f"Left out of {root}, since {why}: {names[0]}{more}.")
+
+
+def _warn(message: str) -> None:
+    """At the first line outside perfnb."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("perfnb."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def _parts(root: Path) -> Parts:
@@ -107,36 +115,52 @@ def _parts(root: Path) -> Parts:
     files = list(walk(str(root)))
     images = [path for path in files if is_image(path)]
     shards = [path for path in files if is_shard(path)]
-    # Class folders often lie beside their archive, and shards beside a picture for their README.
-    if shards and len({path.rpartition("/")[0] for path in images} - {""}) < 2:
-        return _shard_parts(root, [p for p in shards if p.lower().endswith(".parquet")] or shards)
+    # img2dataset writes a Parquet file of addresses beside each tar.
+    stems = {path.removesuffix(".tar") for path in shards if path.endswith(".tar")}
+    parquet = [p for p in shards if p.lower().endswith(".parquet") and p[:-8] not in stems]
+    shards = parquet or [path for path in shards if path.lower().endswith(tars.ENDINGS)]
+    # Class folders often lie beside their archive, and shards beside pictures for their README.
+    has_classes = len({path.rpartition("/")[0] for path in images} - {""}) > 1
+    if shards and (not has_classes or any(re.search(r"train-\d{4}", path) for path in shards)):
+        return _shard_parts(root, shards)
+    _warn_of_others(root, parquet, "its folders are taken for classes")
     return _folder_parts(root, images)
 
 
 def _folder_parts(root: Path, images: list[str]) -> Parts:
     below = naming.by_folder(images)
-    if splits := naming.split_folders(below):
-        used = {folder.partition("/")[0] for folder, _ in splits.values()}
-        others = [name for name in below if name not in used and naming.mentioned(name) != "test"]
-        _warn_of_others(root, others)
-        return {
-            split: partial(class_folders, str(root / folder), paths)
-            for split, (folder, paths) in splits.items()
-        }
     if len(below) == 1 and naming.is_nested(*below.values()):  # the folder of an unpacked archive
         return _folder_parts(root.joinpath(*below), *below.values())
-    if len(below) > 1 and all(map(naming.named, below)):
+    if not naming.are_splits(below):
+        inner = [naming.by_folder(paths).keys() for paths in below.values()]
+        if len(inner) > 1 and len(set.intersection(*map(set, inner))) > 1:
+            _warn(
+                f"The top folders of {root}, such as {min(below)}, are taken for classes, though "
+                "all hold the same folders. If they are splits, name them train and val."
+            )
+        return {"train": partial(class_folders, str(root), {"": images})}
+    splits = naming.split_folders(below)
+    if not splits or ("train" not in splits and "train" in map(naming.of_folder, below)):
+        flat = [name for name in below if not naming.is_nested(below[name])]
         raise PerfnbError(
-            f"{root} has images directly in {' and '.join(below)}; put them in a subfolder for "
+            f"{root} has images directly in {' and '.join(flat)}; put them in a subfolder for "
             "each class."
         )
-    return {"train": partial(class_folders, str(root), images)}
+    used = {folder.partition("/")[0] for folders in splits.values() for folder in folders}
+    for name in below.keys() - used:
+        if not naming.is_nested(below[name]) and naming.of_folder(name) == "test":
+            used.add(name)  # published without labels
+    why = "each split is one folder of class folders"
+    _warn_of_others(root, [name for name in below if name not in used], why)
+    return {split: partial(class_folders, str(root), folders) for split, folders in splits.items()}
 
 
 def _shard_parts(root: Path, shards: Sequence[str]) -> Parts:
     by_split = naming.split_shards(shards)
-    _warn_of_others(root, by_split.get(None, []))
-    firsts = [p for p in by_split.get("train", ()) if re.search(r"(^|/)train-0+-of-", p)]
+    _warn_of_others(root, by_split.get(None, []), "the other shards make up its splits")
+    firsts = [
+        p for p in by_split.get("train", ()) if re.search(r"(^|/)train-0+-of-|train/0+\.parquet", p)
+    ]
     if len(firsts) > 1:
         raise PerfnbError(
             f"{root} holds more than one data set ({firsts[0]}, {firsts[1]}); give the folder "

@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterable, Sequence
 
 _SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_HELD_OUT = ("val", "test")
+_PART = re.compile(r"-\d+-of-\d+[^/]*$")
 
 Below = dict[str, list[str]]
 """By folder, the paths within it."""
@@ -22,7 +24,11 @@ def named(name: str) -> str | None:
 
 def mentioned(path: str) -> str | None:
     """The last split among its words."""
-    return _last(re.findall("[a-z]+", path.lower()))
+    return _last(_words(path))
+
+
+def _words(path: str) -> list[str]:
+    return re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", path)
 
 
 def _last(names: Sequence[str]) -> str | None:
@@ -41,26 +47,49 @@ def is_nested(paths: Sequence[str]) -> bool:
     return sum("/" in path for path in paths) > len(paths) / 2
 
 
-def split_folders(below: Below) -> dict[str, tuple[str, list[str]]]:
-    """By split, its folder and the paths within that. Empty if the folders are classes."""
-    # A folder named train that holds images itself is a class, of locomotives.
-    nested = {name: _unwrapped(name, paths) for name, paths in below.items() if is_nested(paths)}
-    exact = {split: found for name, found in nested.items() if (split := named(name))}
-    loose = {split: found for name, found in nested.items() if (split := mentioned(name))} | exact
-    if "train" in exact or (exact and all(map(named, below))):
-        return loose
-    # bullet_train and test_tube are classes, unless they hold the same ones.
-    classes = {split: by_folder(paths).keys() for split, (_, paths) in loose.items()}
-    trained = classes.pop("train", set[str]())
-    return loose if any(len(others & trained) > 1 for others in classes.values()) else {}
+def of_folder(name: str) -> str | None:
+    """As `mentioned`, but train_val is for training."""
+    splits = [named(word) for word in _words(name)]
+    return "train" if "train" in splits and "val" in splits else mentioned(name)
+
+
+def are_splits(below: Below) -> bool:
+    """Or else the folders are classes, which may be named train, bullet_train or test_tube."""
+    splits = {name: of_folder(name) for name in below}
+    kinds = set(splits.values())
+    nested = [name for name in below if is_nested(below[name])]
+    if "train" in map(named, nested) or (len(below) > 1 and all(map(named, below))):
+        return True
+    if None not in kinds and "train" in kinds and len(kinds) > 1:
+        return True
+    classes = {name: by_folder(_unwrapped(name, below[name])[1]).keys() for name in nested}
+    trained = {one for name in nested if splits[name] == "train" for one in classes[name]}
+    return any(len(classes[name] & trained) > 1 for name in nested if splits[name] in _HELD_OUT)
+
+
+def split_folders(below: Below) -> dict[str, Below]:
+    """By split, its folders. Several make one only if no class is in two, so no image is either."""
+    found: dict[str, Below] = {}
+    for name in sorted(below, key=lambda name: (name.lower() != "train", not named(name))):
+        if (split := of_folder(name)) and is_nested(below[name]):
+            folder, paths = _unwrapped(name, below[name])
+            others = found.setdefault(split, {})
+            known = {one for theirs in others.values() for one in by_folder(theirs)}
+            if not any(map(named, others)) and known.isdisjoint(by_folder(paths)):
+                others[folder] = paths
+    return found
 
 
 def _unwrapped(folder: str, paths: list[str]) -> tuple[str, list[str]]:
     """An archive of train/, unpacked into train/, leaves train/train/."""
     (inner, rest), *others = by_folder(paths).items()
-    if not others and is_nested(rest) and mentioned(inner) == mentioned(folder) is not None:
+    if not others and is_nested(rest) and is_no_class(inner):
         return f"{folder}/{inner}", rest
     return folder, paths
+
+
+def is_no_class(name: str) -> bool:
+    return name.lower() in ("images", "imgs", "img") or mentioned(name) is not None
 
 
 def split_shards(shards: Sequence[str]) -> dict[str | None, list[str]]:
@@ -72,6 +101,15 @@ def split_shards(shards: Sequence[str]) -> dict[str | None, list[str]]:
     found: dict[str | None, list[str]] = {}
     for path, folder in zip(shards, folders, strict=True):
         found.setdefault(folder if folder and by_folders else mentioned(path), []).append(path)
+    for paths in [paths for split, paths in found.items() if split]:
+        # Hugging Face's train_mini-00000-of-00001 is a split of its own, beside train.
+        names = {
+            path: _PART.sub("", path.rpartition("/")[2]) for path in paths if _PART.search(path)
+        }
+        if any(map(named, names.values())):
+            for path in (path for path, name in names.items() if not named(name)):
+                paths.remove(path)
+                found.setdefault(None, []).append(path)
     if "train" not in found and None in found:
         found["train"] = found.pop(None)
     return found

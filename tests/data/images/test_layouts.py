@@ -83,8 +83,47 @@ def test_split_folders_with_longer_names_are_no_classes(tmp_path, train, test):
 
 
 def test_classes_that_sound_like_splits_are_classes(tmp_path):
-    folders(tmp_path, "bullet_train/images/0.png", "test_tube/images/1.png")
-    assert read(tmp_path)[0] == {0: "bullet_train", 1: "test_tube"}
+    folders(tmp_path, "bullet_train/images/0.png", "test_tube/images/1.png", "x/images/2.png")
+    assert read(tmp_path)[0] == {0: "bullet_train", 1: "test_tube", 2: "x"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train_images/a/0.png train_images/b/1.png test_images/2.png",
+        "Final_Training/Images/a/0.png Final_Training/Images/b/1.png Final_Test/Images/2.png",
+        "train.X1/a/0.png train.X2/b/1.png val.X/a/2.png val.X/b/3.png",
+        "TrainData/a/0.png TrainData/b/1.png TestData/a/2.png",
+        "train_val/a/0.png train_val/b/1.png test/a/2.png",
+    ],
+)
+def test_the_training_split_of_published_layouts(tmp_path, names):
+    assert read(folders(tmp_path, *names.split()), train=True) == ({0: "a", 1: "b"}, ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [
+        ("train/images/0.png valid/images/1.png", "only the class 'images'"),
+        ("rps/a/0.png rps/b/1.png rps-test/a/2.png rps-test/b/3.png", "hold the same folders"),
+        ("00/0.png 01/1.png 00.parquet 01.parquet", "taken for classes: 00.parquet and 1 more"),
+    ],
+)
+def test_folders_that_are_unlikely_classes_get_a_warning(tmp_path, names, warning):
+    with pytest.warns(UserWarning, match=warning) as caught:
+        read(folders(tmp_path, *names.split()))
+    assert caught[0].filename == __file__
+
+
+def test_shards_beside_tables_pictures_and_smaller_splits(tmp_path):
+    write_tar(tmp_path / "a/00.tar", {"0.png": numbered(0), "0.cls": b"0"})
+    pq.write_table(pa.table({"url": ["x"]}), tmp_path / "a/00.parquet")
+    assert read(tmp_path / "a")[0] == {0: "0"}
+    folders(tmp_path, "b/assets/0.png", "b/figures/1.png")
+    for n, name in enumerate(("train", "train_mini"), 2):
+        write_parquet(tmp_path / f"b/data/{name}-00000-of-00001.parquet", [(numbered(n), 0)])
+    with pytest.warns(UserWarning, match="train_mini"):
+        assert read(tmp_path / "b")[0] == {2: "0"}
 
 
 @pytest.mark.parametrize(
@@ -92,8 +131,9 @@ def test_classes_that_sound_like_splits_are_classes(tmp_path):
     [
         ("val/images/2.png test/3.png", "val split .* none of the training classes"),
         ("test/A/2.png test/B/3.png", "test split .* none of the training classes"),
-        ("val/2.png", "no split: val"),
-        ("bus/red/2.png car/red/3.png", "no split: bus and 1 more"),
+        ("val/2.png", "folder of class folders: val"),
+        ("train_val/a/2.png train_val/b/3.png", "class folders: train_val"),
+        ("bus/red/2.png car/red/3.png", "class folders: bus and 1 more"),
     ],
 )
 def test_folders_that_cannot_be_used_are_left_out_with_a_warning(tmp_path, others, warning):
@@ -112,7 +152,7 @@ def test_a_shards_folder_or_else_its_name_gives_its_split(tmp_path):
     names = "train/dev-board", "train/street", "train/test-track", "val/train-station"
     assert shards(tmp_path / "a", *names) == [[0, 1, 2], [3]]
     assert shards(tmp_path / "b", "train/train-0", "train/val-0") == [[0], [1]]
-    with pytest.warns(UserWarning, match="no split: extra-0.tar"):
+    with pytest.warns(UserWarning, match="its splits: extra-0.tar"):
         assert shards(tmp_path / "c", "train-0", "extra-0") == [[0], [0]]
 
 
@@ -285,6 +325,9 @@ def test_paths_that_cannot_be_used_say_why(tmp_path):
     )
     pq.write_table(pa.table({"x": np.zeros(1)}), tmp_path / "table.parquet")
     write_tar(tmp_path / "archive.tar", {"cat/0.png": numbered(0)})
+    for name in "ab":
+        write_parquet(tmp_path / f"configs/{name}/train/0000.parquet", one)
+    folders(tmp_path, "coco/train2017/0.png", "coco/val2017/1.png")
     folders(tmp_path, "flat/0.png", "split/train/0.png", "split/val/1.png")
     for path, message in {
         "absent": "no file or folder",
@@ -292,6 +335,8 @@ def test_paths_that_cannot_be_used_say_why(tmp_path):
         "flat/0.png": "is no folder",
         "split": "directly in train and val",
         "sets": "more than one data set",
+        "configs": "more than one data set",
+        "coco": "directly in train2017 and val2017",
         "lists": "different classes",
         "high.parquet": "number them from 0",
         "captions.parquet": "captions",
