@@ -1,4 +1,4 @@
-"""Calls a function with a thread's current frame, after a delay."""
+"""Calls a function with a thread's frames, innermost first, after a delay."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
+from perfnb.diagnosis.frames import outwards
 from perfnb.diagnosis.patches import never_compiled
+from perfnb.diagnosis.threads import stack_of
 
-Ring = Callable[[FrameType], None]
+Ring = Callable[[list[FrameType]], None]
 _CLOCK_MONOTONIC, _SIGEV_THREAD_ID = 1, 4
 
 
@@ -49,7 +51,7 @@ class SignalAlarm:
         @never_compiled
         def handler(_: int, frame: FrameType | None) -> None:
             if self._open and frame is not None:
-                ring(frame)
+                ring(list(outwards(frame)))
 
         self._handler = handler
         signal.signal(signal.SIGURG, handler)
@@ -85,9 +87,9 @@ class ThreadAlarm:
 
     def _run(self) -> None:
         while not self._closed.wait(self._delay):
-            if (frame := sys._current_frames().get(self._target)) is not None:
-                self._ring(frame)
-            del frame
+            if stack := stack_of(self._target):
+                self._ring(stack)
+            del stack
 
     def close(self) -> None:
         self._closed.set()

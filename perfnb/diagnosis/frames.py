@@ -14,6 +14,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+from perfnb.diagnosis import threads
 from perfnb.records.diagnosis import USER, Frame
 
 Point = tuple[CodeType, int]
@@ -36,7 +37,7 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13, asking leaves a copy in a function, which would outlast a `del`."""
-    kept, code = frame.f_locals, frame.f_code
+    kept, code = threads.f_locals(frame), frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return kept
     found = dict(kept)
@@ -47,9 +48,9 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def points(frame: FrameType | None) -> list[Point]:
-    """Outermost first."""
-    return [(f.f_code, f.f_lineno or 0) for f in outwards(frame)][::-1]
+def points(stack: list[FrameType]) -> list[Point]:
+    """Outermost first, from frames that are innermost first."""
+    return [(frame.f_code, frame.f_lineno or 0) for frame in reversed(stack)]
 
 
 @cache

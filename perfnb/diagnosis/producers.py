@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -13,7 +12,8 @@ from torch.utils.data import Subset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from perfnb.data.stage import Stage
-from perfnb.diagnosis.frames import Point, is_users, locals_of, outwards, points
+from perfnb.diagnosis.frames import Point, is_users, locals_of, points
+from perfnb.diagnosis.threads import stack_of
 
 _WAITS_FOR_THREAD = Stage._dequeue.__code__
 _WAITS_FOR_WORKERS = _MultiProcessingDataLoaderIter._next_data.__code__
@@ -28,13 +28,13 @@ class Producer:
     """For workers: `blocked` if none is running, or else `python`, which here means computing."""
 
 
-def behind(frame: FrameType | None) -> Producer | None:
-    for outer in outwards(frame):
+def behind(stack: list[FrameType]) -> Producer | None:
+    for outer in stack:
         if outer.f_code is _WAITS_FOR_WORKERS:
             return _workers(locals_of(outer)["self"])
         if outer.f_code is _WAITS_FOR_THREAD:
             thread = locals_of(outer)["self"]._thread
-            inner = sys._current_frames().get(thread.ident)
+            inner = stack_of(thread.ident)
             further = behind(inner) or Producer(thread=thread.native_id if inner else None)
             return Producer(points(inner) + further.points, further.thread, further.state)
     return None

@@ -76,17 +76,19 @@ class Sampler:
     def collecting(self, stack: int) -> bool:
         return self._stacks[stack][-1:] == [_COLLECTING]
 
-    def number(self, frame: FrameType | None, further: list[Point] | None = None) -> int:
+    def number(self, frame: FrameType) -> int:
+        """Of the stack of one of this thread's frames."""
+        return self._number(list(frames.outwards(frame)), [])
+
+    def _number(self, stack: list[FrameType], further: list[Point]) -> int:
         parts: list[int] = []
-        outer = frame
-        while outer is not None:  # hashing a code object would hash all its constants
-            parts += id(outer.f_code), outer.f_lasti
-            outer = outer.f_back
-        for code, line in further or ():
+        for frame in stack:  # hashing a code object would hash all its constants
+            parts += id(frame.f_code), frame.f_lasti
+        for code, line in further:
             parts += id(code), line
         key = tuple(parts)
         if key not in self._numbers and len(self._stacks) < _MAX_STACKS:
-            self._stacks.append(frames.points(frame) + (further or []))
+            self._stacks.append(frames.points(stack) + further)
             self._numbers[key] = len(self._stacks) - 1
         return self._numbers.get(key, 0)
 
@@ -96,28 +98,28 @@ class Sampler:
         self._due = self._until + self._random() * self.interval
         self._until += self.interval
 
-    def _ring(self, frame: FrameType) -> None:
+    def _ring(self, running: list[FrameType]) -> None:
         try:
             now, used = time.perf_counter(), usage.of_thread()
             if self._follow_up is not None:
                 self._conclude(self._follow_up, now)
             if now >= self._due:
-                self._sample(frame, now, used.since(self._used))
+                self._sample(running, now, used.since(self._used))
             self._seen, self._used = now, used
         finally:
             wait = self._due - time.perf_counter()
             self._alarm.set(wait if self._follow_up is None else _FOLLOW_UP)
 
-    def _sample(self, frame: FrameType, now: float, used: usage.Usage) -> None:
+    def _sample(self, running: list[FrameType], now: float, used: usage.Usage) -> None:
         late, seconds = now - self._due, 0.0
         while self._due <= now:
             seconds += self.interval
             self._advance()
         waits_for_data = self._phase() == "data"
-        producer = producers.behind(frame) if waits_for_data else None
+        producer = producers.behind(running) if waits_for_data else None
         # A tick in a collection is handled in a finaliser, or in the callback at its end.
         further = (producer.points if producer else []) + [_COLLECTING] * self._is_collecting()
-        stack = self.number(frame, further)
+        stack = self._number(running, further)
         self._place(stack, seconds)
         if producer is not None and producer.state is not None:
             self.states[stack][producer.state] += 1

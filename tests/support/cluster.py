@@ -43,7 +43,7 @@ def beside_cluster(command, folder, timeout):
             "GLOO_SOCKET_IFNAME": "lo",
             "PYTHONPATH": str(Path(__file__).parents[2]),
         }
-        return subprocess.run(
+        done = subprocess.run(
             [*_isolated(), sys.executable, __file__, *command],
             cwd=folder,
             env=env,
@@ -51,6 +51,11 @@ def beside_cluster(command, folder, timeout):
             text=True,
             timeout=timeout,
         )
+        if done.returncode:  # why a worker died is only in logs that go with this folder
+            for log in Path(home).glob("ray/session_latest/logs/worker-*.err"):
+                if "***" in (text := log.read_text(errors="replace")) or "Fatal" in text:
+                    done.stderr += f"\n{log.name}\n{text[:6000]}"
+        return done
 
 
 def _start():

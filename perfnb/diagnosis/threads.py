@@ -1,0 +1,36 @@
+"""Reads the frames of a thread that is running, without crashing Python 3.11.
+
+There, making a frame's object or its locals can start a collection, whose callbacks can give up the
+GIL. The thread then returns from the frame, and the rest of the call writes to freed memory.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, chain, compress, repeat, takewhile
+from operator import call, methodcaller
+from types import FrameType
+from typing import Any
+
+
+def stack_of(ident: int | None) -> list[FrameType]:
+    """Innermost first, and empty if the thread has ended. Do not follow their `f_back`."""
+    top = map(methodcaller("get", ident), map(call, [sys._current_frames]))
+    outwards = takewhile(bool, accumulate(chain(top, repeat("f_back")), getattr))
+    return _uncollected(partial(list, outwards))
+
+
+def f_locals(frame: FrameType) -> dict[str, Any]:
+    return _uncollected(partial(getattr, frame, "f_locals"))
+
+
+def _uncollected(work: Callable[[], Any]) -> Any:
+    """`work` must be all C, as this is. So no other thread runs meanwhile, and the user's code can
+    neither see the collector off nor have its own `gc.disable()` undone."""
+    restore: list[Callable[[], None]] = []
+    remember = partial(restore.extend, compress([gc.enable], map(call, [gc.isenabled])))
+    steps: Any = remember, gc.disable, work, partial(list, map(call, restore))
+    return list(map(call, steps))[2]
