@@ -273,7 +273,7 @@ def test_only_a_proven_regression_exits_with_1(candidate, limit, status, capsys)
 @pytest.mark.parametrize(
     ("sides", "options", "said"),
     [
-        (["a", "bb"], {}, "Did you mean 'b'"),
+        (["a", "bx"], {}, "Did you mean 'b'"),  # no hex, or it could start an id
         (["a", []], {}, "is not a run"),
         (["a", 3], {}, "is not a run"),
         (["a", "stopped"], {}, "give its id"),
