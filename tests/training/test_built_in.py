@@ -38,13 +38,12 @@ def test_plain_is_a_hand_written_loop_and_prefetch_and_cache_change_no_bit():
 def test_kernels_match_plain_to_rounding_over_the_first_steps():
     """Now and then rounding tips a ReLU or a pool's winner, as it does between torch's own layouts.
     The seeds where that happens depend on the CPU, whereas a wrong gradient would show in all."""
-    options, gaps = {**SMALL, "steps": 3, "log_every": 1, "optimizer": "sgd", "lr": 0.01}, []
+    options, gaps = {**SMALL, "steps": 5, "log_every": 1, "optimizer": "sgd", "lr": 0.01}, []
     for seed in range(5):
         options["seed"] = seed
         fast, plain = jobs.train(kernels=True, **options), jobs.train(plain=True, **options)
-        for name in ("train/loss", "val/loss"):
-            expected = jobs.series(plain, name).tolist()
-            assert jobs.series(fast, name).tolist() == pytest.approx(expected, rel=1e-3)
+        expected = plain.metrics.value.tolist()
+        assert fast.metrics.value.tolist() == pytest.approx(expected, rel=1e-4)
         ours, theirs = fast.model.state_dict(), plain.model.state_dict()
         gaps.append(max((ours[key] - theirs[key]).abs().max().item() for key in theirs))
     assert sorted(gaps)[2] < 2e-6 and max(gaps) < 1e-3
