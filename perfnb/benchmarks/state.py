@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import gc
-import random
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.backends import cudnn, mkldnn
 
 from perfnb.benchmarks.streams import Access, attribute, private_streams
+from perfnb.data.randomness import random_state, set_random_state
 from perfnb.profiling.interrupts import interrupts_deferred
 from perfnb.training.speedups import anything_frozen
 
@@ -53,12 +51,7 @@ class State:
     """As it is when this is made, with the private generators of `sources`."""
 
     def __init__(self, *sources: Any) -> None:
-        streams: list[Access] = [
-            (random.getstate, random.setstate),
-            (partial(np.random.get_state, legacy=False), np.random.set_state),
-            (torch.get_rng_state, torch.set_rng_state),
-            *private_streams(sources),
-        ]
+        streams: list[Access] = [(random_state, set_random_state), *private_streams(sources)]
         if torch.cuda.is_initialized():
             streams.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
         self._streams = [(put, get()) for get, put in streams]

@@ -19,7 +19,7 @@ def seed_everything(seed: int, cpu_only: bool = False) -> None:
 
 def random_state() -> tuple[Any, ...]:
     """Of those on the CPU."""
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
 
 
 def set_random_state(state: tuple[Any, ...]) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from perfnb.benchmarks.ingest import samples
 from perfnb.benchmarks.ingest.contenders import BATCH_SIZE
-from perfnb.data.images.decoder import BadImage
+from perfnb.data.images.decoder import BadImage, without_remedy
 from perfnb.data.images.loader import Images, images
 from perfnb.errors import PerfnbError, one_of, whole_number
 
@@ -49,7 +49,7 @@ class Plan:
                     pass
             except BadImage as original:
                 error = original
-        return PerfnbError(f"{str(error).rpartition('; ')[0]}; replace or remove it.")
+        return PerfnbError(f"{without_remedy(str(error))}; replace or remove it.")
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -141,6 +141,11 @@ def kernel() -> Any:
     return _kernel
 
 
+def without_remedy(message: str) -> str:
+    """Of a `BadImage`, where its advice does not apply."""
+    return message.rpartition("; ")[0]
+
+
 def _bad(item: Item, why: object) -> BadImage:
     return BadImage(
         f"Cannot decode {item.name} ({why}); replace or remove it, or load with "

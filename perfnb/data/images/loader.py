@@ -15,7 +15,7 @@ import torch
 
 from perfnb.data.images import options, stock
 from perfnb.data.images.catalog import Catalog, Numbers, Order, Streams
-from perfnb.data.images.decoder import BadImage, Decoder, Item, kernel
+from perfnb.data.images.decoder import BadImage, Decoder, Item, kernel, without_remedy
 from perfnb.data.images.epochs import Epoch, Pair, Progress
 from perfnb.data.images.layout import open_splits
 from perfnb.data.images.meter import Meter
@@ -161,7 +161,7 @@ class Images:
         if not self.recipe.skip_errors:
             raise BadImage(first)
         if not skipped:
-            why = first.rpartition("; ")[0]
+            why = without_remedy(first)
             warnings.warn(f"{why}. It is skipped; .skipped counts such images.", stacklevel=3)
         skipped.update(bad)
         if record := background.current_record():

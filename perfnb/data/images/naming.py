@@ -57,7 +57,7 @@ def are_splits(below: Below) -> bool:
     """Or else the folders are classes, which may be named train, bullet_train or test_tube."""
     splits = {name: of_folder(name) for name in below}
     kinds = set(splits.values())
-    nested = [name for name in below if is_nested(below[name])]
+    nested = [name for name in below if splits[name] and is_nested(below[name])]
     if "train" in map(named, nested) or (len(below) > 1 and all(map(named, below))):
         return True
     if None not in kinds and "train" in kinds and len(kinds) > 1:
