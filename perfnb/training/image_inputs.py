@@ -28,7 +28,7 @@ def is_image_path(source: str | Path | None) -> bool:
     return path.exists() and not has_idx_files(path) and layout.holds_images(path)
 
 
-def opened(data: Any, val: Any, settings: Settings) -> tuple[Images, Any]:
+def opened(data: Any, val: Any, settings: Settings, model: Any = None) -> tuple[Images, Any]:
     """`val` is None for none, True for the path's own part, another path, or batches."""
     if isinstance(data, Images):
         for name, own in (("batch_size", data.batch_size), ("image_size", data.recipe.image_size)):
