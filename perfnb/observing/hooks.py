@@ -160,6 +160,8 @@ class Hooks:
         journal = self._journal
         learned, journal.phase = journal.phase == "forward", IDLE
         size = sizes.of_values(inputs)
+        if learned or torch.is_grad_enabled():
+            self._witness.workload.add_input(module, inputs)
         if learned:
             journal.add((self._reader.forward, began, journal.stamp(), id(module), size))
         else:

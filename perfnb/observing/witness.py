@@ -17,6 +17,7 @@ from perfnb.observing.gaps import Gaps
 from perfnb.observing.journal import Journal
 from perfnb.observing.reader import Reader
 from perfnb.observing.turns import joins_step
+from perfnb.observing.workload import Workload
 from perfnb.profiling.device import describe_device, record_event
 from perfnb.profiling.recorder import Recorder
 
@@ -35,7 +36,10 @@ class Witness:
         self._has_loader = False
         self._stepped: list[int] = []
         self._marked = False
+        self._steps = 0
         self.epoch: EpochVariable | None = None
+        self.workload = Workload(self._config)
+        recorder.conclusions.append(self.workload.conclude)
 
     def _first(self, what: str) -> bool:
         is_first = what not in self._met
@@ -54,6 +58,8 @@ class Witness:
             and (learns or "model" not in self._config)
         ):
             self._config["model"] = _class_name(model)
+        if model is not None and torch.is_grad_enabled():
+            self.workload.add_model(model, learns)
         if learns and self._first("training"):
             stack = self._watcher.sampler.number(sys._getframe())
             self._gaps.trains_at(stack, is_forward=model is not None)
@@ -99,6 +105,8 @@ class Witness:
         else:
             self._stepped = [key]
             self._end_step()
+        if self._steps == 1:
+            self.workload.count_parameters(p for g in optimizer.param_groups for p in g["params"])
 
     def marked(self) -> None:
         """The optimizer has already counted the first marked step, if it was in it."""
@@ -107,10 +115,12 @@ class Witness:
             self._end_step()
 
     def _end_step(self) -> None:
+        self._steps += 1
         if not self.has_stepped:
             self.has_stepped, self.is_curious = True, False
             with self._recorder.aside():
                 self._watcher.restart()
+                self.workload.count_parameters()
             self.epoch = None if self._has_loader else EpochVariable.find(sys._getframe())
         self._watcher.beat()
         self._recorder.tick()
