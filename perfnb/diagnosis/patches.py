@@ -53,11 +53,8 @@ def never_compiled(function: F) -> F:
 def _skipped(function: F, callees_too: bool) -> F:
     # torch.compiler.disable would import the compiler, which takes seconds, and slow each call.
     frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-        strategy = frames._FrameExecStrategy(skip, skip if callees_too else default)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    else:  # before torch 2.7
-        frames.skip_code(function.__code__)
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if callees_too else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
