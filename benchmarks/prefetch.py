@@ -30,7 +30,7 @@ def ten_milliseconds(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
 
 
 def seconds(data: Any, prefetch: Any, **options: Any) -> float:
-    """Everything after set-up, so that the batches which `auto` spends on deciding count."""
+    """Everything after set-up."""
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     run = perfnb.train(model, data, prefetch=prefetch, device="cpu", display=False, **options)
     return run.wall - run.breakdown["setup"]

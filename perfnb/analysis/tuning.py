@@ -154,6 +154,7 @@ def _code(changed: dict[str, Any], device: str, has_state: bool, persistent: boo
         lines.append("loader.num_workers, loader.timeout = 0, 0  # or make the DataLoader so")
     if changed.get("prefetch"):
         target = "" if device == "cpu" else f", device={device!r}"
+        lines.append("# Loading then runs on a thread, so it must share no state with the step.")
         lines.append(f"loader = perfnb.prefetch(loader, depth={changed['prefetch']}{target})")
     if "channels_last" in changed:
         lines.append("model.to(memory_format=torch.channels_last)")

@@ -1,59 +1,72 @@
-"""`prefetch="auto"`: decide from a run's own first batches whether a thread is safe and pays."""
+"""`prefetch="auto"`: a thread only where it cannot change the run, and only if it is faster.
+
+Watching batches cannot show that the user's loading code is safe on a thread. It may reuse a
+buffer, read what the step writes, or share a generator with the model, and start to do so at any
+step. So safety is decided from the source's type alone, and timing only decides whether it pays.
+"""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Generator
-from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from perfnb.data.arrays import ArrayBatches
 
 WATCHED = 3
 """Batches loaded inline before anything is decided, not counting each epoch's first."""
 TRIAL = 10
-"""Batches timed with a thread, and then without, when watching does not settle it."""
+"""Batches timed with a thread, and then without, unless loading is negligible."""
 _SETTLE = 3
 _NEGLIGIBLE_SHARE = 0.03
 _NEGLIGIBLE_SECONDS = 100e-6
-_BLOCKING_SECONDS = 1e-3
 _REQUIRED_GAIN = 1.05
 
 
-@dataclass(frozen=True)
-class Timing:
+def is_safe_on_a_thread(source: Any) -> bool:
+    """Whether loading runs none of the user's code in this process, and reads none of its state.
+
+    A list or a TensorDataset does not qualify, since the step may write to its tensors.
+    """
+    if type(source) is not data.DataLoader:
+        return type(source) is ArrayBatches
+    sampler = source.sampler if source.batch_sampler is None else source.batch_sampler
+    is_stream = isinstance(source.dataset, data.IterableDataset)  # which has no sampler
+    return source.num_workers > 0 and (is_stream or _is_fixed_at_the_start(sampler))
+
+
+def _is_fixed_at_the_start(sampler: Any) -> bool:
+    """Whether the order is settled by an epoch's first batch, which is always loaded inline."""
+    if type(sampler) is data.BatchSampler:
+        return _is_fixed_at_the_start(sampler.sampler)
+    if type(sampler) is data.RandomSampler:
+        return sampler.generator is None  # it draws from a given one again at the epoch's end
+    fixed = (data.SequentialSampler, data.DistributedSampler)
+    return type(sampler) in fixed or hasattr(sampler, "draws_at_the_start")
+
+
+class Timing(NamedTuple):
     """One batch, in seconds."""
 
     load: float
-    blocked: float
-    """The part of `load` in which the thread was not computing."""
     step: float
-    hazard: str | None = None
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     threaded: bool
     reason: str
 
 
-def decide(has_workers: bool) -> Generator[bool, Timing, Choice]:
+def decide() -> Generator[bool, Timing, Choice]:
     """Yields whether to load the next batch on a thread, is sent how that went, and concludes."""
     watched = yield from _timed(False, WATCHED)
     load = statistics.fmean(t.load for t in watched)
-    step = statistics.median(t.step for t in watched)
-    share = load / (load + step)
-    cost = (
-        f"loading takes {load * 1e3:.2g} ms a batch"
-        if load < 0.01
-        else (f"loading takes {load * 1e3:.0f} ms a batch")
-    )
+    share = load / (load + statistics.median(t.step for t in watched))
+    cost = f"loading takes {float(f'{load * 1e3:.2g}'):g} ms a batch"
     if share < _NEGLIGIBLE_SHARE or load < _NEGLIGIBLE_SECONDS:
         return Choice(False, f"{cost} ({share:.1%} of the time), too little for a thread to pay")
-    if hazard := watched[-1].hazard:
-        gain = (load + step) / max(load, step)
-        return Choice(False, f"{hazard}. This gives up a speed-up of at most {gain:.2f}×")
-    blocked = statistics.median(t.blocked for t in watched)
-    if not has_workers and blocked > max(_BLOCKING_SECONDS, load / 2):
-        return Choice(True, f"{cost}, mostly blocked, which a thread overlaps with the step")
-
     # Inline is timed again, and last, so that warm-up cannot flatter the thread.
     threaded = yield from _cycle(True)
     inline = yield from _cycle(False)

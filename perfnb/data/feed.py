@@ -5,13 +5,9 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterable
-from contextlib import nullcontext
 from typing import Any
 
-import torch
-
 from perfnb.data import auto
-from perfnb.data.hazards import Hazards
 from perfnb.data.images.loader import Images
 from perfnb.data.prefetching import Prefetcher
 from perfnb.data.stage import PrefetchStats, Stage, abandon, reclaim
@@ -30,7 +26,6 @@ class Feed:
         source: Iterable[Any],
         prefetch: str | bool | int,
         transfer: Transfer,
-        model: torch.nn.Module,
         explain: Callable[[str], None] = lambda reason: None,
     ) -> None:
         self._source = source
@@ -41,16 +36,19 @@ class Feed:
         self._max_bytes = memory().available_bytes // 4
         self._threaded = False
         self._decision: Generator[bool, auto.Timing, auto.Choice] | None = None
-        self._hazards: Hazards | None = None
         loads_ahead = getattr(source, "loads_ahead", None) is True
         if isinstance(source, Prefetcher):
             explain("The data has its own prefetch stage, whose waits are reported.")
         elif prefetch == "auto" and loads_ahead:
             explain("The images are loaded ahead by stages of their own.")
+        elif prefetch == "auto" and not auto.is_safe_on_a_thread(source):
+            explain(
+                "Inline, since a thread could change what your own loading gives. --prefetch 2 "
+                "uses one, which is safe if loading shares no state or generator with the step."
+            )
         elif prefetch == "auto":
-            self._decision = auto.decide(bool(getattr(source, "num_workers", 0)))
+            self._decision = auto.decide()
             self._threaded = next(self._decision)
-            self._hazards = Hazards(source, model)
             explain("Inline, for want of enough batches to judge a thread by.")
         elif prefetch:
             self._threaded = True
@@ -92,27 +90,20 @@ class Feed:
     def _while_deciding(self, stage: Stage) -> Generator[Any, None, None]:
         seen = 0
         while self._decision is not None:
-            hazards, first = self._hazards, seen == 0
-            with hazards.loading(first) if hazards else nullcontext():
-                began, computed = time.perf_counter(), time.thread_time()
-                batch = next(stage, _END)
-                load, computed = time.perf_counter() - began, time.thread_time() - computed
+            began = time.perf_counter()
+            batch = next(stage, _END)
+            load = time.perf_counter() - began
             if batch is _END:
                 if seen < 2:  # an epoch's first batch is always inline, so a thread has no work
-                    self._decision = self._hazards = None
-                    self._threaded = False
+                    self._decision, self._threaded = None, False
                     self._explain("Inline: an epoch has only one batch.")
                 return
-            if hazards:
-                hazards.loaded(batch)
             began = time.perf_counter()
             if self._threaded:
                 stage.start()
             yield batch
-            if not first:  # which starts the source up, and is always inline
-                step = time.perf_counter() - began
-                hazard = hazards.found() if hazards else None
-                self._tell(auto.Timing(load, load - computed, step, hazard))
+            if seen:  # the first batch starts the source up, and is always inline
+                self._tell(auto.Timing(load, time.perf_counter() - began))
             if not self._threaded:
                 stage.stop(wait=0)
             seen += 1
@@ -124,5 +115,3 @@ class Feed:
         except StopIteration as done:
             self._decision, self._threaded = None, done.value.threaded
             self._explain(f"{'On a thread' if self._threaded else 'Inline'}: {done.value.reason}.")
-        if self._threaded or self._decision is None:
-            self._hazards = None

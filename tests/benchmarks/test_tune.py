@@ -129,7 +129,7 @@ def test_random_transforms_beside_dropout_get_no_thread_and_no_workers():
             return x + torch.randn_like(x), y
 
     result = tune(convnet(), images(Noisy), **only("prefetch", "workers"))
-    assert "global random generator" in result.table.note["prefetch"]
+    assert result.table.verdict["prefetch=2"] == "rejected"
     assert result.table.verdict["workers=2"] == "rejected" and result.speedup == 1
     assert "set workers=2" in result.table.note["workers=2"]
     assert "workers=2 was faster" in view.html(result)

@@ -14,6 +14,7 @@ from torch import nn
 from perfnb.acceleration.planning import could_gain
 from perfnb.benchmarks.tuning.measuring import Measure
 from perfnb.benchmarks.tuning.workbench import Options, Workbench
+from perfnb.data.auto import is_safe_on_a_thread
 from perfnb.data.images.loader import Images
 from perfnb.data.prefetching import Prefetcher
 from perfnb.memory import heap
@@ -26,6 +27,7 @@ SAME, ROUNDING, COARSE = 1e-5, 1e-3, 5e-2
 _NEGLIGIBLE = 0.03
 _MOST_WAITING_WORKERS = 16
 _LONG_STEP = 0.1
+_ON_A_THREAD = "runs your loading code on a thread, so it must share no state with the step"
 
 
 @dataclass(frozen=True)
@@ -91,10 +93,11 @@ class Changes:
             return "the data has its own prefetch stage"
         if why := self._little_input(now):
             return why
-        if self._bench.hazard:
-            return self._bench.hazard
+        if self._bench.loading_calls_a_model:
+            return "loading calls the model, so batches loaded ahead would see older weights"
         depth = 8 if options["prefetch"] else 2
-        return [Change(f"prefetch={depth}", {"prefetch": depth})]
+        caveat = "" if is_safe_on_a_thread(source) else _ON_A_THREAD
+        return [Change(f"prefetch={depth}", {"prefetch": depth}, caveat=caveat)]
 
     def _more_workers(self, options: Options, now: Measure) -> Proposal:
         loader = self._job.inputs.train
@@ -102,7 +105,7 @@ class Changes:
             return why
         if why := self._little_input(now):
             return why
-        if "calls the model" in (self._bench.hazard or ""):
+        if self._bench.loading_calls_a_model:
             return "loading calls the model, and a worker would keep its old weights"
         causes = {finding.cause for finding in self._bench.findings if finding.kind == "input"}
         # Workers that mostly wait need no core of their own.

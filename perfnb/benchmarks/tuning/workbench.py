@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from perfnb.analysis.findings.evidence import Evidence
 from perfnb.benchmarks.copies import Keywords, copies, starting_state
@@ -22,7 +21,7 @@ from perfnb.benchmarks.forking import Isolation, OutOfTime
 from perfnb.benchmarks.state import State
 from perfnb.benchmarks.tuning.measuring import LOSSES, Measure, Window, measure
 from perfnb.data.arrays import ArrayBatches
-from perfnb.data.hazards import Hazards
+from perfnb.data.datasets import is_dataset
 from perfnb.data.images.loader import Images
 from perfnb.data.iterables import length
 from perfnb.data.trees import leaves, map_tensors
@@ -65,28 +64,27 @@ def _nudge(model: nn.Module, share: float) -> None:
 
 
 class _Watched:
-    """A source whose first batches are checked for what would make a thread unsafe."""
+    """Notes the shapes of the first batches, and whether loading them calls a model."""
 
-    def __init__(self, source: Any, model: nn.Module) -> None:
-        self.hazard: str | None = None
+    def __init__(self, source: Any) -> None:
+        self.calls_a_model = False
         self.shapes: set[tuple[Any, ...]] = set()
-        self._source, self._hazards, self._seen = source, Hazards(source, model), 0
+        self._source, self._seen = source, 0
 
     def __iter__(self) -> Iterator[Any]:
         batches = iter(self._source)
-        for at in itertools.count():
-            if self._seen == _WATCHED:
-                break
-            with self._hazards.loading(first_of_epoch=at == 0):
+        while self._seen < _WATCHED:
+            with nn.modules.module.register_module_forward_pre_hook(self._note_call):
                 batch = next(batches, _END)
             if batch is _END:
                 return
-            self._hazards.loaded(batch)
-            self.hazard, self._seen = self._hazards.found(), self._seen + 1
+            self._seen += 1
             self.shapes.add(tuple(t.shape[1:] for t in leaves(batch) if isinstance(t, Tensor)))
             yield batch
-        vars(self).pop("_hazards", None)  # which holds those batches
         yield from batches
+
+    def _note_call(self, module: nn.Module, _: Any) -> None:
+        self.calls_a_model |= any(p.requires_grad for p in module.parameters())
 
 
 class Workbench:
@@ -98,7 +96,7 @@ class Workbench:
         state.restore()
         is_opened = isinstance(job.inputs.train, ArrayBatches | Images)
         data = job.inputs.train if is_opened else keywords["data"]
-        is_batched = data is job.inputs.train or not isinstance(data, Dataset)
+        is_batched = data is job.inputs.train or not is_dataset(data)
         self._user = keywords
         self._keywords = {
             **own,
@@ -118,7 +116,7 @@ class Workbench:
         self.seconds = min(0.5, max(0.04, budget / 240))
         """How long a trial is timed for, in the search."""
         self.findings: list[Finding] = []
-        self.hazard: str | None = None
+        self.loading_calls_a_model = False
         self._fixed: Window | None = None
         self._least = 3
         self._batches: list[Any] = []
@@ -129,12 +127,12 @@ class Workbench:
         try:
             with copies({**self._keywords, **options, "cache": False}, self._user) as own:
                 job = job_from(own)
-                source = _Watched(job.inputs.train, job.model)
+                source = _Watched(job.inputs.train)
                 job.inputs = dataclasses.replace(job.inputs, train=source)
                 found, record = measure(job, window, self.epoch_steps, deadline, diagnose=True)
         finally:
             self.state.restore()
-        self.findings, self.hazard = _over_the_steps(record), source.hazard
+        self.findings, self.loading_calls_a_model = _over_the_steps(record), source.calls_a_model
         if found.step > 2 * self.seconds:  # rounds are worth more than steps
             self._least = 2
         if len(source.shapes) > 1:  # steps differ in their work, so all must time the same ones
