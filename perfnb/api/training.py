@@ -38,6 +38,7 @@ def train(
     steps: int | None = None,
     batch_size: int | None = None,
     image_size: int | None = None,
+    augment: bool = False,
     lr: float | None = None,
     accumulate: int = 1,
     precision: str = "float32",
@@ -80,14 +81,16 @@ def train(
         steps: Stop after this many optimizer steps.
         batch_size: For a `Dataset`, a path or the digits; 128 by default, and 32 for image files.
         image_size: The square to scale to: by default 32 for the digits, and 224 for image files.
+        augment: Train on random crops and flips of a path's images. A flip can change a label.
         lr: The learning rate of an optimizer that is made here; 0.001 by default.
         accumulate: Batches per optimizer step.
         precision: `"float32"`, or `"bfloat16"` under autocast.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`.
         seed: Seeds torch, NumPy and `random` before anything is built.
-        prefetch: `"auto"` (a thread where it is safe and faster), False, or a depth.
+        prefetch: A depth, to load that many batches ahead on a thread; False; or `"auto"`, which
+            uses a thread only where none of your code would run on it.
         cache: Reuse buffers and retain the heap.
-        kernels: `"auto"` (where they agree with torch and are faster), True or False.
+        kernels: `"auto"` (on the shapes where they beat torch), True or False.
         plain: Stock PyTorch: no prefetch, cache or kernels.
         workers: Loader processes for a `Dataset` or `DataLoader`, in place of its own number;
             threads for a path of images; with `ray`, the number of ranks.
@@ -97,7 +100,7 @@ def train(
         freeze_gc: Keep the garbage collector off the objects that exist before the run.
         compile: Run the model under `torch.compile`, in place of the kernels.
         log_every: Steps between metric points.
-        scheduler_interval: `"step"`, `"epoch"`, or `"auto"` to follow torch's documentation.
+        scheduler_interval: `"step"` or `"epoch"`. `"auto"` refuses a scheduler that could be either.
         directions: `"min"` or `"max"` by name, for metrics given to `perfnb.log`.
         sweep: Values to try, by keyword. Each combination trains copies of the model, in turns
             with the others, and the result is a `Comparison` against the first.

@@ -50,6 +50,7 @@ def tune(
     steps: int | None = None,
     batch_size: int | None = None,
     image_size: int | None = None,
+    augment: bool = False,
     lr: float | None = None,
     accumulate: int = 1,
     precision: str = "float32",
@@ -99,6 +100,8 @@ def tune(
     held = [key for key in _TUNED if given[key] is not None and given[key] != "auto"]
     asked = [key for key in ("precision", "compile") if given[key] != _OFF[key]]
     keywords = {**given, **_OFF, **_STOCK, **{key: given[key] for key in held}}
+    if scheduler_interval == "auto":  # trials run without the scheduler, so either will do
+        keywords["scheduler_interval"] = "epoch"
     settings = Settings.among(keywords)
     outcome = Outcome({key: getattr(settings, key) for key in (*_STOCK, *held)})
 

@@ -95,6 +95,7 @@ JOB = (
     Argument("steps", "N", WHOLE, "stop after this many optimizer steps"),
     Argument("batch_size", "N", WHOLE, "for a Dataset, a path or the digits: 128; image files 32"),
     Argument("image_size", "N", WHOLE, "scale images to N×N: the digits 32, image files 224"),
+    switch("augment", "random crops and flips, for a path of images: off"),
     Argument("lr", "RATE", number(float, "a number"), "learning rate: 0.001"),
     Argument("accumulate", "N", WHOLE, "batches per optimizer step: 1"),
     PRECISION,

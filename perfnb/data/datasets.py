@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -20,16 +21,32 @@ from perfnb.memory.cache import new_tensor
 _SCAN_SECONDS = 2.0
 
 
-def loader_for(
-    dataset: Dataset[Any], batch_size: int, shuffle: bool, cached: bool
-) -> DataLoader[Any]:
-    is_stream = isinstance(dataset, IterableDataset)
-    if not is_stream and length(dataset) is None:
+def _is_hugging_face(source: Any, kind: str) -> bool:
+    return isinstance(source, getattr(sys.modules.get("datasets"), kind, ()))
+
+
+def is_stream(source: Any) -> bool:
+    return isinstance(source, IterableDataset) or _is_hugging_face(source, "IterableDataset")
+
+
+def is_dataset(source: Any) -> bool:
+    """Whether `source` gives single samples, which are still to be batched."""
+    return isinstance(source, Dataset) or is_stream(source) or _is_hugging_face(source, "Dataset")
+
+
+def loader_for(dataset: Any, batch_size: int, shuffle: bool, cached: bool) -> DataLoader[Any]:
+    if _is_hugging_face(dataset, "IterableDataset") or (
+        _is_hugging_face(dataset, "Dataset") and dataset.format["type"] is None
+    ):
+        dataset = dataset.with_format("torch")  # torch would collate rows of lists transposed
+    if not is_stream(dataset) and length(dataset) is None:
         raise PerfnbError(
             f"{type(dataset).__name__} has no __len__; add one, or make it an IterableDataset."
         )
     collate_fn = _collate_into_cache if cached else None
-    return DataLoader(dataset, batch_size, shuffle=shuffle and not is_stream, collate_fn=collate_fn)
+    return DataLoader(
+        dataset, batch_size, shuffle and not is_stream(dataset), collate_fn=collate_fn
+    )
 
 
 def with_workers(loader: DataLoader[Any], workers: int) -> DataLoader[Any]:

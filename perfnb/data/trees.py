@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -63,6 +64,17 @@ def size_in_bytes(tree: Any) -> int:
         else getattr(leaf, "nbytes", None) or sys.getsizeof(leaf)
         for leaf in leaves(tree)
     )
+
+
+def main_input(batch: Any) -> Any:
+    """The largest array in a pair's first half, or in any other batch; None if there is none."""
+    inputs = batch[0] if isinstance(batch, tuple | list) and len(batch) == 2 else batch
+    arrays = (
+        leaf
+        for leaf in leaves(inputs)
+        if isinstance(leaf, Tensor | np.ndarray) and not getattr(leaf, "is_nested", False)
+    )
+    return max(arrays, key=lambda array: math.prod(array.shape), default=None)
 
 
 def sample_count(batch: Any) -> int:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader
 
 from perfnb.data.arrays import ArrayBatches, array_batches
-from perfnb.data.datasets import loader_for, shape_and_classes, with_workers
+from perfnb.data.datasets import is_dataset, is_stream, loader_for, shape_and_classes, with_workers
 from perfnb.data.images.loader import Images
 from perfnb.data.iterables import check_source, length
 from perfnb.errors import PerfnbError
@@ -55,14 +55,26 @@ def _stored(source: Any) -> str | Path | None:
 
 def why_no_workers(source: Any) -> str | None:
     dataset = source.dataset if isinstance(source, DataLoader) else source
-    if isinstance(dataset, IterableDataset):
+    if is_stream(dataset):
         return "the number of workers changes what an IterableDataset gives"
-    if not isinstance(source, DataLoader | Dataset | Images):
+    if not (isinstance(source, DataLoader | Images) or is_dataset(source)):
         return "the data is not a Dataset or a DataLoader"
     return None
 
 
-def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool) -> Inputs:
+def _check_not_a_table(name: str, source: Any) -> None:
+    """These can be iterated, but give rows, keys or column names, and not batches."""
+    if isinstance(source, Mapping):
+        keys = ", ".join(map(repr, list(source)[:4]))
+        raise PerfnbError(f"{name} is a dict of {keys}; pass one split, or make a Dataset of it.")
+    if hasattr(source, "dtype") or hasattr(source, "dtypes"):
+        raise PerfnbError(
+            f"{name} is a whole {type(source).__name__}, not batches; wrap its tensors in a "
+            f"TensorDataset, or pass list({name}) if each row is a batch."
+        )
+
+
+def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool, model: Any) -> Inputs:
     val = None if val is True else val
     batch_size = settings.batch_size or DEFAULT_BATCH_SIZE
 
@@ -71,7 +83,8 @@ def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool) -> In
             raise PerfnbError(f"{name} is empty; check its path, its filters and drop_last.")
         if isinstance(source, Images):
             return image_inputs.adopted(source, settings, reports=name == "data")
-        if isinstance(source, Dataset):  # a worker's batches cannot come from this process's cache
+        _check_not_a_table(name, source)
+        if is_dataset(source):  # a worker's batches cannot come from this process's cache
             cached = settings.cache and not settings.workers
             source = loader_for(source, batch_size, shuffle, cached)
         if settings.workers is not None and why_no_workers(source) is None:
@@ -83,12 +96,14 @@ def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool) -> In
     of_images = isinstance(data, Images) or image_inputs.is_image_path(data_path)
     if settings.workers and not of_images and (why := why_no_workers(data)):
         raise PerfnbError(f"workers cannot be set, since {why}; leave it out, or use prefetch.")
+    if settings.augment and not of_images:
+        raise PerfnbError("augment applies to image files; augment in your own Dataset.")
     own_val = None
     if val is not None and val is not False and val_path is None:
         own_val = batches("val", val, shuffle=False)
     if of_images:
         wanted = True if val is None else own_val if val_path is None else val_path
-        train_images, val_source = image_inputs.opened(data, wanted, settings)
+        train_images, val_source = image_inputs.opened(data, wanted, settings, model)
         return Inputs(train_images, val_source, len(train_images.classes))
     if data_path is not None:
         if image_inputs.is_image_path(val_path):
@@ -105,6 +120,6 @@ def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool) -> In
         )
     if settings.image_size is not None:
         raise PerfnbError("image_size applies to digits and to files; resize in your own Dataset.")
-    if settings.batch_size is not None and not any(isinstance(s, Dataset) for s in (data, val)):
+    if settings.batch_size is not None and not any(map(is_dataset, (data, val))):
         raise PerfnbError("data is already in batches; leave batch_size out, or pass its Dataset.")
     return Inputs(batches("data", data, shuffle=True), own_val)

@@ -95,7 +95,8 @@ def make_job(
     if settings.seed is not None:
         seed_everything(settings.seed)
 
-    inputs = open_inputs(data, val, settings, built_in is not None or loss is step is None)
+    as_classes = built_in is not None or loss is step is None
+    inputs = open_inputs(data, val, settings, as_classes, None if built_in else model)
     default_epochs = DIGITS_EPOCHS if isinstance(data, str) and data == "digits" else 1
     if built_in is not None:
         model = models.build(built_in, *inputs.shape_and_classes()).to(device)
@@ -110,7 +111,10 @@ def make_job(
     if default_schedule and planned_steps is not None:
         schedule = cosine_decay(made, planned_steps)
     else:
-        schedule = Schedule(scheduler, made, settings.scheduler_interval)
+        passes = epochs or (
+            batches and math.ceil(settings.accumulate * (planned_steps or 0) / batches)
+        )
+        schedule = Schedule(scheduler, made, settings.scheduler_interval, passes)
     if settings.fused and (why := speedups.why_not_fused(made)):
         raise PerfnbError(f"The optimizer cannot be fused ({why}); leave fused out.")
 

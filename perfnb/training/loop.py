@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
@@ -10,17 +11,27 @@ import torch
 from torch import nn
 
 from perfnb.data.feed import Feed
+from perfnb.data.trees import main_input
 from perfnb.errors import PerfnbError
 from perfnb.profiling.recorder import Recorder
 from perfnb.profiling.user_metrics import collecting
 from perfnb.training.job import Job
 from perfnb.training.meters import Meters
+from perfnb.training.modes import Modes, set_modes
 
 
 class Loop:
     def __init__(
-        self, job: Job, model: nn.Module, train: Feed, val: Feed | None, recorder: Recorder
+        self,
+        job: Job,
+        model: nn.Module,
+        train: Feed,
+        val: Feed | None,
+        recorder: Recorder,
+        frozen: Modes,
     ) -> None:
+        self._frozen = frozen
+        self._elements = self._samples = 0
         self._job = job
         self._model = model
         self._train, self._val = train, val
@@ -65,6 +76,7 @@ class Loop:
         batches = samples = full = 0  # of the step being accumulated
         switch("other")
         self._model.train()
+        set_modes(self._frozen)
         if self._team is not None:
             self._team.begin_epoch(self._epoch)
         with closing(self._train.epoch(limit)) as feed:
@@ -82,6 +94,7 @@ class Loop:
                     (loss / (full / size)).backward()
                 switch("other")
                 self._measure(meters, "train/", loss, size, scores, targets)
+                self._describe_input(batch, size)
                 del batch, loss, scores, targets  # or their memory could not serve the next batch
                 batches, samples = batches + 1, samples + size
                 if batches == accumulate:
@@ -140,6 +153,16 @@ class Loop:
                 self._recorder.tick()
         record.activity = ""
         return self._log(meters.phase_means(), whole_phase=True)
+
+    def _describe_input(self, batch: Any, samples: int) -> None:
+        """So that a comparison can tell whether two runs did the same work."""
+        config, array = self._recorder.record.config, main_input(batch)
+        if array is not None and samples:
+            if not self._samples:
+                config.setdefault("input_shape", list(array.shape[1:]))
+            self._elements += math.prod(array.shape)
+            self._samples += samples
+            config["input_size"] = self._elements / self._samples
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self._job.settings.precision == "float32":

@@ -14,6 +14,9 @@ from torch.nn.utils.rnn import PackedSequence
 from perfnb.data.trees import sample_count
 from perfnb.errors import PerfnbError
 
+_LABELS = ("label", "labels", "target", "y")
+_NOT_BATCHES = "The data gives single samples, not batches; wrap it in a DataLoader."
+
 
 class Objective:
     """`step(model, batch)` if the user gave one, or else `loss(model(input), target)`.
@@ -41,14 +44,14 @@ class Objective:
     def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, int, Any, Any]:
         """The loss, the number of samples, and the scores and targets if they are known."""
         scores = targets = None
+        if isinstance(batch, Mapping) and any(_is_scalar(batch[k]) for k in _LABELS if k in batch):
+            raise PerfnbError(_NOT_BATCHES)
         if self._step is not None:
             loss = self._step(model, batch)
         elif isinstance(batch, tuple | list) and len(batch) == 2:
             inputs, targets = batch
-            if isinstance(targets, int | float) or getattr(targets, "ndim", None) == 0:
-                raise PerfnbError(
-                    "The data gives single samples, not batches; wrap it in a DataLoader."
-                )
+            if _is_scalar(targets):
+                raise PerfnbError(_NOT_BATCHES)
             output = model(inputs)
             scores = getattr(output, "logits", output)
             loss = self.loss(output, targets) if self.loss else self._default(scores, targets)
@@ -82,6 +85,10 @@ class Objective:
                 )
             self._targets_checked = True
         return F.cross_entropy(scores, targets)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
 
 
 def _takes_labels(model: Any) -> bool:

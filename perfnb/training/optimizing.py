@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,16 @@ OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "sgd": torch.optim.SGD,
 }
+_SPANS: dict[type, Callable[[Any], float]] = {
+    lr_scheduler.StepLR: lambda s: s.step_size,
+    lr_scheduler.MultiStepLR: lambda s: max(s.milestones, default=0),
+    lr_scheduler.CosineAnnealingLR: lambda s: s.T_max,
+    lr_scheduler.CosineAnnealingWarmRestarts: lambda s: s.T_0,
+    lr_scheduler.PolynomialLR: lambda s: s.total_iters,
+    # By step, a gamma of 0.98 would take the rate to nothing within a few hundred batches.
+    lr_scheduler.ExponentialLR: lambda s: 0 if s.gamma <= 0.98 else math.inf,
+}
+"""The calls that each of torch's decays takes. One that fits in the run's epochs counts epochs."""
 
 
 def make_optimizer(given: Any, scheduler: Any, model: nn.Module, lr: float | None) -> Optimizer:
@@ -53,9 +64,14 @@ def make_optimizer(given: Any, scheduler: Any, model: nn.Module, lr: float | Non
 
 
 class Schedule:
-    """Steps a scheduler after each optimizer step or after each epoch."""
+    """Steps a scheduler after each optimizer step or after each epoch.
 
-    def __init__(self, scheduler: Any, optimizer: Optimizer, interval: str) -> None:
+    `epochs` is how many the run will have, if that is known.
+    """
+
+    def __init__(
+        self, scheduler: Any, optimizer: Optimizer, interval: str, epochs: int | None = None
+    ) -> None:
         if callable(scheduler):
             scheduler = scheduler(optimizer)
         if scheduler is not None and not hasattr(scheduler, "step"):
@@ -66,7 +82,13 @@ class Schedule:
         if getattr(scheduler, "optimizer", optimizer) is not optimizer:
             raise PerfnbError("The scheduler drives another optimizer; make it from this one.")
         self.scheduler = scheduler
-        self.per_step = _is_per_step(scheduler) if interval == "auto" else interval == "step"
+        found = _interval(scheduler, epochs or 0) if interval == "auto" else interval
+        if found is None:
+            raise PerfnbError(
+                f"This {type(scheduler).__name__} could count steps or epochs; say which with "
+                "scheduler_interval='step' or 'epoch' (--scheduler-interval)."
+            )
+        self.per_step = found == "step"
         self._on_plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
         if self._on_plateau and (self.per_step or scheduler.mode != "min"):
             raise PerfnbError(
@@ -84,11 +106,16 @@ class Schedule:
             self.scheduler.step()
 
 
-def _is_per_step(scheduler: Any) -> bool:
-    """As torch documents them: these two step by batch, and all others by epoch."""
-    return isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) or any(
-        map(_is_per_step, getattr(scheduler, "_schedulers", ()))
-    )
+def _interval(scheduler: Any, epochs: int) -> str | None:
+    """What the scheduler counts, or None if it could be either steps or epochs."""
+    if scheduler is None or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        return "epoch"
+    if isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR):
+        return "step"
+    if parts := {_interval(part, epochs) for part in getattr(scheduler, "_schedulers", ())}:
+        return "step" if "step" in parts else None if None in parts else "epoch"
+    span = _SPANS.get(type(scheduler))
+    return "epoch" if span is not None and span(scheduler) <= epochs else None
 
 
 def cosine_decay(optimizer: Optimizer, steps: int) -> Schedule:

@@ -18,7 +18,7 @@ from perfnb.profiling.device import describe_device, record_event
 from perfnb.profiling.recorder import Recorder
 from perfnb.records.best import Bests
 from perfnb.records.environment import describe_machine
-from perfnb.training import speedups
+from perfnb.training import modes, speedups
 from perfnb.training.job import Job
 from perfnb.training.kernel_log import KernelLog
 from perfnb.training.loop import Loop
@@ -39,7 +39,12 @@ def run(job: Job, recorder: Recorder, diagnose: bool = False) -> None:
     """`diagnose` makes findings, at the price of a few slower steps."""
     settings, notes = job.settings, recorder.record.notes
     with ExitStack() as stack:
-        stack.callback(_restore_modes, {module: module.training for module in job.model.modules()})
+        stack.callback(modes.set_modes, modes.modes_of(job.model))
+        frozen = modes.frozen_parts(job.model, job.optimizer)
+        if frozen:
+            names = ", ".join(list(frozen)[:3]) + f" and {len(frozen) - 3} more" * (len(frozen) > 3)
+            notes["frozen"] = f"Kept in eval mode: {names}. Call model.train() first to undo that."
+        kept = {m: m.training for part in frozen.values() for m in part.modules()}
         _apply_speedups(job, stack)
         kernel_log = KernelLog(recorder)
         stack.enter_context(usage.observed_by(kernel_log))
@@ -60,15 +65,15 @@ def run(job: Job, recorder: Recorder, diagnose: bool = False) -> None:
             transfer = Transfer(job.device) if settings.plain else transfer_to(job.device)
             recorder.follow_device(record_event)
         explain = partial(notes.__setitem__, "prefetch")
-        train = Feed(job.inputs.train, settings.prefetch, transfer, job.model, explain)
+        train = Feed(job.inputs.train, settings.prefetch, transfer, explain)
         val = job.inputs.val
-        val_feed = None if val is None else Feed(val, settings.prefetch, transfer, job.model)
+        val_feed = None if val is None else Feed(val, settings.prefetch, transfer)
         recorder.gauges.append(partial(_queue_gauge, train))
         stack.callback(recorder.sample_gauges)  # the last sample, while the cache is still full
 
         recorder.announce("")
         with diagnosed(recorder, job.model) if diagnose else nullcontext():
-            Loop(job, model, train, val_feed, recorder).run()
+            Loop(job, model, train, val_feed, recorder, kept).run()
 
 
 def _apply_speedups(job: Job, stack: ExitStack) -> None:
@@ -81,11 +86,6 @@ def _apply_speedups(job: Job, stack: ExitStack) -> None:
         stack.enter_context(speedups.fused(job.optimizer))
     if settings.freeze_gc:
         stack.enter_context(speedups.frozen_objects())
-
-
-def _restore_modes(modes: dict[torch.nn.Module, bool]) -> None:
-    for module, training in modes.items():
-        module.training = training
 
 
 def _manage_memory(use_cache: bool, recorder: Recorder, stack: ExitStack) -> None:

@@ -34,6 +34,7 @@ class Settings:
     fused: bool = False
     freeze_gc: bool = False
     compile: bool = False
+    augment: bool = False
 
     @classmethod
     def among(cls, keywords: Mapping[str, Any]) -> Settings:
@@ -60,7 +61,7 @@ class Settings:
                 raise PerfnbError(f"lr is {self.lr!r}; give a number of at least 0, such as 1e-3.")
             self.lr = float(self.lr)
         one_of("precision", self.precision, ("float32", "bfloat16"))
-        for name in ("cache", "plain", "channels_last", "fused", "freeze_gc", "compile"):
+        for name in ("cache", "plain", "channels_last", "fused", "freeze_gc", "compile", "augment"):
             one_of(name, getattr(self, name), (True, False))
         one_of("kernels", self.kernels, ("auto", True, False))
         one_of("scheduler_interval", self.scheduler_interval, ("auto", "step", "epoch"))

@@ -224,7 +224,12 @@ def test_a_mistake_that_shows_at_the_first_batch(options, message):
 @pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1)])
 def test_the_stored_learning_rate_is_the_one_before_warm_up(lr):
     optimizer = SGD((model := jobs.classifier()).parameters(), lr)
-    run = jobs.train(model, jobs.loader(), scheduler=lr_scheduler.LambdaLR(optimizer, float))
+    run = jobs.train(
+        model,
+        jobs.loader(),
+        scheduler=lr_scheduler.LambdaLR(optimizer, float),
+        scheduler_interval="step",
+    )
     assert perfnb.load(run.id).config["lr"] == pytest.approx(0.1)
 
 
@@ -272,3 +277,71 @@ def test_a_run_that_fails_before_its_first_step_has_no_findings():
     with pytest.raises(perfnb.PerfnbError, match="not an"):
         jobs.train(jobs.classifier(), slowly_wrong())
     assert perfnb.load("last").findings == []
+
+
+def warm_up_then_decay(optimizer):
+    parts = lr_scheduler.LinearLR(optimizer, total_iters=2), lr_scheduler.StepLR(optimizer, 1)
+    return lr_scheduler.SequentialLR(optimizer, parts, [2])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 10)),
+        lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 12),
+        lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [2, 8]),
+        lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.999),
+        warm_up_then_decay,
+    ],
+)
+def test_a_scheduler_that_could_count_steps_or_epochs_is_refused(make):
+    with pytest.raises(PerfnbError, match=r"steps or epochs.*scheduler_interval"):
+        jobs.train(jobs.classifier(), jobs.loader(), scheduler=make, epochs=3)
+
+
+@pytest.mark.parametrize("length", [{"epochs": 3}, {"steps": 12}])
+def test_a_decay_that_fits_the_epochs_counts_epochs(length):
+    make = functools.partial(lr_scheduler.CosineAnnealingLR, T_max=3)
+    run = jobs.train(jobs.classifier(), jobs.loader(), scheduler=make, **length)
+    assert run.config["scheduler_interval"] == "epoch"
+
+
+@pytest.mark.parametrize("form", ["torch", "lists", "stream"])
+def test_a_hugging_face_dataset_is_batched(form):
+    import datasets
+
+    x, y = jobs.dataset().tensors
+    rows = datasets.Dataset.from_dict({"x": x.tolist(), "label": y.tolist()})
+    rows = {"torch": rows.with_format("torch"), "stream": rows.to_iterable_dataset()}.get(
+        form, rows
+    )
+
+    def step(model, batch):
+        return F.cross_entropy(model(batch["x"]), batch["label"])
+
+    ours, theirs = jobs.classifier(), jobs.classifier()
+    run = jobs.train(ours, rows, step=step, batch_size=16, seed=0)
+    jobs.train(theirs, jobs.loader(shuffle=form != "stream"), seed=0)
+    jobs.assert_same_weights(ours, theirs)
+    assert run.steps.samples.tolist() == [16, 16, 16, 2]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([{"x": torch.ones(8), "label": 1}], "single samples"),
+        (torch.ones(20, 8), "TensorDataset"),
+        ({"train": jobs.dataset(), "test": jobs.dataset()}, "one split"),
+    ],
+)
+def test_rows_are_never_taken_for_batches(data, message):
+    with pytest.raises(PerfnbError, match=message):
+        jobs.train(jobs.classifier(), data, step=lambda model, batch: model(batch).sum())
+
+
+def test_the_size_of_the_input_is_recorded():
+    batches = [
+        (torch.ones(n, length, 8), torch.ones(n, length, 7)) for n, length in [(3, 2), (1, 6)]
+    ]
+    config = jobs.train(jobs.classifier(), batches, loss=nn.MSELoss()).config
+    assert (config["input_shape"], config["input_size"]) == ([2, 8], 24)
