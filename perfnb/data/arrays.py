@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from perfnb.data.files import Array, Examples, read_examples
+from perfnb.data.array_labels import encoded, only_in_validation
+from perfnb.data.files import Array, Examples, read_examples, warn
 from perfnb.errors import PerfnbError
 from perfnb.kernels.crop.op import crop_boxes
 from perfnb.kernels.crop.reference import crop_with_torch
@@ -22,8 +23,6 @@ from perfnb.memory.limits import memory
 
 DIGITS_SIZE = 32
 HELD_OUT = 0.2
-IGNORED = -100
-"""The label that torch's losses skip."""
 _CHUNK_ELEMENTS = 1 << 19
 
 
@@ -44,6 +43,8 @@ class ArrayBatches:
     rank: int = 0
     ranks: int = 1
     """Of this many processes, this one takes every so many batches."""
+    is_normalised: bool = False
+    """`mean` and `std` have been applied to `inputs`, since float32 could not hold the values."""
 
     def _bounds(self) -> list[tuple[int, int]]:
         count = len(self.labels)
@@ -66,13 +67,16 @@ class ArrayBatches:
 
     def load(self, boxes: Tensor) -> Tensor:
         """The inputs for rows of (example, top, left, flip)."""
+        mean, std = self.mean, self.std
+        if self.is_normalised:
+            mean, std = torch.zeros_like(mean).float(), torch.ones_like(std).float()
         if self.inputs.ndim == 2:
             out = new_tensor((len(boxes), self.inputs.shape[1]))
-            return torch.sub(self.inputs[boxes[:, 0]], self.mean, out=out).div_(self.std)
+            return torch.sub(self.inputs[boxes[:, 0]], mean, out=out).div_(std)
         size = self.inputs.shape[2], self.inputs.shape[3]
         if self.use_kernel:
-            return crop_boxes(self.inputs, size, boxes, self.mean, self.std)
-        return crop_with_torch(self.inputs, size, boxes, self.mean, self.std)
+            return crop_boxes(self.inputs, size, boxes, mean, std)
+        return crop_with_torch(self.inputs, size, boxes, mean, std)
 
 
 def array_batches(
@@ -87,35 +91,62 @@ def array_batches(
     `val` is another source, True for the source's own held-out part, or False for none. Without
     `as_classes`, labels that are numbers keep their values and shape, for the user's own loss.
     """
+    parts, names = _parts(source, val, as_classes)
+    is_digits = source == "digits"
+    if is_digits:
+        image_size = image_size or DIGITS_SIZE
+    if image_size is not None and parts[0].inputs.ndim == 2:
+        raise PerfnbError(f"{source} holds rows of features, not images; leave image_size out.")
+    first, last = (part.inputs.shape[1:] for part in (parts[0], parts[-1]))
+    if first != last and (image_size is None or (len(first), first[0]) != (len(last), last[0])):
+        raise PerfnbError(
+            f"Training inputs have shape {first} but validation inputs {last}; make them alike."
+        )
+
+    span = _span_beyond_float32(parts[0].inputs)
+    inputs = [_scaled(part.inputs, image_size, span) for part in parts]
+    mean, std = _moments(inputs[0])
+    if span is not None:
+        for x in inputs:
+            x.movedim(1, -1).sub_(mean).div_(std)
+        low, width = (torch.from_numpy(end.astype(np.float64).ravel()) for end in span)
+        mean, std = low + width * mean, width * std
+    batches = [
+        ArrayBatches(
+            x, torch.from_numpy(part.labels), mean, std, batch_size, is_normalised=span is not None
+        )
+        for x, part in zip(inputs, parts, strict=True)
+    ]
+    batches[0].generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+    batches[0].shift = inputs[0].shape[-1] // 16 if is_digits else 0
+    return batches[0], batches[1] if len(parts) > 1 else None, None if names is None else len(names)
+
+
+def _parts(
+    source: str | Path, val: str | Path | bool, as_classes: bool
+) -> tuple[list[Examples], list[str] | None]:
+    """The training examples, then any for validation; and the names of the classes."""
     train, held_out = read_examples(source)
     if val is False:
         held_out = None
     elif val is not True:
         whole, own = read_examples(val)
         held_out = own or whole
-    elif held_out is None:
-        train, held_out = _split(source, train)
-    is_digits = source == "digits"
-    if is_digits:
-        image_size = image_size or DIGITS_SIZE
-    if image_size is not None and train.inputs.ndim == 2:
-        raise PerfnbError(f"{source} holds rows of features, not images; leave image_size out.")
-
-    parts = [train] if held_out is None else [train, held_out]
-    inputs = [_scaled(part.inputs, image_size) for part in parts]
-    if inputs[0].shape[1:] != inputs[-1].shape[1:]:
-        raise PerfnbError(
-            f"Training inputs have shape {tuple(inputs[0].shape[1:])} but validation inputs "
-            f"{tuple(inputs[-1].shape[1:])}; make them alike."
-        )
-    labels, classes = _encoded(source, [part.labels for part in parts], as_classes)
-    mean, std = _moments(inputs[0])
-    batches = [
-        ArrayBatches(x, y, mean, std, batch_size) for x, y in zip(inputs, labels, strict=True)
-    ]
-    batches[0].generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
-    batches[0].shift = inputs[0].shape[-1] // 16 if is_digits else 0
-    return batches[0], None if held_out is None else batches[1], classes
+    parts, names = encoded(source, [train] if held_out is None else [train, held_out], as_classes)
+    if not parts[-1] and val is not True:
+        raise PerfnbError(f"{val} has no labelled examples; give another val, or val=False.")
+    parts = [part for part in parts if part]  # competitions publish a test split without labels
+    is_split_here = val is True and len(parts) == 1
+    if is_split_here:
+        parts = list(_split(source, parts[0]))
+    if names and (unseen := only_in_validation(parts[0], parts[-1], names)):
+        if not is_split_here:
+            raise PerfnbError(
+                f"The validation data has {unseen}, which the training data in {source} lacks; "
+                "label both alike, drop those examples, or pass val=False."
+            )
+        warn(f"The fifth of {source} that is held out has every example of {unseen}.")
+    return parts, names
 
 
 def _split(source: str | Path, examples: Examples) -> tuple[Examples, Examples]:
@@ -132,11 +163,24 @@ def _chunks(count: int, elements_each: int) -> Iterator[slice]:
     return (slice(start, start + rows) for start in range(0, count, rows))
 
 
-def _scaled(inputs: Array, size: int | None) -> Tensor:
-    """uint8 stays uint8, and all else becomes float32."""
+def _span_beyond_float32(inputs: Array) -> tuple[Array, Array] | None:
+    """Each channel's lowest value and range, if a cast to float32 would lose their detail."""
+    if inputs.dtype.itemsize == 1:
+        return None
+    axes = (0, *range(2, inputs.ndim))
+    # Times in nanoseconds have more digits than even float64 holds.
+    exact = np.longdouble if inputs.dtype.kind in "iu" and inputs.itemsize == 8 else np.float64
+    low, high = (end(axes, keepdims=True).astype(exact) for end in (inputs.min, inputs.max))
+    width, size = high - low, np.maximum(abs(low), abs(high))
+    is_lost = (size > 1e30) | ((width > 0) & ((width < size / 64) | (width < 1e-30)))
+    return (low, np.where(width > 0, width, 1)) if is_lost.any() else None
+
+
+def _scaled(inputs: Array, size: int | None, span: tuple[Array, Array] | None) -> Tensor:
+    """uint8 stays uint8, and all else becomes float32. A `span` is mapped to 0..1 first."""
     resize = size is not None and inputs.shape[2:] != (size, size)
     shape = (*inputs.shape[:2], size or 0, size or 0) if resize else inputs.shape
-    dtype = torch.uint8 if inputs.dtype == np.uint8 else torch.float32
+    dtype = torch.uint8 if inputs.dtype == np.uint8 and span is None else torch.float32
     needed, available = math.prod(shape) * dtype.itemsize, memory().available_bytes
     if needed > available / 2:
         raise PerfnbError(
@@ -145,7 +189,8 @@ def _scaled(inputs: Array, size: int | None) -> Tensor:
         )
     out = torch.empty(shape, dtype=dtype)
     for rows in _chunks(len(inputs), math.prod(shape[1:])):
-        part = torch.from_numpy(inputs[rows].astype(np.float32))
+        values = inputs[rows] if span is None else (inputs[rows] - span[0]) / span[1]
+        part = torch.from_numpy(values.astype(np.float32))
         if resize:
             part = F.interpolate(part, shape[2:], mode="bilinear", antialias=True)
         out[rows] = part.round_() if dtype == torch.uint8 else part
@@ -161,31 +206,3 @@ def _moments(inputs: Tensor) -> tuple[Tensor, Tensor]:
     squares = sum(np.square(values[rows] - mean).sum(axes) for rows in chunks)
     std = torch.tensor(np.sqrt(squares / (values.size / mean.size))).float()
     return torch.tensor(mean.ravel()).float(), torch.where(std > 0, std, 1.0)
-
-
-def _encoded(
-    source: str | Path, parts: list[Array], as_classes: bool
-) -> tuple[list[Tensor], int | None]:
-    """Class numbers, for labels that are whole numbers, text or one-hot rows; else float32."""
-    if len({(part.shape[1:], part.dtype.kind in "US") for part in parts}) > 1:
-        raise PerfnbError("Training and validation labels are of different kinds; make them alike.")
-    labels = np.concatenate(parts)
-    is_number = labels.dtype.kind in "buif"
-    has_columns = labels.ndim == 2 and is_number and labels.shape[1] > 1
-    if as_classes and has_columns and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
-        labels = labels.argmax(1)
-    whole = labels.dtype.kind != "f" or (labels == labels.round()).all()
-    classes = None
-    if labels.size == len(labels) and whole and (as_classes or not is_number):
-        labels = labels.ravel()
-        counted = labels != IGNORED if is_number else np.ones(len(labels), bool)
-        if not is_number or (labels[counted] < 0).any():
-            numbers = np.full(len(labels), IGNORED)
-            numbers[counted] = np.unique(labels[counted], return_inverse=True)[1]
-            labels = numbers
-        labels, classes = labels.astype(np.int64), int(labels.max()) + 1
-    elif is_number:
-        labels = labels.astype(np.int64 if labels.dtype.kind in "iu" else np.float32)
-    else:
-        raise PerfnbError(f"{source} has labels of shape {labels.shape}; give one per example.")
-    return list(torch.from_numpy(labels).split([len(part) for part in parts])), classes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -12,16 +13,21 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from perfnb.data.idx import read_idx_folder
+from perfnb.data.idx import SPLITS, read_idx_folder
 from perfnb.errors import PerfnbError, nearest
 
 Array = npt.NDArray[Any]
 
 _ROLES = {
-    **dict.fromkeys(("x", "images", "image", "inputs", "data", "features", "arr_0"), "inputs"),
-    **dict.fromkeys(("y", "labels", "label", "targets", "target", "arr_1"), "labels"),
+    "inputs": "xs?|images?|imgs?|inputs?|data|features?|arr0",
+    "labels": "ys?|labels?|lbls?|targets?|arr1",
 }
-_SPLIT = re.compile(r"[-_]?(train|val)(?:ing|idation|id)?[-_]?|[-_]?(test)[-_]?")
+_READABLE = "an .npz file, a folder of IDX files or of images, Parquet or tar shards of images"
+_TABLE = (
+    "For a table t from pandas, save numpy.savez('table.npz', x=t.drop(columns='label')"
+    ".to_numpy(float), y=t['label'].tolist()) and give that file, or pass a TensorDataset."
+)
+_MOST_COLOURS = 4
 _IDX = re.compile(r"(images|labels)[-_.]idx\d", re.IGNORECASE)
 
 
@@ -36,6 +42,10 @@ class Examples:
 
     def take(self, index: Array) -> Examples:
         return Examples(self.inputs[index], self.labels[index])
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def has_idx_files(folder: Path) -> bool:
@@ -57,50 +67,79 @@ def read_examples(source: str | Path) -> tuple[Examples, Examples | None]:
             ".npz file or 'digits'." + nearest(str(source), ["digits"])
         )
     if path.is_dir() and not has_idx_files(path):
+        raise PerfnbError(f"{path} has no IDX files, images or shards; give {_READABLE}. {_TABLE}")
+    arrays, unread = read_idx_folder(path) if path.is_dir() else _read_npz(path)
+    layout = arrays.pop("layout", None)
+    names: dict[tuple[str, str], str] = {}
+    for name in arrays:
+        meaning = _meaning(name)
+        assert meaning is not None
+        if names.setdefault(meaning, name) != name:
+            raise PerfnbError(
+                f"{path} has two arrays of {' '.join(meaning)}, {names[meaning]} and {name}; "
+                "keep only one."
+            )
+    splits = [split for split in SPLITS if any((split, role) in names for role in _ROLES)]
+    is_paired = len(names) == 2 * len(splits) and ("train" in splits or len(splits) == 1)
+    if not is_paired or "arr_2" in unread:  # four unnamed arrays come in two usual orders
         raise PerfnbError(
-            f"{path} has no IDX files, images or shards; give a folder that does, an .npz file, "
-            "or a Dataset."
+            f"Cannot pair inputs with labels in {path} ({_listed([*arrays, *unread]) or 'empty'}); "
+            + (
+                "give each split a file of images and a file of labels."
+                if path.is_dir()
+                else "name them x and y, or x_train, y_train, x_test and y_test."
+            )
         )
-    arrays = read_idx_folder(path) if path.is_dir() else _read_npz(path)
-    splits: dict[str, dict[str, Array]] = {}
-    for name, array in arrays.items():
-        split, role = _meaning(name)
-        if role is not None and splits.setdefault(split, {}).setdefault(role, array) is not array:
-            raise PerfnbError(f"{path} has two arrays of {split} {role}; keep only one.")
-    if "train" not in splits and len(splits) == 1:
-        splits = {"train": splits.popitem()[1]}
-    if "train" not in splits or any(len(parts) < 2 for parts in splits.values()):
-        raise PerfnbError(
-            f"Cannot pair inputs with labels in {path} ({', '.join(arrays) or 'empty'}); "
-            "name them x and y, or x_train, y_train, x_test and y_test."
+    found = [
+        _checked(path, arrays[names[split, "inputs"]], arrays[names[split, "labels"]], layout)
+        for split in splits[:2]
+    ]
+    if unread:
+        warn(
+            f"Left out of {path}, since only inputs and labels named for train, val or test are "
+            f"read: {_listed(unread)}."
         )
-    held_out = splits.get("val") or splits.get("test")
-    return _checked(path, **splits["train"]), _checked(path, **held_out) if held_out else None
+    return found[0], found[1] if len(found) > 1 else None
 
 
-def _meaning(name: str) -> tuple[str, str | None]:
-    """`X_test` means ("test", "inputs")."""
-    match = _SPLIT.search(name.lower())
-    split = (match[1] or match[2]) if match else "train"
-    return split, _ROLES.get(_SPLIT.sub("", name.lower(), count=1))
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
 
 
-def _read_npz(path: Path) -> dict[str, Array]:
-    if not zipfile.is_zipfile(path):
-        raise PerfnbError(
-            f"{path} is not a whole .npz file; save it with numpy.savez(path, x=..., y=...), or "
-            "for images or IDX files give their folder."
-        )
+def _meaning(name: str) -> tuple[str, str] | None:
+    """`X_test` and `testImages` both mean ("test", "inputs")."""
+    bare = re.sub(r"[-_. ]", "", name.lower())
+    for role, role_words in _ROLES.items():
+        if re.fullmatch(role_words, bare):
+            return "train", role
+        for split, words in SPLITS.items():
+            if re.fullmatch(f"({words})(set)?({role_words})|({role_words})({words})(set)?", bare):
+                return split, role
+    return None
+
+
+def _read_npz(path: Path) -> tuple[dict[str, Array], list[str]]:
+    """The arrays that have a use, and the names of the others."""
     try:
-        with np.load(path, allow_pickle=False) as file:
-            return {name: file[name] if _meaning(name)[1] else np.empty(0) for name in file.files}
+        if zipfile.is_zipfile(path):
+            with np.load(path, allow_pickle=False) as file:
+                if all(name.endswith(".npy") for name in file.zip.namelist()):
+                    used = {n: file[n] for n in file.files if _meaning(n) or n == "layout"}
+                    return used, [name for name in file.files if name not in used]
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise PerfnbError(
             f"Cannot read {path} ({error}); save it again, with arrays of numbers or text."
         ) from None
+    if path.suffix.lower() == ".npz":
+        raise PerfnbError(
+            f"{path} is not a whole .npz file; save it with numpy.savez(path, x=..., y=...)."
+        )
+    if _IDX.search(path.name):
+        raise PerfnbError(f"{path} is only one IDX file; give its folder.")
+    raise PerfnbError(f"{path} is not a kind of file that is read; give {_READABLE}. {_TABLE}")
 
 
-def _checked(path: Path, inputs: Array, labels: Array) -> Examples:
+def _checked(path: Path, inputs: Array, labels: Array, layout: Array | None) -> Examples:
     def refuse(problem: str, remedy: str) -> PerfnbError:
         return PerfnbError(f"{path} has {problem}; {remedy}.")
 
@@ -118,6 +157,28 @@ def _checked(path: Path, inputs: Array, labels: Array) -> Examples:
             raise refuse("NaN or infinite values", "drop or fill them")
     if inputs.ndim == 3:
         inputs = inputs[:, None]
-    elif inputs.ndim == 4 and inputs.shape[3] < inputs.shape[1]:  # channels are the shorter end
-        inputs = inputs.transpose(0, 3, 1, 2)
+    elif inputs.ndim == 4:
+        stated = None if layout is None else "".join(layout.astype(str).flat).upper()
+        order = stated or _evident_layout(*inputs.shape[1:])
+        if order not in ("NCHW", "NHWC"):
+            raise refuse(
+                f"the layout {stated!r}"
+                if stated
+                else f"inputs of shape {inputs.shape}, whose channels could be first or last",
+                "say which with numpy.savez(path, x=..., y=..., layout='NCHW') or layout='NHWC'",
+            )
+        if order == "NHWC":
+            inputs = inputs.transpose(0, 3, 1, 2)
     return Examples(inputs, labels)
+
+
+def _evident_layout(first: int, middle: int, last: int) -> str | None:
+    """Channels are few, or are what is left beside a square. None unless those signs agree."""
+    signs = set()
+    if (first <= _MOST_COLOURS) != (last <= _MOST_COLOURS):
+        signs.add("NCHW" if first < last else "NHWC")
+    if (middle == last) != (middle == first):
+        signs.add("NCHW" if middle == last else "NHWC")
+    if first == last == 1:  # both readings give the same values
+        signs.add("NCHW")
+    return signs.pop() if len(signs) == 1 else None

@@ -15,31 +15,48 @@ import numpy.typing as npt
 from perfnb.errors import PerfnbError
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+SPLITS = {
+    "train": "training|train|trn|tr",
+    "val": "validation|valid|val|va|development|devel|dev|evaluation|eval|holdout|heldout",
+    "test": "testing|test|tst|te|t10k",
+}
+"""The usual words for each split, in file names and array names."""
+_ANY = re.compile(r"(?!\.).*[-_.]idx\d.*", re.IGNORECASE)
 _NAME = re.compile(
-    r"(?!\.)(?P<set>.*?)(?P<split>train|t10k|test|val)[-_.](?P<part>images|labels)[-_.]idx\d.*",
+    rf"(?:(?P<set>.*?)(?P<split>train|test|t10k|(?<![a-z])(?:{'|'.join(SPLITS.values())}))[-_.])?"
+    r"(?P<part>images|labels)[-_.]idx\d.*",
     re.IGNORECASE,
 )
 
 
-def read_idx_folder(folder: Path) -> dict[str, npt.NDArray[Any]]:
-    """Arrays named like `train_images` and `test_labels`."""
+def read_idx_folder(folder: Path) -> tuple[dict[str, npt.NDArray[Any]], list[str]]:
+    """Arrays named like `train-images`, and the names of the IDX files that have no use."""
     files: dict[str, Path] = {}
-    sets = set()
-    # torchvision keeps them in raw/, both packed and unpacked. Sorted, the unpacked come first.
-    for path in sorted([*folder.glob("*"), *folder.glob("raw/*")]):
-        if (match := _NAME.fullmatch(path.name)) and path.is_file():
-            sets.add(match["set"])
-            files.setdefault(
-                f"{match['split']}_{match['part']}".lower().replace("t10k", "test"), path
-            )
+    sets, unread = set(), []
+    # torchvision keeps them in raw/, both packed and unpacked. The unpacked have shorter names.
+    paths = sorted([*folder.glob("*"), *folder.glob("raw/*")], key=lambda p: (len(p.name), p))
+    for path in paths:
+        if not _ANY.fullmatch(path.name) or not path.is_file():
+            continue
+        if match := _NAME.fullmatch(path.name):
+            sets.add(match["set"] or "")
+            name = f"{match['split'] or 'train'}-{match['part']}".lower()
+            if _spelling(files.setdefault(name, path)) == _spelling(path):
+                continue
+        unread.append(path.name)
     if not files:
         raise PerfnbError(
-            f"{folder} has no IDX files such as train-images-idx3-ubyte.gz; give a folder that "
-            "does, an .npz file, or a Dataset."
+            f"{folder} has no IDX files named like train-images-idx3-ubyte.gz; rename them, or "
+            "give an .npz file or a Dataset."
         )
     if len(sets) > 1:
         raise PerfnbError(f"{folder} holds {len(sets)} IDX data sets; give each its own folder.")
-    return {name: _read(path) for name, path in files.items()}
+    return {name: _read(path) for name, path in files.items()}, unread
+
+
+def _spelling(path: Path) -> str:
+    """The same for a packed file and its unpacked copy."""
+    return re.sub(r"\.gz$|[-_.]", "", path.name.lower())
 
 
 def _read(path: Path) -> npt.NDArray[Any]:
