@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from IPython.core.completer import (
-    CompletionContext,
-    SimpleCompletion,
-    SimpleMatcherResult,
-    context_matcher,
-)
+from IPython.core import completer
 from IPython.core.magic import (
     Magics,
     line_cell_magic,
@@ -39,23 +34,42 @@ class PerfnbMagics(Magics):
             return parsing.execute(given, "%perfnb", namespace)
         return parsing.execute(given, "%%perfnb", namespace, cells.runner(self.shell, cell))
 
-    @context_matcher(identifier=_MATCHER, priority=1)
-    def complete(self, context: CompletionContext) -> SimpleMatcherResult:
+
+def _offers(shell: Any, line: str) -> tuple[str, list[completion.Offer]]:
+    hidden = shell.user_ns_hidden
+    own = {n: v for n, v in shell.user_ns.items() if n not in hidden or hidden[n] is not v}
+    return completion.complete(line, own)
+
+
+def _add_matcher(shell: Any) -> None:
+    @completer.context_matcher(identifier=_MATCHER, priority=1)
+    def complete(context: completer.CompletionContext) -> completer.SimpleMatcherResult:
         """Where this has nothing to offer, as inside braces, IPython's own matchers take over."""
-        assert self.shell is not None
-        hidden = self.shell.user_ns_hidden
-        own = {n: v for n, v in self.shell.user_ns.items() if n not in hidden or hidden[n] is not v}
-        typed, offers = completion.complete(context.text_until_cursor, own)
+        typed, offers = _offers(shell, context.text_until_cursor)
         return {
-            "completions": [SimpleCompletion(word, type=kind) for word, kind in offers],
+            "completions": [completer.SimpleCompletion(word, type=kind) for word, kind in offers],
             "matched_fragment": typed,
             "suppress": True,
             "ordered": True,
         }
 
+    matchers = shell.Completer.custom_matchers
+    others = [m for m in matchers if getattr(m, "matcher_identifier", None) != _MATCHER]
+    matchers[:] = [*others, complete]  # %reload_ext comes here again
+
+
+def _add_completion_hook(shell: Any) -> None:
+    """IPython before 8.6, as on Colab, replaces its own idea of the last word, and not ours."""
+
+    def complete(shell: Any, event: Any) -> list[str]:
+        line = event.text_until_cursor
+        typed, offers = _offers(shell, line)
+        before, start = line.removesuffix(typed), len(line) - len(event.symbol)
+        return [(before + word)[start:] for word, _ in offers if word.startswith(typed)]
+
+    shell.set_hook("complete_command", complete, re_key=r".*%perfnb\s")
+
 
 def register(shell: Any) -> None:
-    magics, matchers = PerfnbMagics(shell), shell.Completer.custom_matchers
-    shell.register_magics(magics)
-    others = [m for m in matchers if getattr(m, "matcher_identifier", None) != _MATCHER]
-    matchers[:] = [*others, magics.complete]  # %reload_ext comes here again
+    shell.register_magics(PerfnbMagics(shell))
+    (_add_matcher if hasattr(completer, "context_matcher") else _add_completion_hook)(shell)

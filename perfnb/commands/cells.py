@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import ast
 import inspect
+import io
+import tokenize
 from functools import cache
 from types import CodeType
 from typing import Any
@@ -37,14 +39,20 @@ def _compile(shell: Any, source: str) -> list[CodeType]:
     name = shell.compile.cache(python, _execution_number(shell), raw_code="\n" + source)
     tree = shell.transform_ast(shell.compile.ast_parse(python, filename=name))
     parts: list[tuple[Any, str]] = [(tree, "exec")]
-    hidden = shell.displayhook.semicolon_at_end_of_expression(python)
-    if tree.body and isinstance(tree.body[-1], ast.Expr) and not hidden:
+    if tree.body and isinstance(tree.body[-1], ast.Expr) and not _ends_in_semicolon(python):
         parts.append((ast.Expression(tree.body.pop().value), "eval"))
     with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
         codes = [shell.compile(part, name, mode) for part, mode in parts]
     if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
         raise PerfnbError("A cell magic cannot await; use `with perfnb.profile():` in this cell.")
     return codes
+
+
+def _ends_in_semicolon(python: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(python).readline)
+    return [t.string for t in tokens if t.string.strip() and t.type != tokenize.COMMENT][-1:] == [
+        ";"
+    ]
 
 
 def _execution_number(shell: Any) -> int:

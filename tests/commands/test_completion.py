@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import IPython
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -66,6 +67,9 @@ def test_tab_offers_what_fits(shell, tmp_path, monkeypatch):
         ("%perfnb export last --to csv ", "m"): ["'my photos/'"],
         ("%%perfnb profile ", "--op"): ["--ops"],
     }
+    if IPython.version_info < (8, 6):  # it adds Jedi's names, and splits words at quotes
+        shell.Completer.use_jedi = False
+        cases = {k: offers for k, offers in cases.items() if not (k[1] and " " in offers[0])}
     for (before, typed), offers in cases.items():
         assert tab(shell, before + typed) == [before + offer for offer in offers]
     models = tab(shell, "%perfnb train ")
