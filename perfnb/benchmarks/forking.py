@@ -1,8 +1,8 @@
 """Runs a trial in a forked copy of this process.
 
-Retaining the heap changes glibc's allocator for good, and leaves free blocks that a later baseline
-would reuse without a page fault. Only a process that is thrown away leaves nothing behind. A fork,
-unlike a fresh interpreter, has the notebook's objects, settings and imports, and starts at once.
+A trial that crashes or overruns can then be ended, and none changes the allocator for the next. A
+fork, unlike a fresh interpreter, has the notebook's objects, settings and imports, and starts at
+once.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -93,22 +93,23 @@ def forked(work: Callable[[], T], deadline: float | None = None) -> T:
     reader, writer = Pipe(duplex=False)
     group, draws = 0, random.getstate()
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # for other threads
-            group = os.fork()
-        if not group:
-            _serve(work, writer, draws)
-        # A group of its own, so that its loader's workers can be ended with it. Both sides set it,
-        # since either may run first.
-        with suppress(OSError):
-            os.setpgid(group, group)
-        writer.close()
-        failed, result = _receive(reader, group, deadline)
-    except KeyboardInterrupt:
-        if group:
+        with interrupts_deferred(), _interrupts_blocked():
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # for other threads
+                group = os.fork()
+            if not group:
+                _serve(work, writer, draws)
+            # A group of its own, so that its loader's workers can be ended with it. Both sides set
+            # it, since either may run first.
+            with suppress(OSError):
+                os.setpgid(group, group)
+            writer.close()
+        try:
+            failed, result = _receive(reader, group, deadline)
+        except KeyboardInterrupt:
             _send_signal(group, signal.SIGINT)
             reader.poll(_GRACE_SECONDS)
-        raise
+            raise
     finally:
         with interrupts_deferred():
             reader.close()
@@ -120,6 +121,16 @@ def forked(work: Callable[[], T], deadline: float | None = None) -> T:
     if failed:
         raise result
     return result
+
+
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """On this thread, and so in a child, where one would unwind into its parent's code."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _send_signal(group: int, number: int) -> None:
@@ -164,6 +175,7 @@ def _serve(work: Callable[[], Any], writer: Connection, draws: Any) -> NoReturn:
             random.setstate(draws)  # Python seeds it anew in every child
             if jit := sys.modules.get("perfnb.kernels.jit"):
                 vars(jit)["_pid"] = os.getpid()  # or the kernels would keep to one thread
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             answer = _attempt(work)
             _flush()
             writer.send(answer)

@@ -6,10 +6,12 @@ import bisect
 import itertools
 import math
 import operator
+import queue
 import threading
+import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,6 +27,7 @@ from perfnb.memory.streams import Allocator
 
 SMALL_ELEMENTS = 1024
 """A request below this many elements may take a free buffer of any size that fits."""
+_SWEEP_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -87,12 +90,14 @@ class ArrayCache:
         self._free: OrderedDict[int, _Buffer] = OrderedDict()  # by ticket, oldest first
         self._by_size: list[tuple[int, int]] = []  # (bytes, -ticket), sorted
         self._lent: dict[_Lease, _Buffer] = {}
-        self._unwatched: set[_Lease] = set()
+        self._sweeper: threading.Thread | None = None
         self._returned: deque[_Lease] = deque()
         # torch would hand on the memory of an evicted buffer at once, so it waits here until idle.
         self._retired: list[_Buffer] = []
         if self._allocator.streams():
-            weakref.finalize(self, _drain, self._lent, self._free, self._retired).atexit = False
+            died: queue.SimpleQueue[object] = queue.SimpleQueue()
+            watch = weakref.ref(self, died.put)  # a C function, like the callback in `_lend`
+            _start(_drain, died, watch, self._lent, self._free, self._retired)
         self._hits = self._misses = self._evictions = self._cached_bytes = self._used_bytes = 0
 
     @overload
@@ -113,7 +118,8 @@ class ArrayCache:
 
     def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
         """Say that `stream` works on `tensor` too, beside the one that was current at `empty`."""
-        with self._settled():
+        with self._lock:
+            self._settle()
             buffer = self._lent.get(weakref.ref(tensor.untyped_storage()))
             if buffer is not None:
                 buffer.streams.append(stream)
@@ -121,7 +127,8 @@ class ArrayCache:
                 raise PerfnbError("The tensor is not from this cache; use its own record_stream.")
 
     def stats(self) -> CacheStats:
-        with self._settled():
+        with self._lock:
+            self._settle()
             return CacheStats(
                 self._hits,
                 self._misses,
@@ -133,7 +140,8 @@ class ArrayCache:
 
     def clear(self) -> None:
         """Release every free buffer. Arrays in use and the counts are not affected."""
-        with self._settled():
+        with self._lock:
+            self._settle()
             _wait_for([*self._free.values(), *self._retired])
             self._free.clear()
             self._by_size.clear()
@@ -147,7 +155,8 @@ class ArrayCache:
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape, ())
 
     def _lend(self, nbytes: int, small: bool) -> torch.UntypedStorage:
-        with self._settled():
+        with self._lock:
+            self._settle()
             buffer = self._best_fit(nbytes, math.inf if small else 2 * nbytes)
             if buffer is None:
                 buffer = _Buffer(self._allocator.allocate(nbytes).untyped_storage(), nbytes)
@@ -160,10 +169,9 @@ class ArrayCache:
             # is often the first to run after a long torch call, and would swallow a Ctrl-C.
             ref = weakref.ref(lease, self._returned.append)
             self._lent[ref] = buffer
-            self._unwatched.add(ref)
             self._used_bytes += buffer.nbytes
-            if self._used_bytes + self._cached_bytes > self._max_bytes:
-                self._watch_leases()
+            if self._could_pass_cap() and not (self._sweeper and self._sweeper.is_alive()):
+                self._sweeper = _start(_sweep, weakref.ref(self))
             return lease
 
     def _best_fit(self, least: int, most: float) -> _Buffer | None:
@@ -175,41 +183,22 @@ class ArrayCache:
                 return self._take(at)
         return None
 
-    def _watch_leases(self) -> None:
-        """Returns can now break the cap, so settle each at once instead of at the next call."""
-        while self._unwatched:
-            ref = self._unwatched.pop()
-            if (lease := ref()) is not None:
-                buffer = self._lent.pop(ref)
-                self._lent[weakref.ref(lease, self._return_now)] = buffer
+    def _could_pass_cap(self) -> bool:
+        return self._used_bytes + self._cached_bytes > self._max_bytes
 
-    def _return_now(self, ref: _Lease) -> None:
-        self._returned.append(ref)
-        self._settle_if_idle()
-
-    def _settle_if_idle(self) -> None:
-        # Never wait: the collector can free an array on the thread that holds the lock. Whoever
-        # holds it calls this after letting go.
-        while self._returned and self._lock.acquire(blocking=False):
-            try:
-                self._settle()
-            finally:
-                self._lock.release()
-
-    @contextmanager
-    def _settled(self) -> Iterator[None]:
+    def _sweep_once(self) -> bool:
+        """Say whether to sweep again."""
+        if not self._returned and self._could_pass_cap():
+            return True  # without the lock, which a process forked meanwhile could never take
         with self._lock:
             self._settle()
-            yield
-        self._settle_if_idle()
+            if not self._could_pass_cap():
+                self._sweeper = None
+            return self._sweeper is not None
 
     def _settle(self) -> None:
         while self._returned:
-            ref = self._returned.popleft()
-            self._unwatched.discard(ref)
-            buffer = self._lent.pop(ref, None)
-            if buffer is None:  # its watcher was replaced just as it died
-                continue
+            buffer = self._lent.pop(self._returned.popleft())
             self._used_bytes -= buffer.nbytes
             # Later than the array's death, perhaps, but never earlier than its last use.
             buffer.events = [stream.record_event() for stream in buffer.streams]
@@ -236,14 +225,34 @@ class ArrayCache:
         return self._free.pop(-negated_ticket)
 
 
+def _start(work: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, name="perfnb-cache", daemon=True)
+    thread.start()
+    return thread
+
+
+def _sweep(watch: weakref.ref[ArrayCache]) -> None:
+    """Hold a cache to its cap while its arrays die, even if nobody calls it again."""
+    while (cache := watch()) is not None and cache._sweep_once():
+        del cache
+        time.sleep(_SWEEP_SECONDS)
+
+
 def _wait_for(buffers: list[_Buffer]) -> None:
     for buffer in buffers:
         for event in buffer.events:
             event.synchronize()
 
 
-def _drain(lent: dict[_Lease, _Buffer], free: dict[int, _Buffer], retired: list[_Buffer]) -> None:
+def _drain(
+    died: queue.SimpleQueue[object],
+    watch: object,
+    lent: dict[_Lease, _Buffer],
+    free: dict[int, _Buffer],
+    retired: list[_Buffer],
+) -> None:
     """When a cache dies, its memory goes back to torch only once the device is done with it."""
+    died.get()  # `watch` is held here because a dead weak reference calls nothing
     for buffer in lent.values():
         buffer.events = [stream.record_event() for stream in buffer.streams]
     _wait_for([*lent.values(), *free.values(), *retired])

@@ -1,6 +1,8 @@
+import _thread
 import os
 import random
 import signal
+import sys
 import time
 
 import psutil
@@ -93,6 +95,31 @@ def test_no_process_outlives_a_deadline_or_an_interrupt(tmp_path, end, interrupt
     with pytest.raises(end):
         forked(stuck, time.perf_counter() + 1.5 if end is OutOfTime else None)
     eventually(lambda: gone(int((tmp_path / "pid").read_text())))
+
+
+@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize("moment", ["before", "after_in_parent"])
+def test_an_interrupt_during_the_fork_is_raised(moment, times, interruptible):
+    waiting, children = [signal.SIGINT] * times, set(psutil.Process().children())
+
+    def interrupt():  # it stays registered, and does nothing in later forks
+        while waiting:
+            _thread.interrupt_main(waiting.pop())
+
+    os.register_at_fork(**{moment: interrupt})
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            forked(lambda: time.sleep(30), time.perf_counter() + 5)
+    finally:
+        sys.unraisablehook = hook
+    assert set(psutil.Process().children()) <= children
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_trial_can_be_interrupted(interruptible):
+    with pytest.raises(KeyboardInterrupt):
+        forked(lambda: signal.raise_signal(signal.SIGINT))
 
 
 def test_a_job_that_fails_in_a_child_runs_here():

@@ -1,6 +1,6 @@
 """Pinned and device buffers wait for their streams."""
 
-import gc
+import sys
 import weakref
 
 import numpy as np
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from perfnb import ArrayCache, PerfnbError
+from tests.support.jobs import eventually
 from tests.support.late_device import LateDevice
 
 kinds = pytest.mark.parametrize(
@@ -77,8 +78,12 @@ def test_memory_goes_back_to_torch_only_after_the_stream(device, how):
     if how == "clear":
         cache.clear()
     else:
+        calls, buffer = [], weakref.ref(*cache._lent.values())
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
         del cache
-        gc.collect()
+        sys.setprofile(None)
+        assert calls == []  # Python code here could swallow a Ctrl-C
+        eventually(lambda: buffer() is None)
     assert device.main.done == 1
 
 
