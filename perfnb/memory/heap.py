@@ -1,31 +1,63 @@
 """Keep freed memory in the process, so that torch's next CPU tensor does not fault it in again.
 
 glibc returns each large block to the system when it is freed, so a training step pays a page fault
-for every 4 KiB of its activations. `mallopt` turns that off, for the whole process.
+for every 4 KiB of its activations. This module decides when to prevent that; `glibc` knows how.
 """
 
 from __future__ import annotations
 
-import ctypes
 import os
-import platform
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import psutil
+
+from perfnb.memory.glibc import Glibc, glibc
 from perfnb.memory.limits import memory
+from perfnb.profiling.interrupts import interrupts_deferred
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_MIB = 2**20
+_POOL_BYTES = 4 * 2**30
+"""The most address space that is reserved for a job. It takes no memory until it is used."""
 _RESERVE = 0.1
 """Retention ends when less than this share of the memory limit is left."""
 _POLL_SECONDS = 0.2
+_BURST_FAULTS, _BURSTS = 5000, 5
+"""Other threads need retention once they have faulted this much between two polls, this often."""
 
 
-@cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+def _pool_bytes() -> int:
+    process, most = psutil.Process(), min(_POOL_BYTES, memory().available_bytes)
+    for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA):
+        if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            most = min(most, (limit - process.memory_info().vms) // 2)
+    return most
+
+
+class _Demand:
+    """Tells when a job outgrows the pool, which is finite and serves only the main thread."""
+
+    def __init__(self, pool_bytes: int) -> None:
+        self._process = psutil.Process()
+        self._most_resident = self._process.memory_info().rss + pool_bytes * 3 // 4
+        self._faults, self._bursts = _faults_of_other_threads(), 0
+
+    def exceeds_pool(self) -> bool:
+        before, self._faults = self._faults, _faults_of_other_threads()
+        new = sum(count - before.get(thread, 0) for thread, count in self._faults.items())
+        self._bursts += new > _BURST_FAULTS
+        return self._bursts >= _BURSTS or self._process.memory_info().rss > self._most_resident
+
+
+def _faults_of_other_threads() -> dict[int | None, int]:
+    found = {}
+    for thread in threading.enumerate():
+        if thread is not threading.main_thread():
+            with suppress(OSError):  # it has just ended
+                stat = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
+                found[thread.native_id] = int(stat.rpartition(b")")[2].split()[7])
+    return found
 
 
 def _near_limit() -> bool:
@@ -48,7 +80,7 @@ class HeapRetention:
 
     def _start(self) -> None:
         global _retentions
-        libc = _glibc()
+        libc = glibc()
         if libc is None:
             self.reason = "this system's C library is not glibc"
         elif _near_limit():
@@ -56,16 +88,22 @@ class HeapRetention:
         else:
             self.active = True
             _retentions += 1
-            libc.mallopt(_M_MMAP_MAX, 0)
-            libc.mallopt(_M_TRIM_THRESHOLD, -1)
-            self._watcher = threading.Thread(target=self._watch, name="perfnb-heap", daemon=True)
+            pool = _pool_bytes()
+            if not libc.reserve(pool):
+                libc.retain_without_limit()
+            self._watcher = threading.Thread(
+                target=self._watch, args=(libc, _Demand(pool)), name="perfnb-heap", daemon=True
+            )
             self._watcher.start()
 
-    def _watch(self) -> None:
+    def _watch(self, libc: Glibc, demand: _Demand) -> None:
         while not self._stop.wait(_POLL_SECONDS):
             if _near_limit():
                 self._release("memory became nearly full")
+                libc.trim()
                 return
+            if not libc.is_unlimited and demand.exceeds_pool():
+                libc.retain_without_limit()
 
     def _finish(self) -> None:
         self._stop.set()
@@ -74,19 +112,13 @@ class HeapRetention:
                 self._watcher.join()
         finally:
             self._release("the block has ended")
+            if libc := glibc():
+                libc.plug()
 
-    def _release(self, reason: str, trim: bool = True) -> None:
-        libc = _glibc()
-        if libc is None or not self.active:
-            return
-        # Any mallopt call ends glibc's adaptive thresholds for good, and its documented defaults
-        # (128 KiB) fault more than a fresh process does. These are where adaptation would end up.
-        libc.mallopt(_M_MMAP_MAX, 65536)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
-        if trim:
-            libc.malloc_trim(ctypes.c_size_t(0))
-        self.reason, self.active = reason, False
+    def _release(self, reason: str) -> None:
+        if self.active and (libc := glibc()):
+            libc.stop_retaining()
+            self.reason, self.active = reason, False
 
 
 _lock = threading.Lock()
@@ -107,12 +139,12 @@ def retain_heap() -> Iterator[HeapRetention]:
         state = _current = _current or HeapRetention()
         state._users += 1
     try:
-        with _lock:
+        with interrupts_deferred(), _lock:
             if not state.active and not state.reason:
                 state._start()
         yield state
     finally:
-        with _lock:
+        with interrupts_deferred(), _lock:
             state._users -= 1
             if state._users == 0:
                 _current = None
@@ -120,11 +152,22 @@ def retain_heap() -> Iterator[HeapRetention]:
 
 
 def possible() -> bool:
-    return _glibc() is not None
+    return glibc() is not None
+
+
+def prepare_baseline() -> None:
+    """Call before timing stock torch: tensors that outlived a retention may have died since."""
+    with interrupts_deferred(), _lock:
+        if _current is None and (libc := glibc()):
+            libc.plug()
+
+
+def changed_for_good() -> bool:
+    """Whether a job needed more than the pool, so that glibc's thresholds no longer adapt."""
+    return (libc := glibc()) is not None and libc.thresholds_are_fixed
 
 
 def ever_retained() -> bool:
-    """Whether this process's allocator has been changed, and so differs from a fresh one's."""
     return _retentions > 0
 
 
@@ -138,7 +181,7 @@ def _forget_in_child() -> None:
     global _current, _lock
     _lock = threading.Lock()
     if _current is not None:
-        _current._release("this is a forked process", trim=False)
+        _current._release("this is a forked process")
         _current = None
 
 

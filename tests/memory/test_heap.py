@@ -1,4 +1,5 @@
 import json
+import mmap
 import platform
 import subprocess
 import sys
@@ -29,7 +30,7 @@ with perfnb.retain_heap():
     with perfnb.retain_heap():
         faults()
     seen.update(inside=faults(), held=rss())
-seen.update(left=rss(), after=[faults(), faults()][1], small=[faults(1 << 20), faults(1 << 20)][1])
+seen.update(left=rss(), after=[faults(), faults()][1], small=[faults(1 << 20) for _ in "abc"][2])
 print(json.dumps(seen))
 """
 
@@ -41,6 +42,103 @@ def test_retention_ends_page_faults_and_gives_the_memory_back():
     assert seen["held"] - seen["left"] > 150e6
     assert seen["after"] > seen["before"] / 2
     assert seen["small"] < 10  # glibc's documented defaults would fault on every page again
+
+
+STEPS = """
+import ctypes, json, os, resource, threading, psutil
+from perfnb.memory import heap
+libc, MIB = ctypes.CDLL(None), 2**20
+libc.prctl(41, 1, 0, 0, 0)
+libc.malloc.restype = ctypes.c_void_p
+heap._POOL_BYTES, heap._POLL_SECONDS, heap._BURST_FAULTS = 400 * MIB, 0.01, 100
+def step(size, pin=False):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    blocks = [libc.malloc(size) for _ in range(3)]
+    if pin:  # like an optimizer's state, it outlives the run and lies above the activations
+        libc.malloc(size)
+    for block in blocks:
+        ctypes.memset(block, 1, size)
+    for block in blocks:
+        libc.free(ctypes.c_void_p(block))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+def faults(size):
+    return [step(size) for _ in range(3)][-1]
+"""
+
+
+def printed_by(script):
+    output = subprocess.check_output([sys.executable, "-c", STEPS + script], timeout=120)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+@glibc_only
+def test_after_retention_a_job_of_any_size_faults_as_in_a_fresh_process():
+    fresh, inside, after = printed_by("""
+sizes = [2 * MIB, 12 * MIB, 40 * MIB]
+if not os.fork():
+    print([faults(size) for size in sizes], flush=True)
+    os._exit(0)
+os.wait()
+with heap.retain_heap():
+    step(sizes[-1], pin=True)
+    print([faults(size) for size in sizes])
+print([faults(size) for size in sizes])
+""")
+    assert min(fresh) > 1000 and max(inside) < 50
+    assert after == pytest.approx(fresh, rel=0.1)
+
+
+@glibc_only
+def test_a_block_that_outlives_a_retention_does_not_serve_a_baseline():
+    unprepared, prepared = printed_by("""
+with heap.retain_heap():
+    kept, above = libc.malloc(130 * MIB), libc.malloc(130 * MIB)
+libc.free(ctypes.c_void_p(kept))
+print(faults(40 * MIB))
+heap.prepare_baseline()
+print(faults(40 * MIB))
+""")
+    assert unprepared < 50 and prepared >= 120 * 2**20 / mmap.PAGESIZE
+
+
+@glibc_only
+def test_repeated_retention_does_not_grow_the_address_space():
+    sizes = printed_by("""
+for turn in range(10):
+    with heap.retain_heap():
+        step(10 * MIB, pin=turn == 0)
+    step(10 * MIB)
+    print(psutil.Process().memory_info().vms)
+""")
+    assert sizes[-1] - sizes[2] < 10e6
+
+
+@glibc_only
+@pytest.mark.parametrize(
+    "job",
+    [
+        "retained(lambda: work(150 * MIB))",
+        "retained(lambda: on_a_thread(lambda: work(20 * MIB)))",
+        "on_a_thread(lambda: retained(lambda: work(20 * MIB)))",
+    ],
+)
+def test_a_job_that_the_pool_cannot_serve_is_retained_too(job):
+    inside, after = printed_by(f"""
+def work(size):
+    while not heap.changed_for_good():
+        step(size)
+    print(faults(size))
+def on_a_thread(job):
+    thread = threading.Thread(target=job)
+    thread.start()
+    thread.join()
+def retained(job):
+    with heap.retain_heap():
+        job()
+{job}
+print(faults(40 * MIB))
+""")
+    assert inside < 200 and after >= 120 * 2**20 / mmap.PAGESIZE
 
 
 @glibc_only
@@ -62,7 +160,7 @@ def test_an_exception_ends_it():
 
 
 def test_off_glibc_it_says_that_it_does_nothing(monkeypatch):
-    monkeypatch.setattr(heap, "_glibc", lambda: None)
+    monkeypatch.setattr(heap, "glibc", lambda: None)
     with retain_heap() as retention:
         assert not retention.active and "glibc" in retention.reason
 
