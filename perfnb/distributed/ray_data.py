@@ -132,6 +132,7 @@ class _Stream:
 
 def _read(loader: Images, first: int, gate: Any, start: pa.Table) -> Iterator[pa.Table]:
     import ray
+    from ray import cloudpickle  # a transform may be a lambda, or be defined in a notebook
 
     done = allowed = 0
     decoder = replace(loader.decoder, skip_errors=True)
@@ -141,7 +142,7 @@ def _read(loader: Images, first: int, gate: Any, start: pa.Table) -> Iterator[pa
             if done == allowed:
                 allowed = ray.get(gate.more_than.remote(done))
             items, done = next(batches), done + 1
-            yield _row(batch=pickle.dumps((decoder, items, epoch)))
+            yield _row(batch=cloudpickle.dumps((decoder, items, epoch)))
 
 
 class _Decoding:

@@ -82,7 +82,7 @@ def write(root, layout, samples, per_shard=12):
         files = {f"{label}/{n:04}.png": data for n, (data, label) in enumerate(samples)}
         return write_files(root, files)
     for at in range(0, len(samples), per_shard):
-        part, path = samples[at : at + per_shard], root / f"train-{at:05}.{layout}"
+        part, path = samples[at : at + per_shard], root / f"part-{at:05}.{layout}"
         if layout == "parquet":
             write_parquet(path, part)
         else:

@@ -1,5 +1,8 @@
+import json
 import time
+from copy import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -8,7 +11,7 @@ import perfnb
 from perfnb.data.images.codecs import Picture
 from perfnb.data.images.folders import Folder
 from perfnb.training import models
-from tests.support.pictures import noise, numbered, write, write_files
+from tests.support.pictures import encoded, noise, numbered, write, write_files
 
 QUICK = {"kernels": False, "cache": False, "display": False, "device": "cpu"}
 
@@ -20,7 +23,7 @@ def photos(tmp_path_factory):
     )
 
 
-def seen_by_train(data, **options):
+def seen_by_train(data, model=None, **options):
     """The run, and the inputs and labels of training and of validation."""
     seen = {True: [], False: []}
 
@@ -28,7 +31,7 @@ def seen_by_train(data, **options):
         seen[model.training].append(batch)
         return model(batch[0].mean((2, 3))).sum()
 
-    run = perfnb.train(nn.Linear(3, 1), data, step=step, **QUICK | options)
+    run = perfnb.train(model or nn.Linear(3, 1), data, step=step, **QUICK | options)
     return run, *([torch.cat(part) for part in zip(*seen[k], strict=True)] for k in (True, False))
 
 
@@ -56,7 +59,8 @@ def test_the_held_out_fifth_is_the_same_for_any_seed_and_is_not_trained_on(tmp_p
 
 def test_trains_seed_fixes_the_batches_however_they_are_loaded(photos):
     loader = perfnb.images(photos, batch_size=32, image_size=16)
-    _, (expected, labels), _ = seen_by_train(photos, image_size=16, val=False, seed=3, epochs=2)
+    same = {"image_size": 16, "augment": True, "val": False}
+    _, (expected, labels), _ = seen_by_train(photos, seed=3, epochs=2, **same)
     for options in ({}, {"workers": 0}, {"workers": 3}, {"prefetch": 2}):
         assert torch.equal(seen_by_train(loader, seed=3, epochs=2, **options)[1][0], expected)
     assert not torch.equal(seen_by_train(loader, seed=4, epochs=2)[1][0], expected)
@@ -73,13 +77,103 @@ def test_validation_images_that_lack_a_class_keep_the_training_labels(tmp_path):
     for data, given in ((train, val), (loaders[0], val), (train, loaders[1])):
         assert seen_by_train(data, val=given)[2][1].tolist() == [1]
     for options, message in (
-        ({"data": train, "val": tmp_path / "w"}, "none of the classes"),
+        ({"data": train, "val": tmp_path / "w"}, "lacks: 'z'"),
+        ({"data": loaders[0], "val": train}, "images that are trained on"),
+        ({"data": train, "val": loaders[0]}, "images that are trained on"),
+        ({"data": perfnb.images(train, batch_size=2, augment=False), "augment": True}, "own aug"),
+        ({"data": perfnb.images(train, batch_size=2, transform=copy), "val": val}, "a transform"),
         ({"data": train, "val": "digits"}, "holds no images"),
         ({"data": "digits", "val": val}, "two of one kind"),
         ({"data": loaders[0], "batch_size": 3}, "its own batch_size"),
     ):
         with pytest.raises(perfnb.PerfnbError, match=message):
             seen_by_train(**options)
+
+
+def test_a_path_gives_whole_unflipped_images_unless_augment_is_asked_for(tmp_path):
+    pixels = np.zeros((8, 16, 3), np.uint8)
+    pixels[:, 0] = 255  # which any crop or flip would move
+    write(tmp_path, "folders", [(encoded(pixels), n % 2) for n in range(20)])
+    run, (train, _), (val, _) = seen_by_train(tmp_path, image_size=8, seed=0)
+    assert (run.config["augment"], run.config["transform"]) == (False, None)
+    assert (torch.cat([train, val]) == train[0]).all()
+    assert (train[0, :, :, 0] > train[0, :, :, -1] + 1).all()
+    run, (cropped, _), _ = seen_by_train(tmp_path, image_size=8, seed=0, augment=True)
+    assert run.config["augment"] is True
+    assert len(cropped.unique(dim=0)) > 2
+
+
+def test_val_that_is_datas_own_path_is_held_out(photos):
+    _, (train, _), (val, _) = seen_by_train(photos, val=photos, image_size=4)
+    assert (len(train), len(val), len(torch.cat([train, val]).unique(dim=0))) == (32, 8, 40)
+
+
+def test_a_class_only_in_val_matters_only_with_validation(tmp_path):
+    write_files(tmp_path, {f"{name}/x.png": numbered(0) for name in ("train/a", "val/a", "val/z")})
+    assert len(seen_by_train(tmp_path, val=False, image_size=2)[1][0]) == 1
+    with pytest.raises(perfnb.PerfnbError, match="lacks: 'z'"):
+        seen_by_train(tmp_path, image_size=2)
+
+
+def stating(**attributes):
+    model = nn.Linear(3, 1)
+    vars(model).update(attributes)
+    return model
+
+
+HALVES = {"mean": (0.5, 0.5, 0.5), "std": (0.25, 0.25, 0.25)}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: stating(pretrained_cfg=HALVES),
+        lambda _: stating(default_cfg={"mean": 127.5, "std": [63.75]}),
+        lambda _: nn.Sequential(stating(preprocess_cfg=HALVES), nn.Linear(1, 1)),
+        lambda _: stating(**HALVES, input_range=[0, 1]),
+        lambda folder: stating(name_or_path=str(folder)),
+    ],
+)
+def test_a_model_that_states_its_mean_and_std_gets_them(tmp_path, make):
+    write(tmp_path, "folders", [(numbered(255), n % 2) for n in range(5)])
+    processor = {f"image_{name}": value for name, value in HALVES.items()}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    run, (train, _), (val, _) = seen_by_train(tmp_path, make(tmp_path), image_size=2)
+    assert (run.config["mean"], run.config["std"]) == ([127.5] * 3, [63.75] * 3)
+    assert "mean_and_std_from" in run.config
+    assert (
+        torch.cat([train, val]).permute(0, 2, 3, 1) - torch.tensor([2, -2, -2])
+    ).abs().max() < 1e-5
+
+
+def test_normalisation_that_is_unclear_or_mismatched_is_not_passed_over(tmp_path):
+    write_files(tmp_path, {f"{name}/x.png": numbered(0) for name in ("t/a", "t/b", "v/b")})
+    path, model = tmp_path / "t", stating(pretrained_cfg=HALVES)
+    val = perfnb.images(tmp_path / "v", batch_size=2, image_size=2)
+    with pytest.warns(UserWarning, match=r"mean=\[127.5"):
+        assert seen_by_train(val, model)[0].config["mean"][0] == 123.675
+    with pytest.warns(UserWarning, match="has no preprocessor_config.json"):
+        seen_by_train(path, stating(name_or_path=str(tmp_path)), image_size=2)
+    with pytest.raises(perfnb.PerfnbError, match="and val is not"):
+        seen_by_train(path, model, val=val)
+    two = nn.Sequential(model, stating(pretrained_cfg={"mean": 0, "std": 1}))
+    with pytest.raises(perfnb.PerfnbError, match="different means"):
+        seen_by_train(path, two)
+
+
+def test_a_random_transform_trains_to_plains_weights_and_is_recorded(photos):
+    def jitter(image):
+        return torch.tensor(np.array(image.resize((4, 4)))).permute(2, 0, 1) * torch.rand(()) / 255
+
+    weights = []
+    for options in ({}, {"plain": True}, {"workers": 1}):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(48, 2))
+        loader = perfnb.images(photos, batch_size=2, transform=jitter)
+        run = perfnb.train(model, loader, seed=0, epochs=2, **QUICK | options)
+        assert (run.config["transform"], run.config["input_shape"]) == ("jitter", [3, 4, 4])
+        weights.append(model[2].weight)
+    assert all(torch.equal(weights[0], other) for other in weights[1:])
 
 
 def slowed(monkeypatch, owner, name, seconds):

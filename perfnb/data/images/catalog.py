@@ -67,13 +67,17 @@ class Catalog:
     def take(self, which: Numbers) -> Catalog:
         return replace(self, rows=self.rows[np.sort(which)])
 
-    def with_classes(self, classes: list[str]) -> Catalog:
-        """The same samples, numbered by a list that has all of their classes."""
-        number = {name: at for at, name in enumerate(classes)}
-        if classes[: len(self.classes)] == self.classes:  # in which a name may occur twice
-            return replace(self, classes=classes)
-        table = np.array([*(number[name] for name in self.classes), UNLABELLED])
-        return replace(self, labels=table[self.labels], classes=classes)
+    def overlaps(self, other: Catalog) -> bool:
+        """Whether both have the same rows or shards, or start with the same file."""
+        if self.store is other.store:
+            return bool(np.isin(self.rows, other.rows).any())
+        return not self._sources().isdisjoint(other._sources())
+
+    def _sources(self) -> set[str]:
+        paths = list(self.stamps)
+        if not paths and not isinstance(self.store, Streams):
+            paths = [self.store.name(self.rows.item(0))]
+        return set(map(os.path.realpath, paths))
 
     def check_unchanged(self) -> None:
         """Other images would get these labels. A shard that has gone is met when it is read."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import struct
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -29,6 +30,8 @@ ERRORS = (
 )
 """What the decoders raise for damaged bytes; the last is AVIF's."""
 
+JPEG_START = b"\xff\xd8\xff"
+
 # Pillow's other formats include some that run outside programs. HEIF needs a plugin.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
 _TURNS = {
@@ -42,15 +45,26 @@ _TURNS = {
 }
 _PILLOW_BYTES = 11
 """A pixel's, at the worst moment: two of Pillow's images and the array."""
+_GREY, _FAINT = 128, 32
+"""The background of transparent images, and the least difference from it that shows well."""
+
+
+class Levels(NamedTuple):
+    """The 16-bit values that become 0 and 255."""
+
+    black: int
+    white: int
+    clips: bool
+    """Whether the user chose them. If not, a brighter value shows that they are wrong."""
 
 
 class Picture:
     """An image whose header has been read. `width` and `height` are those of it upright."""
 
-    def __init__(self, data: bytes, turbo: bool = True) -> None:
-        self._data = data
+    def __init__(self, data: bytes, turbo: bool = True, levels: Levels | None = None) -> None:
+        self._data, self._levels = data, levels
         self._image: Image.Image | None = None
-        self.is_jpeg = data[:3] == b"\xff\xd8\xff"
+        self.is_jpeg = data.startswith(JPEG_START)
         size = _ordinary_jpeg_size(data) if turbo and self.is_jpeg else None
         self._orientation = 1
         if size is None:
@@ -82,6 +96,26 @@ class Picture:
         each = 3 if self._image is None else _PILLOW_BYTES
         return each * self.width * self.height // self.shrink**2
 
+    @property
+    def is_deep_grey(self) -> bool:
+        """Whether it has one channel of more than 8 bits."""
+        return self._image is not None and self._image.mode.startswith(("I", "F"))
+
+    @property
+    def is_deep_colour(self) -> bool:
+        """Whether it has several channels of 16 bits, of which Pillow reads the top 8."""
+        image = self._image
+        if image is None or image.format not in ("PNG", "TIFF") or self.is_deep_grey:
+            return False
+        return any(";16" in str(tile[3]) for tile in image.tile)  # type: ignore[attr-defined]
+
+    def deep_values(self) -> npt.NDArray[np.uint16]:
+        image = self._image
+        assert image is not None
+        if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+            raise ValueError("its pixels are floats or signed or 32-bit numbers, of unknown range")
+        return np.asarray(image).astype(np.uint16, copy=False)
+
     def pixels(self) -> Pixels:
         if self._image is None:
             height, width = -(-self.height // self.shrink), -(-self.width // self.shrink)
@@ -100,15 +134,46 @@ class Picture:
         if self.shrink > 1:
             image.draft(None, (image.width // self.shrink, image.height // self.shrink))
         image.load()
-        if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
-            raise ValueError("its pixels are floats or signed or 32-bit numbers, of unknown range")
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        elif image.mode == "P" and "transparency" in image.info:
-            image = image.convert("RGBA")
+        if self.is_deep_grey:  # which `convert` would clip at 255
+            image = Image.fromarray(_in_8_bits(self.deep_values(), self._levels))
+        elif image.has_transparency_data and not _has_fourth_band(image):
+            image = _on_background(image.convert("RGBA"))
         if image.mode != "RGB":
             image = image.convert("RGB")
         return image if self._orientation == 1 else image.transpose(_TURNS[self._orientation])
+
+
+def _in_8_bits(values: npt.NDArray[np.uint16], levels: Levels | None) -> Pixels:
+    peak = int(values.max())
+    if levels is None and peak >= 1 << 14:
+        levels = Levels(0, 65535, clips=False)
+    if levels is None or (peak > levels.white and not levels.clips):
+        raise ValueError(
+            f"its 16-bit values go up to {peak:,}, unlike those of the images that were sampled, "
+            "so perfnb.images needs a value_range"
+        )
+    table = np.interp(np.arange(peak + 1), levels[:2], (0, 255)).round().astype(np.uint8)
+    return table[values]
+
+
+def _has_fourth_band(image: Image.Image) -> bool:
+    """Pillow takes a TIFF's fourth band, such as infrared, for alpha even if no tag says so."""
+    tags = getattr(image, "tag_v2", None)
+    return tags is not None and ExifTags.Base.ExtraSamples not in tags
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    """On grey, which shows both dark and light strokes, or on white if the strokes are grey."""
+    alpha = image.getchannel("A")
+    least, most = alpha.getextrema()
+    if least == most:  # so it draws nothing, and may only be a writer's unused byte
+        return image
+    counts = np.reshape(image.histogram(alpha), (4, 256))[:3]
+    shown = np.flatnonzero(counts.any(0))
+    shade = 255 if np.abs(shown - _GREY).max() < _FAINT else _GREY
+    background = Image.new("RGB", image.size, (shade,) * 3)
+    background.paste(image, mask=alpha)
+    return background
 
 
 @cache

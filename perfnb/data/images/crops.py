@@ -20,6 +20,10 @@ class Box(NamedTuple):
     flip: bool
 
 
+def whole_box(width: int, height: int) -> Box:
+    return _centred(width, height, width, height, False)
+
+
 def centre_box(width: int, height: int) -> Box:
     side = CENTRE_SHARE * min(width, height)
     return _centred(width, height, side, side, False)

@@ -11,9 +11,9 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-from perfnb.data.images import codecs
-from perfnb.data.images.codecs import Picture, Pixels
-from perfnb.data.images.crops import Box, centre_box, random_box
+from perfnb.data.images import codecs, transforms
+from perfnb.data.images.codecs import Levels, Picture, Pixels
+from perfnb.data.images.crops import Box, centre_box, random_box, whole_box
 from perfnb.errors import PerfnbError
 from perfnb.kernels import backends, usage
 
@@ -46,9 +46,15 @@ class Decoder:
     max_pixels: int
     skip_errors: bool
     seed: int | None = None
-    """None for the centre crop."""
+    """None for validation."""
     stock: bool = False
     """Pillow and NumPy alone."""
+    augment: bool = True
+    """Random crops and flips, and a centre crop for validation. Without it, the whole image."""
+    levels: Levels | None = None
+    transform: transforms.Transform | None = None
+    tensor_shape: tuple[int, ...] | None = None
+    """Of the floats that `transform` returns, if it does."""
 
     def __call__(
         self, items: Sequence[Item], epoch: int, skipped: dict[str, str] | None = None
@@ -68,22 +74,55 @@ class Decoder:
         return out[: len(labels)], np.array(labels, np.int64)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        return 3, self.image_size, self.image_size
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor_shape or (3, self.image_size, self.image_size)
+
+    @property
+    def uses_pillow(self) -> bool:
+        return self.stock or self.transform is not None
 
     def write(self, item: Item, epoch: int, out: Floats) -> None:
-        picture, box = self.open(item, epoch)
-        if self.stock:
-            self._with_pillow(item, picture, box, out)
-        else:
+        if not self.uses_pillow:
+            picture, box = self.open(item, epoch)
             self.crop(self.decode(item, picture), box, out)
+            return
+        result = self.transformed(item, epoch)
+        shape = result.shape if isinstance(result, np.ndarray) else None
+        if shape != self.tensor_shape:
+            raise PerfnbError(
+                f"transform gave {shape or 'an image'} for {item.name}, and "
+                f"{self.tensor_shape or 'an image'} for the first; have it return one shape."
+            )
+        if isinstance(result, np.ndarray):
+            out[:] = result
+        else:
+            self._crop_with_pillow(result, self._box(*result.size, item, epoch), out)
+
+    def transformed(self, item: Item, epoch: int) -> Image.Image | Floats:
+        """The whole image as Pillow decodes it, after the user's transform if there is one."""
+        picture = self._picture(item)
+        try:
+            image = picture.image()
+        except codecs.ERRORS as error:
+            raise _bad(item, error) from None
+        if self.transform is None:
+            return image
+        key = (item.position,) if self.seed is None else (item.position, epoch, self.seed)
+        return transforms.applied(self.transform, image, key)
 
     def open(self, item: Item, epoch: int) -> tuple[Picture, Box]:
         """Reads the header alone, and chooses the crop."""
+        picture = self._picture(item)
+        box = self._box(picture.width, picture.height, item, epoch)
+        side = min(box.right - box.left, box.bottom - box.top)
+        picture.shrink_up_to(side / (_SPARE_DETAIL * self.image_size))
+        return picture, picture.as_decoded(box)
+
+    def _picture(self, item: Item) -> Picture:
         if item.problem:
             raise _bad(item, item.problem)
         try:
-            picture = Picture(item.data, turbo=not self.stock)
+            picture = Picture(item.data, not self.uses_pillow, self.levels)
         except codecs.ERRORS as error:
             raise _bad(item, error) from None
         width, height = picture.width, picture.height
@@ -92,14 +131,14 @@ class Decoder:
                 f"{item.name} is {width:,}×{height:,}, over the limit of {self.max_pixels:,} "
                 "pixels; shrink it, or give perfnb.images a larger max_pixels or skip_errors=True."
             )
+        return picture
+
+    def _box(self, width: int, height: int, item: Item, epoch: int) -> Box:
+        if not self.augment:
+            return whole_box(width, height)
         if self.seed is None:
-            box = centre_box(width, height)
-        else:
-            box = random_box(width, height, self.seed, epoch, item.position)
-        if not self.stock:
-            side = min(box.right - box.left, box.bottom - box.top)
-            picture.shrink_up_to(side / (_SPARE_DETAIL * self.image_size))
-        return picture, picture.as_decoded(box)
+            return centre_box(width, height)
+        return random_box(width, height, self.seed, epoch, item.position)
 
     def decode(self, item: Item, picture: Picture) -> Pixels:
         try:
@@ -114,12 +153,9 @@ class Decoder:
     def _scaling(self) -> Floats:
         return np.array([*self.mean, *(1 / value for value in self.std)], np.float32)
 
-    def _with_pillow(self, item: Item, picture: Picture, box: Box, out: Floats) -> None:
-        try:
-            image = picture.image()
-        except codecs.ERRORS as error:
-            raise _bad(item, error) from None
-        image = image.resize(self.shape[1:], Image.Resampling.BILINEAR, box[:4])
+    def _crop_with_pillow(self, image: Image.Image, box: Box, out: Floats) -> None:
+        size = self.image_size, self.image_size
+        image = image.resize(size, Image.Resampling.BILINEAR, box[:4])
         if box.flip:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         out[:] = np.asarray(image).transpose(2, 0, 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -54,14 +54,11 @@ class Folder:
             return file.readall()
 
 
-def class_folders(root: str, below: Mapping[str, Sequence[str]]) -> Catalog:
-    """From the images in each of some folders of `root`, or under "" in `root` itself. Those that
-    lie beside the class folders have no class."""
-    images = [f"{folder}/{path}".lstrip("/") for folder in below for path in below[folder]]
-    tops = [p.partition("/")[0] if "/" in p else "" for paths in below.values() for p in paths]
+def image_files(root: str, paths: Sequence[str], labels: Sequence[str]) -> Catalog:
+    """From the images below `root` and the names of their classes, where "" is no class."""
     # macOS writes accents decomposed.
-    names = {top: unicodedata.normalize("NFC", top) for top in set(tops) - {""}}
+    names = {label: unicodedata.normalize("NFC", label) for label in set(labels) - {""}}
     classes = sorted(set(names.values()))
     number = {name: at for at, name in enumerate(classes)}
-    labels = np.array([number[names[top]] if top else UNLABELLED for top in tops], np.int64)
-    return Catalog(Folder(root, images), labels, classes, np.flatnonzero(labels != UNLABELLED))
+    numbers = np.array([number[names[one]] if one else UNLABELLED for one in labels], np.int64)
+    return Catalog(Folder(root, paths), numbers, classes, np.flatnonzero(numbers != UNLABELLED))

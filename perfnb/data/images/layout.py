@@ -5,29 +5,34 @@ from __future__ import annotations
 import inspect
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from perfnb.data.images import naming, tars
+from perfnb.data.images import class_folders, class_names, naming, tars
 from perfnb.data.images.catalog import Catalog, stamp
+from perfnb.data.images.class_folders import ClassOf
 from perfnb.data.images.codecs import SUFFIXES
-from perfnb.data.images.folders import class_folders, walk
+from perfnb.data.images.folders import Folder, image_files, is_hidden, walk
 from perfnb.errors import PerfnbError
 
 _SHARDS = (".parquet", *tars.ENDINGS)
 
 Parts = dict[str, Callable[[], Catalog]]
-"""By split. Shards are opened only when they are wanted."""
+"""By split, or under "" if none is named. Shards are opened only when they are wanted."""
 
 
 @dataclass(frozen=True)
 class Splits:
     train: Catalog
+    """The training split, or else all that the path holds."""
     val: Catalog | None
     """With the same classes. The validation split, or else a test split that has labels."""
+    is_for_training: bool
+    """Whether a name below the path says that `train` is a training split."""
 
 
 def is_shard(path: str) -> bool:
@@ -46,47 +51,68 @@ def holds_images(path: Path) -> bool:
     )
 
 
-def open_splits(path: str | os.PathLike[str]) -> Splits:
+def open_splits(
+    path: str | os.PathLike[str], class_of: ClassOf | None = None, with_val: bool = True
+) -> Splits:
     root = Path(path).expanduser().absolute()
-    parts = _parts(root)
-    train = parts.pop(next(name for name in ("train", "val", "test") if name in parts))()
+    parts = _parts(root, class_of)
+    first = next(name for name in ("train", "", "val", "test") if name in parts)
+    train = parts[first]()
     if not train:
         raise PerfnbError(
             f"{root} has no labelled images; give a folder with a subfolder for each class, "
             "Parquet shards with image and label, or tar shards with x.cls beside each x.jpg."
         )
-    if train.has_text_labels and len(train.classes) > max(1000, len(train) // 2):
-        raise PerfnbError(
-            f"{root} has {len(train.classes):,} different labels for {len(train):,} images, which "
-            "look like captions; give each image a class, or use your own Dataset."
-        )
+    if train.has_text_labels:
+        class_names.check_text(root, train)
+    if class_of is None and (train.has_text_labels or isinstance(train.store, Folder)):
+        class_names.check_spelling(root, train.classes)
     _warn_of_unlabelled(root, train)
-    if len(train.classes) == 1 and naming.is_no_class(train.classes[0]):
-        _warn(f"{root} has only the class {train.classes[0]!r}, so every label is 0.")
+    if first in ("val", "test"):
+        return Splits(train, None, False)
+    if class_of is None:
+        train = _numbered_like_training(root, train)
+    val = _held_out(root, parts, train.classes) if with_val else None
+    return Splits(
+        train, val, first == "train" and root.is_dir() and naming.named(root.name) is None
+    )
+
+
+def _held_out(root: Path, parts: Parts, classes: list[str]) -> Catalog | None:
     for name in filter(parts.__contains__, ("val", "test")):
         val = parts[name]()
-        if val and set(val.classes) & set(train.classes):
+        # Competitions publish a split without labels, or in one folder that is no class.
+        has_classes = not all(map(naming.is_no_class, val.classes))
+        if val and (class_names.share_any(val.classes, classes) or (has_classes and name == "val")):
+            where = f"The {name} split of {root}"
+            val = class_names.numbered_by(classes, val, where, "its training split")
             _warn_of_unlabelled(root, val)
-            classes = joined(train.classes, val.classes)
-            return Splits(train.with_classes(classes), val.with_classes(classes))
-        # Competitions publish a test split without labels, or in one folder that is no class.
+            return val
         if name == "val" or (val and len(val.classes) > 1):
-            _warn(
+            warn(
                 f"The {name} split of {root} has none of the training classes, such as "
-                f"{train.classes[0]!r}, and is left out."
+                f"{classes[0]!r}, and is left out."
             )
-    return Splits(train, None)
+    return None
 
 
-def joined(first: list[str], second: list[str]) -> list[str]:
-    """Classes that only the second has go last, so that no label of the first shifts."""
-    known = set(first)
-    return first + [name for name in second if name not in known]
+def _numbered_like_training(root: Path, part: Catalog) -> Catalog:
+    """data/val gets the labels of data/train, or a class that it lacks would shift the others."""
+    if naming.named(root.name) not in ("val", "test") or not isinstance(part.store, Folder):
+        return part
+    for train in sorted(root.parent.iterdir()):
+        if naming.named(train.name) == "train" and train.is_dir():
+            tops = (top for top in train.iterdir() if top.is_dir() and not is_hidden(top.name))
+            names = (top.name for top in tops if any(map(is_image, walk(str(top)))))
+            classes = sorted({unicodedata.normalize("NFC", name) for name in names})
+            if class_names.share_any(part.classes, classes):
+                return class_names.numbered_by(classes, part, root, train)
+    return part
 
 
 def _warn_of_unlabelled(root: Path, part: Catalog) -> None:
     if missing := len(part.labels) - len(part):
-        _warn(
+        warn(
             f"{missing:,} of {len(part.labels):,} images in {root} have no label, and are left out."
         )
 
@@ -94,10 +120,10 @@ def _warn_of_unlabelled(root: Path, part: Catalog) -> None:
 def _warn_of_others(root: Path, names: list[str], why: str) -> None:
     if names:
         more = f" and {len(names) - 1:,} more" * (len(names) > 1)
-        _warn(f"Left out of {root}, since {why}: {names[0]}{more}.")
+        warn(f"Left out of {root}, since {why}: {names[0]}{more}.")
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     """At the first line outside perfnb."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("perfnb."):
@@ -105,13 +131,13 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def _parts(root: Path) -> Parts:
+def _parts(root: Path, class_of: ClassOf | None) -> Parts:
     if not root.exists():
         raise PerfnbError(f"There is no file or folder {root}; give the path of your images.")
     if not root.is_dir():
         if not is_shard(root.name):
             raise PerfnbError(f"{root} is no folder, Parquet file or tar file; give one of those.")
-        return _shard_parts(root.parent, [root.name])
+        return _shard_parts(root.parent, [root.name], class_of)
     files = list(walk(str(root)))
     images = [path for path in files if is_image(path)]
     shards = [path for path in files if is_shard(path)]
@@ -122,23 +148,23 @@ def _parts(root: Path) -> Parts:
     # Class folders often lie beside their archive, and shards beside pictures for their README.
     has_classes = len({path.rpartition("/")[0] for path in images} - {""}) > 1
     if shards and (not has_classes or any(re.search(r"train-\d{4}", path) for path in shards)):
-        return _shard_parts(root, shards)
+        return _shard_parts(root, shards, class_of)
     _warn_of_others(root, parquet, "its folders are taken for classes")
-    return _folder_parts(root, images)
+    images = class_folders.without_annotations(images) if class_of is None else images
+    return _folder_parts(root, images, class_of)
 
 
-def _folder_parts(root: Path, images: list[str]) -> Parts:
+def _folder_parts(root: Path, images: list[str], class_of: ClassOf | None) -> Parts:
     below = naming.by_folder(images)
-    if len(below) == 1 and naming.is_nested(*below.values()):  # the folder of an unpacked archive
-        return _folder_parts(root.joinpath(*below), *below.values())
+    if len(below) == 1 and naming.is_nested(*below.values()) and not naming.are_splits(below):
+        return _folder_parts(root.joinpath(*below), below.popitem()[1], class_of)  # an archive's
     if not naming.are_splits(below):
-        inner = [naming.by_folder(paths).keys() for paths in below.values()]
-        if len(inner) > 1 and len(set.intersection(*map(set, inner))) > 1:
-            _warn(
-                f"The top folders of {root}, such as {min(below)}, are taken for classes, though "
-                "all hold the same folders. If they are splits, name them train and val."
-            )
-        return {"train": partial(class_folders, str(root), {"": images})}
+        inner = [top for top in below if naming.is_container(top)]
+        if class_of is None and len(inner) == 1 and naming.is_nested(below[inner[0]]):
+            parts = _folder_parts(root / inner[0], below.pop(inner[0]), class_of)
+            _warn_of_others(root, list(below), f"the classes are in {inner[0]}")
+            return parts
+        return {"": partial(_folders, root, {"": images}, class_of, True)}
     splits = naming.split_folders(below)
     if not splits or ("train" not in splits and "train" in map(naming.of_folder, below)):
         flat = [name for name in below if not naming.is_nested(below[name])]
@@ -152,10 +178,24 @@ def _folder_parts(root: Path, images: list[str]) -> Parts:
             used.add(name)  # published without labels
     why = "each split is one folder of class folders"
     _warn_of_others(root, [name for name in below if name not in used], why)
-    return {split: partial(class_folders, str(root), folders) for split, folders in splits.items()}
+    return {
+        split: partial(_folders, root, folders, class_of, split == "train" or "train" not in splits)
+        for split, folders in splits.items()
+    }
 
 
-def _shard_parts(root: Path, shards: Sequence[str]) -> Parts:
+def _folders(root: Path, below: naming.Below, class_of: ClassOf | None, checks: bool) -> Catalog:
+    """From the images in each of some folders of `root`, or under "" in `root` itself."""
+    paths, labels = list[str](), list[str]()
+    for folder, inner in below.items():
+        paths += (f"{folder}/{path}".lstrip("/") for path in inner)
+        labels += class_folders.labels(root / folder, inner, class_of, checks)
+    return image_files(str(root), paths, labels)
+
+
+def _shard_parts(root: Path, shards: Sequence[str], class_of: ClassOf | None) -> Parts:
+    if class_of is not None:
+        raise PerfnbError(f"{root} holds shards, which have their own labels; leave class_of out.")
     by_split = naming.split_shards(shards)
     _warn_of_others(root, by_split.get(None, []), "the other shards make up its splits")
     firsts = [
@@ -166,10 +206,12 @@ def _shard_parts(root: Path, shards: Sequence[str]) -> Parts:
             f"{root} holds more than one data set ({firsts[0]}, {firsts[1]}); give the folder "
             "of one."
         )
+    if not any(map(naming.mentioned, shards)):
+        by_split = {"": list(shards)}
     return {
         split: partial(_shards, [str(root / p) for p in paths])
         for split, paths in by_split.items()
-        if split
+        if split is not None
     }
 
 

@@ -6,22 +6,23 @@ import math
 import os
 import warnings
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from perfnb.data.images import options, stock
+from perfnb.data.images import bit_depth, options, stock, transforms
 from perfnb.data.images.catalog import Catalog, Numbers, Order, Streams
+from perfnb.data.images.class_folders import ClassOf
 from perfnb.data.images.decoder import BadImage, Decoder, Item, kernel, without_remedy
 from perfnb.data.images.epochs import Epoch, Pair, Progress
 from perfnb.data.images.layout import open_splits
 from perfnb.data.images.meter import Meter
 from perfnb.data.images.pipeline import BATCHES_AHEAD, Pipeline
 from perfnb.data.images.reading import Reader
-from perfnb.errors import one_of, whole_number
+from perfnb.errors import PerfnbError, one_of, whole_number
 from perfnb.memory.cache import ArrayCache, active_cache
 from perfnb.profiling import background
 
@@ -46,6 +47,8 @@ class Images:
     world: int = 1
     reports: bool = True
     """Whether its stages go into the run."""
+    stated_by: str | None = None
+    """Where the mean and std come from, if the model states them."""
     progress: Progress = field(default_factory=Progress)
     _cache: ArrayCache | None = field(default=None, init=False)
 
@@ -88,21 +91,26 @@ class Images:
 
     @property
     def loads_ahead(self) -> bool:
-        return self.workers > 0 and not self.recipe.stock
+        return self.workers > 0 and not self.recipe.uses_pillow
 
     @property
     def decoder(self) -> Decoder:
         return replace(self.recipe, seed=self._order_seed())
 
     def describe(self) -> dict[str, Any]:
+        recipe = self.recipe
         return {
             "batch_size": self.batch_size,
-            "image_size": self.recipe.image_size,
-            "input_shape": list(self.recipe.shape),
-            "mean": list(self.recipe.mean),
-            "std": list(self.recipe.std),
+            "image_size": recipe.image_size,
+            "input_shape": list(recipe.shape),
+            "mean": None if recipe.tensor_shape else list(recipe.mean),
+            "std": None if recipe.tensor_shape else list(recipe.std),
+            **({"mean_and_std_from": self.stated_by} if self.stated_by else {}),
+            **({"value_range": list(recipe.levels[:2])} if recipe.levels else {}),
+            "augment": self.train and recipe.augment,
+            "transform": None if recipe.transform is None else transforms.name(recipe.transform),
             "images": len(self.catalog),
-            "loader": "DataLoader with Pillow" if self.recipe.stock else "perfnb.images",
+            "loader": "DataLoader with Pillow" if recipe.stock else "perfnb.images",
             "loader_workers": self.workers,
         }
 
@@ -141,9 +149,10 @@ class Images:
     def __iter__(self) -> Epoch:
         self._order_seed()  # here, on the caller's thread
         self.progress.epoch += 1
-        load = (
-            self._stock if self.recipe.stock else self._threaded if self.workers else self._inline
-        )
+        if self.recipe.stock or (self.workers and self.recipe.transform is not None):
+            load = self._stock
+        else:
+            load = self._threaded if self.workers else self._inline
         return Epoch(self._batches(load(self.progress.epoch)))
 
     def _batches(self, loaded: _Loaded) -> Generator[Pair, None, None]:
@@ -226,10 +235,15 @@ def images(
     batch_size: int,
     image_size: int = 224,
     train: bool = True,
+    augment: bool | None = None,
+    transform: transforms.Transform | None = None,
+    split: str | None = None,
+    class_of: ClassOf | None = None,
     seed: int | None = None,
     workers: int | str = "auto",
     mean: float | Sequence[float] = options.MEAN,
     std: float | Sequence[float] = options.STD,
+    value_range: tuple[int, int] | None = None,
     max_bytes: int | None = None,
     max_pixels: int = options.MAX_PIXELS,
     skip_errors: bool = False,
@@ -241,10 +255,16 @@ def images(
         batch_size: Images in a batch; the last may have fewer.
         image_size: The side of the square that each image becomes.
         train: Shuffled, with a random resized crop and flip; or in order, with a centre crop.
+        augment: False gives whole images, with no crop or flip, as does a transform by default.
+        transform: Called with each PIL image. It returns an image, or the input as floats.
+        split: "train" or "val", in place of the one that `train` picks.
+        class_of: For folders: gives the class of an image's path, or None to leave it out.
         seed: Fixes order and crops. By default it is drawn from torch's generator at first use.
         workers: Threads that decode: one a core by default. 0 loads on the caller's thread.
+            With a transform they are processes, and 0 by default.
         mean: Subtracted from each channel's values of 0 to 255; ImageNet's by default.
         std: What they are then divided by; ImageNet's by default.
+        value_range: Black and white in 16-bit grey images; by default found from a sample.
         max_bytes: The memory that the stages may hold; by default a quarter of what is available.
         max_pixels: A larger image is refused before it is decoded.
         skip_errors: Leave out images that cannot be decoded, and count them in `.skipped`.
@@ -252,15 +272,60 @@ def images(
     The result has a length and `.classes`, and each pass over it is a new epoch.
     """
     one_of("train", train, (True, False))
-    recipe = options.recipe(image_size, mean, std, max_pixels, skip_errors)
+    one_of("augment", augment, (None, True, False))
+    one_of("split", split, (None, "train", "val"))
+    options.check_callable("transform", transform)
+    options.check_callable("class_of", class_of)
+    recipe = replace(
+        options.recipe(image_size, mean, std, max_pixels, skip_errors),
+        augment=transform is None if augment is None else augment,
+        transform=transform,
+        levels=options.value_range(value_range),
+    )
     checked = (
         whole_number("batch_size", batch_size),
         train,
         None if seed is None else whole_number("seed", seed, 0),
-        options.workers(workers),
+        0 if transform is not None and workers == "auto" else options.workers(workers),
         options.max_bytes(max_bytes),
     )
-    splits = open_splits(options.path(path))
-    part = splits.train if train or splits.val is None else splits.val
-    options.check_fits(min(batch_size, len(part)), recipe)
-    return Images(os.fspath(path), part, recipe, *checked)
+    splits = open_splits(options.path(path), class_of)
+    path, part = os.fspath(path), splits.train
+    if split == "val" or (split is None and not train):
+        if splits.val is None and (split or splits.is_for_training):
+            raise PerfnbError(
+                f"{path} has no validation split with labels; give the path of your validation "
+                "images, or pass split='train' to evaluate on the training images."
+            )
+        part = splits.val or part
+    if recipe.levels is None:
+        levels = bit_depth.levels(path, (splits.train, splits.val), recipe.max_pixels)
+        recipe = replace(recipe, levels=levels)
+    loader = Images(path, part, recipe, *checked)
+    if transform is not None:
+        loader.recipe = _fitted_to_transform(loader)
+    options.check_fits(min(batch_size, len(part)), loader.recipe)
+    return loader
+
+
+def _fitted_to_transform(loader: Images) -> Decoder:
+    """Tries the transform on one image. Floats from it are the model's input as they are."""
+    recipe, result = loader.recipe, None
+    for (item,) in replace(loader, train=False, batch_size=1).encoded(1):
+        with suppress(BadImage):  # which is reported when its batch is due
+            result = recipe.transformed(item, 1)
+            break
+    if not isinstance(result, np.ndarray):
+        return recipe
+    unused = {
+        "mean": recipe.mean != options.MEAN,
+        "std": recipe.std != options.STD,
+        "augment": recipe.augment,
+        "image_size": recipe.image_size not in (options.IMAGE_SIZE, result.shape[-1]),
+    }
+    if names := [name for name, is_given in unused.items() if is_given]:
+        raise PerfnbError(
+            f"transform returns floats, which are used as they are; leave {' and '.join(names)} "
+            "out, or have it return a PIL image."
+        )
+    return replace(recipe, tensor_shape=result.shape, image_size=result.shape[-1])

@@ -88,8 +88,19 @@ def _unwrapped(folder: str, paths: list[str]) -> tuple[str, list[str]]:
     return folder, paths
 
 
+def subject(name: str) -> str:
+    """Its letters in lower case, without the words that name a split. Empty unless it is ASCII."""
+    return "".join(word for word in _words(name) if not named(word)).lower() * name.isascii()
+
+
+def is_container(name: str) -> bool:
+    """Whether it says only that the folder holds images."""
+    is_numbered = re.fullmatch(r"im(g|age)[\W_]*\d+", name.lower())  # a class in some data sets
+    return not is_numbered and bool(re.fullmatch("(jpe?g)?im(g|age)s?(tr|ts)?", subject(name)))
+
+
 def is_no_class(name: str) -> bool:
-    return name.lower() in ("images", "imgs", "img") or mentioned(name) is not None
+    return is_container(name) or mentioned(name) is not None
 
 
 def split_shards(shards: Sequence[str]) -> dict[str | None, list[str]]:

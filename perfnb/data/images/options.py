@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from perfnb.data.images.codecs import Levels
 from perfnb.data.images.decoder import Decoder
 from perfnb.errors import PerfnbError, one_of, whole_number
 from perfnb.memory.limits import memory
@@ -50,7 +51,7 @@ def recipe(
     skip_errors: Any = False,
 ) -> Decoder:
     one_of("skip_errors", skip_errors, (True, False))
-    means, stds = _channels("mean", mean), _channels("std", std)
+    means, stds = channels("mean", mean), channels("std", std)
     if min(stds) <= 0:
         raise PerfnbError(f"std is {std!r}; give numbers above 0, or 1 for no scaling.")
     if 0 < max(means) < 1 or max(stds) < 1:
@@ -62,7 +63,7 @@ def recipe(
     return Decoder(size, means, stds, limit, skip_errors)
 
 
-def _channels(name: str, value: Any) -> tuple[float, ...]:
+def channels(name: str, value: Any) -> tuple[float, ...]:
     try:
         values = np.broadcast_to(np.asarray(value, np.float64).ravel(), 3)
         if np.isfinite(values).all():
@@ -70,6 +71,20 @@ def _channels(name: str, value: Any) -> tuple[float, ...]:
     except (TypeError, ValueError):
         pass
     raise PerfnbError(f"{name} is {value!r:.60}; give one number, or one for each of R, G and B.")
+
+
+def value_range(value: Any) -> Levels | None:
+    if value is None:
+        return None
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise PerfnbError(f"value_range is {value!r:.40}; give two numbers, such as (0, 4095).")
+    black = whole_number("The start of value_range", value[0], 0)
+    return Levels(black, whole_number("The end of value_range", value[1], black + 1), clips=True)
+
+
+def check_callable(name: str, value: Any) -> None:
+    if value is not None and not callable(value):
+        raise PerfnbError(f"{name} is {value!r:.40}; give a function of one argument.")
 
 
 def check_fits(batch_size: int, decoder: Decoder) -> None:

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,14 +22,29 @@ from perfnb.data.images.folders import is_hidden
 from perfnb.errors import PerfnbError
 
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_LABEL_FILES = ("cls", "json", "txt")
+_LABEL_FILES = ("cls", "class", "cls2", "label", "json", "txt")
 """The first that a sample has counts."""
 _LABEL_KEYS = ("label", "cls", "class", "class_id", "label_id", "category", "target")
 _MAX_LABEL_BYTES = 1 << 20
 
 Label = int | str | None
 _Key = tuple[str, int]
-"""A sample's stem, and how often that has come before, as it does in joined shards."""
+"""A name up to its first dot, and how often it has come before, as it does in joined shards."""
+
+
+class _Image(NamedTuple):
+    order: int
+    stem: str
+    name: str
+    offset: int
+    size: int
+
+
+class _LabelFile(NamedTuple):
+    rank: int
+    stem: str
+    name: str
+    label: Label
 
 
 @dataclass(frozen=True)
@@ -102,30 +118,57 @@ def tar_shards(paths: Sequence[str]) -> Catalog:
 
 def _samples(tar: tarfile.TarFile) -> Iterator[tuple[bytes, int, int, Label]]:
     """Name, offset, size and label. A sample's files need not lie next to each other."""
-    images: dict[_Key, tuple[bytes, int, int]] = {}
-    labels: dict[_Key, tuple[int, Label]] = {}
-    for key, name, content in _files(tar):
+    images: dict[_Key, list[_Image]] = {}
+    labels: dict[_Key, list[_LabelFile]] = {}
+    for order, (key, name, content) in enumerate(_files(tar)):
+        stem, _, suffix = name.rpartition(".")
         if isinstance(content, tuple):
-            images.setdefault(key, (os.fsencode(name), *content))
+            images.setdefault(key, []).append(_Image(order, stem, name, *content))
         elif content is not None:
-            found = _LABEL_FILES.index(name.rpartition(".")[2].lower()), content
-            labels[key] = min(labels.get(key, found), found, key=lambda ranked: ranked[0])
-    # x.rgb.jpg has x.cls, and x.depth.png beside it has none.
-    for key in sorted(images.keys() - labels.keys(), key=lambda key: _rank(images[key])):
-        shorter = re.sub(r"\.[^/]*$", "", key[0]), key[1]
-        if shorter != key and shorter in images:
-            del images[key]
-        elif shorter in labels:
-            labels[key] = labels.pop(shorter)
-    for key, image in images.items():
-        yield *image, labels[key][1] if key in labels else None
+            rank = _LABEL_FILES.index(suffix.lower())
+            labels.setdefault(key, []).append(_LabelFile(rank, stem, name, content))
+    found = [
+        pair
+        for key, group in images.items()
+        for pair in _paired(tar.name, key[0], group, labels.get(key, []))
+    ]
+    for image, label in sorted(found, key=lambda pair: pair[0].order):
+        yield os.fsencode(image.name), image.offset, image.size, label
 
 
-def _rank(image: tuple[bytes, int, int]) -> tuple[bool, bool, int]:
+def _paired(
+    path: object, key: str, images: list[_Image], labels: list[_LabelFile]
+) -> list[tuple[_Image, Label]]:
+    """The sample that the files of one key make, or several if the dots are part of their names,
+    as in cat.1.jpg with cat.1.cls."""
+    if len(images) == len(labels) == 1:
+        return [(images[0], labels[0].label)]
+    if not labels:
+        return [(image, None) for image in images]
+    labels = sorted(labels, key=lambda file: (file.rank, file.stem != key))
+    best = {file.stem: file for file in labels if file.rank == labels[0].rank}
+    stems = {image.stem for image in images}
+    if len(paired := stems & best.keys()) > 1 or (paired and key not in stems | best.keys()):
+        own = {file.stem: file.label for file in reversed(labels)}
+        firsts = {image.stem: image for image in reversed(images)}
+        return [(image, own.get(stem)) for stem, image in firsts.items()]
+    image, *others = sorted(images, key=lambda image: _rank(key, image))
+    rivals = [o.name for o in others if _rank(key, o) == _rank(key, image) and o.stem != image.stem]
+    rivals = [image.name, *rivals] if rivals else []
+    if key not in best and len({file.label for file in best.values()}) > 1:
+        rivals = [file.name for file in best.values()]
+    if rivals:
+        raise PerfnbError(
+            f"{rivals[0]} and {rivals[1]} in {path} belong to one sample, and either could be "
+            f"meant; name its image {key}.jpg or {key}.png, and its label {key}.cls."
+        )
+    return [(image, labels[0].label)]
+
+
+def _rank(key: str, image: _Image) -> tuple[bool, bool, bool]:
     """Least for the likeliest photo among a sample's images."""
-    name = image[0].lower()
-    is_named = re.search(rb"\.(rgb|image|img|colou?r)\.\w+$", name)
-    return not is_named, not name.endswith((b".jpg", b".jpeg")), image[1]
+    is_named = re.search(r"\.(rgb|image|img|input|colou?r)$", image.stem.lower())
+    return image.stem != key, not is_named, not image.name.lower().endswith((".jpg", ".jpeg"))
 
 
 def _files(tar: tarfile.TarFile) -> Iterator[tuple[_Key, str, tuple[int, int] | Label]]:
@@ -135,8 +178,7 @@ def _files(tar: tarfile.TarFile) -> Iterator[tuple[_Key, str, tuple[int, int] | 
     for member in iter(tar.next, None):
         tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
         name = member.name
-        stem, _, suffix = name.rpartition(".")
-        suffix = suffix.lower()
+        suffix = name.rpartition(".")[2].lower()
         if any(is_hidden(part) and part.strip(".") for part in name.split("/")):
             continue
         if member.isfile() and suffix in SUFFIXES:
@@ -152,7 +194,8 @@ def _files(tar: tarfile.TarFile) -> Iterator[tuple[_Key, str, tuple[int, int] | 
         if name in contents:
             repeats[name] += 1
         contents[name] = content
-        yield (stem, repeats[name]), name, content
+        folder, slash, file = name.rpartition("/")
+        yield (folder + slash + file.partition(".")[0], repeats[name]), name, content
     # tarfile takes a header that is cut short or damaged for the end.
     tar.fileobj.seek(tar.offset)
     if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

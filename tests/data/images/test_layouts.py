@@ -61,10 +61,46 @@ def test_a_home_path_and_a_name_that_is_not_utf8(tmp_path, monkeypatch):
 @pytest.mark.parametrize("top", ["", "unpacked/"])
 @pytest.mark.parametrize("val", ["val", "Validation", "test"])
 def test_train_picks_the_split_and_both_have_one_class_list(tmp_path, top, val):
-    names = "train/b/0.png", "train/c/1.png", f"{val}/c/2.png", f"{val}/a/3.png"
+    names = "train/b/0.png", "train/c/1.png", f"{val}/c/2.png"
     folders(tmp_path, *(top + name for name in names))
-    assert read(tmp_path, train=True) == ({0: "b", 1: "c"}, ["b", "c", "a"])
-    assert read(tmp_path) == ({2: "c", 3: "a"}, ["b", "c", "a"])
+    assert read(tmp_path, train=True) == read(tmp_path, split="train")
+    assert read(tmp_path, train=True) == ({0: "b", 1: "c"}, ["b", "c"])
+    assert read(tmp_path) == read(tmp_path / top / val) == ({2: "c"}, ["b", "c"])
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [("Dog", "dog"), ("sea_lion", "Sea Lion"), ("SeaLion", "sea-lion "), ("É", "e\u0301")],
+)
+def test_a_class_that_is_spelt_another_way_in_val_is_the_same_class(tmp_path, trained, held_out):
+    names = f"train/{trained}/0.png", "train/cat/1.png", f"val/{held_out}/2.png", "val/CAT/3.png"
+    classes = sorted([trained, "cat"])
+    assert read(folders(tmp_path / "a", *names)) == ({2: trained, 3: "cat"}, classes)
+    for split, labels in (("train", (trained, "cat")), ("val", (held_out, "CAT"))):
+        write_parquet(tmp_path / f"b/{split}.parquet", [(numbered(n), labels[n]) for n in (0, 1)])
+    assert read(tmp_path / "b") == ({0: trained, 1: "cat"}, classes)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("train/cat train/dog val/cat val/fox", "lacks: 'fox'"),
+        ("train/cat train/dog val/n01 val/n02", "lacks: 'n01', 'n02'"),
+        ("train/A train/a train/B val/a val/b", "lacks: 'b'"),
+        ("train/A train/B val/A val/a", "lacks: 'a'"),
+        ("train/1-2 train/x val/12 val/x", "lacks: '12'"),
+        ("cat Dog dog", "'Dog' and 'dog', which differ only in case"),
+        ("train/cat train/dog", "no validation split"),
+    ],
+)
+def test_classes_and_splits_that_do_not_match_are_named(tmp_path, names, message):
+    folders(tmp_path, *(f"{name}/0.png" for name in names.split()))
+    with pytest.raises(perfnb.PerfnbError, match=message):
+        read(tmp_path)
+
+
+def test_without_a_training_split_val_is_not_passed_over_for_test(tmp_path):
+    assert read(folders(tmp_path, "val/a/0.png", "test/a/1.png"))[0] == {0: "a"}
 
 
 def test_a_class_may_be_named_train(tmp_path):
@@ -101,18 +137,66 @@ def test_the_training_split_of_published_layouts(tmp_path, names):
     assert read(folders(tmp_path, *names.split()), train=True) == ({0: "a", 1: "b"}, ["a", "b"])
 
 
+def test_parquet_files_that_are_passed_over_for_folders_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="taken for classes: 00.parquet and 1 more") as caught:
+        read(folders(tmp_path, "00/0.png", "01/1.png", "00.parquet", "01.parquet"))
+    assert caught[0].filename == __file__
+
+
 @pytest.mark.parametrize(
-    ("names", "warning"),
+    ("names", "classes"),
     [
-        ("train/images/0.png valid/images/1.png", "only the class 'images'"),
-        ("rps/a/0.png rps/b/1.png rps-test/a/2.png rps-test/b/3.png", "hold the same folders"),
-        ("00/0.png 01/1.png 00.parquet 01.parquet", "taken for classes: 00.parquet and 1 more"),
+        ("a/abbey/0 b/bakery/shop/1 b/beach/2", ["abbey", "bakery/shop", "beach"]),
+        ("train/A/Ant/0 train/B/Bee/1", ["Ant", "Bee"]),
+        ("a/a_1/0 a/a_2/1 b/b_1/2", ["a", "a", "b"]),
+        ("images/gull/0 images/wren/1 segmentations/gull/0", ["gull", "wren"]),
+        ("ill/images/0 well/images/1 ill/Masks/0 well/Masks/1", ["ill", "well"]),
+        ("train/imgs/a/0 train/imgs/b/1 train/ground_truth/a/0", ["a", "b"]),
+        ("ill/x well/y ill/x_mask well/y_mask_1", ["ill", "well"]),
+        ("mask/0 no_mask/0", ["mask", "no_mask"]),
+        ("masks/x hats/y", ["masks", "hats"]),
+        ("cat_images/0 dog_images/0", ["cat_images", "dog_images"]),
+        ("valid/0 invalid/0", ["valid", "invalid"]),
+        ("run/clip1/0 run/clip2/0 walk/clip3/0", ["run", "run", "walk"]),
     ],
 )
-def test_folders_that_are_unlikely_classes_get_a_warning(tmp_path, names, warning):
-    with pytest.warns(UserWarning, match=warning) as caught:
-        read(folders(tmp_path, *names.split()))
-    assert caught[0].filename == __file__
+def test_the_folders_that_name_the_classes(tmp_path, names, classes):
+    folders(tmp_path, *(f"{name}.png" for name in names.split()))
+    assert read(tmp_path, train=True)[0] == dict(enumerate(classes))
+
+
+def test_the_classes_in_images_beside_a_data_sets_other_folders(tmp_path):
+    folders(tmp_path, "images/gull/0.png", "images/wren/1.png", "docs/teaser.png")
+    with pytest.warns(UserWarning, match="classes are in images: docs"):
+        assert read(tmp_path)[0] == {0: "gull", 1: "wren"}
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("images/0 masks/0", "'images' in .* does not look like a class"),
+        ("train/images/0 valid/images/1", "'images' in"),
+        ("JPEGImages/0 SegmentationClass/0", "'JPEGImages' in"),
+        ("train_images/0 train_masks/0", "'train_images' in"),
+        ("scans/x Labels/x_label", "'Labels' in"),
+        ("input/0 target/1", "'input' in"),
+        ("cat/0 dog/1 val/cat/2", "'val' in"),
+        ("animals/cat/0 animals/dog/1 vehicles/car/2", "could be 'animals' or 'cat'"),
+        ("cat/train/0 cat/test/1 dog/train/2 dog/test/3", "could be 'cat' or 'test'"),
+        ("p1/0/x p1/1/x p2/0/x p2/1/x", "could be 'p1' or '0'"),
+        ("data/gull/0 data/wren/1 docs/teaser", "could be 'data' or 'gull'"),
+    ],
+)
+def test_a_tree_whose_classes_are_unclear_is_refused(tmp_path, names, message):
+    folders(tmp_path, *(f"{name}.png" for name in names.split()))
+    with pytest.raises(perfnb.PerfnbError, match=message):
+        read(tmp_path, train=True)
+
+
+def test_class_of_settles_which_folder_is_the_class(tmp_path):
+    folders(tmp_path, "animals/cat/0.png", "animals/dog/1.png", "vehicles/car/2.png")
+    assert read(tmp_path, class_of=lambda path: path.parts[0])[1] == ["animals", "vehicles"]
+    assert read(tmp_path, class_of=lambda path: path.parts[1])[0] == {0: "cat", 1: "dog", 2: "car"}
 
 
 def test_shards_beside_tables_pictures_and_smaller_splits(tmp_path):
@@ -123,14 +207,14 @@ def test_shards_beside_tables_pictures_and_smaller_splits(tmp_path):
     for n, name in enumerate(("train", "train_mini"), 2):
         write_parquet(tmp_path / f"b/data/{name}-00000-of-00001.parquet", [(numbered(n), 0)])
     with pytest.warns(UserWarning, match="train_mini"):
-        assert read(tmp_path / "b")[0] == {2: "0"}
+        assert read(tmp_path / "b", train=True)[0] == {2: "0"}
 
 
 @pytest.mark.parametrize(
     ("others", "warning"),
     [
         ("val/images/2.png test/3.png", "val split .* none of the training classes"),
-        ("test/A/2.png test/B/3.png", "test split .* none of the training classes"),
+        ("test/x/2.png test/y/3.png", "test split .* none of the training classes"),
         ("val/2.png", "folder of class folders: val"),
         ("train_val/a/2.png train_val/b/3.png", "class folders: train_val"),
         ("bus/red/2.png car/red/3.png", "class folders: bus and 1 more"),
@@ -139,7 +223,7 @@ def test_shards_beside_tables_pictures_and_smaller_splits(tmp_path):
 def test_folders_that_cannot_be_used_are_left_out_with_a_warning(tmp_path, others, warning):
     folders(tmp_path, "train/a/0.png", "train/b/1.png", *others.split())
     with pytest.warns(UserWarning, match=warning):
-        assert read(tmp_path) == ({0: "a", 1: "b"}, ["a", "b"])
+        assert read(tmp_path, train=True) == ({0: "a", 1: "b"}, ["a", "b"])
 
 
 def shards(root, *names):
@@ -153,7 +237,7 @@ def test_a_shards_folder_or_else_its_name_gives_its_split(tmp_path):
     assert shards(tmp_path / "a", *names) == [[0, 1, 2], [3]]
     assert shards(tmp_path / "b", "train/train-0", "train/val-0") == [[0], [1]]
     with pytest.warns(UserWarning, match="its splits: extra-0.tar"):
-        assert shards(tmp_path / "c", "train-0", "extra-0") == [[0], [0]]
+        assert shards(tmp_path / "c", "train-0", "extra-0", "val-0") == [[0], [2]]
 
 
 def test_a_hugging_face_repository(tmp_path):
@@ -221,10 +305,62 @@ def test_a_small_validation_split_of_many_classes_is_not_taken_for_captions(tmp_
     assert len(perfnb.images(tmp_path, batch_size=1, train=False)) == 1001
 
 
-def test_the_photo_gets_the_label_and_not_its_depth_map(tmp_path):
-    files = {"x.cls": b"1", "x.depth.png": numbered(0), "x.rgb.png": numbered(1)}
-    with pytest.warns(UserWarning, match="1 of 2"):
-        assert read(write_tar(tmp_path / "0.tar", files))[0] == {1: "1"}
+def tar_of(root, names):
+    """Each file's place in `names` is its image's number, or its label."""
+    files = {
+        name: numbered(n) if name.endswith(("png", "jpg")) else b"%d" % n
+        for n, name in enumerate(names.split())
+    }
+    return write_tar(root / "0.tar", files)
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        ("x.cls x.depth.png x.rgb.png", {2: "0"}),
+        ("x.input.jpg x.output.cls y.input.jpg y.output.cls", {0: "1", 2: "3"}),
+        ("v1.0/x.jpg v1.0/x.class v1.0/y.jpg v1.0/y.CLS", {0: "1", 2: "3"}),
+        ("x.output.png x.input.png x.input.txt x.output2.cls", {1: "3"}),
+        ("x.jpg x.coarse.cls x.cls", {0: "2"}),
+        ("cat.1.jpg cat.1.cls cat.2.jpg cat.2.cls dog.1.jpg dog.1.cls", {0: "1", 2: "3", 4: "5"}),
+    ],
+)
+def test_a_samples_key_ends_at_the_first_dot(tmp_path, names, labels):
+    assert read(tar_of(tmp_path, names))[0] == labels
+
+
+@pytest.mark.parametrize("names", ["x.left.jpg x.right.jpg x.cls", "x.fine.cls x.coarse.cls x.jpg"])
+def test_a_sample_with_two_images_or_two_labels_is_refused(tmp_path, names):
+    with pytest.raises(perfnb.PerfnbError, match=" and ".join(names.split()[:2])):
+        read(tar_of(tmp_path, names))
+
+
+def with_texts(root, texts):
+    files = {f"{n}.txt": text.encode() for n, text in enumerate(texts)}
+    return write_tar(root / "0.tar", files | {f"{n}.png": numbered(n) for n in range(len(texts))})
+
+
+@pytest.mark.parametrize(
+    ("texts", "kind"),
+    [
+        ([f"a photo of thing {n % 4} on a table" for n in range(40)], "captions"),
+        ([f"red car number {n // 2}" for n in range(6)], "captions"),
+        ([f"第{n}张照片" for n in range(12)], "captions"),
+        (["0 0.5 0.5 0.2 0.2", "1 0.5 0.5 0.2 0.2"] * 9, "boxes"),
+        (["car 10 20 30 40"] * 9, "boxes"),
+        (["cat\ndog", "cat"] * 9, "lists"),
+        (["1,7", "2"] * 9, "lists"),
+        (["0.25", "0.5"] * 9, "measurements"),
+    ],
+)
+def test_text_that_is_no_class_is_refused(tmp_path, texts, kind):
+    with pytest.raises(perfnb.PerfnbError, match=f"look like .*{kind}"):
+        read(with_texts(tmp_path, texts))
+
+
+def test_long_class_names_are_not_taken_for_captions(tmp_path):
+    names = ["18-25", "Ford F-450 Super Duty Crew Cab 2012", "bird of paradise", "tench, Tinca"]
+    assert read(with_texts(tmp_path, names * 3))[1] == names
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
@@ -247,7 +383,7 @@ def test_repeated_keys_and_hard_links_in_a_tar_are_samples(tmp_path, mode):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_shard_that_is_written_again_does_not_get_the_old_labels(tmp_path, layout, workers):
     samples = [(numbered(n), n) for n in range(4)]
-    os.utime(write(tmp_path, layout, samples) / f"train-00000.{layout}", (0, 0))
+    os.utime(write(tmp_path, layout, samples) / f"part-00000.{layout}", (0, 0))
     loader = perfnb.images(tmp_path, batch_size=4, image_size=2, workers=workers)
     write(tmp_path, layout, samples[::-1])
     with pytest.raises(perfnb.PerfnbError, match="has changed since it was opened"):
@@ -291,7 +427,7 @@ def test_mixed_shards_stream_through_a_window(tmp_path, monkeypatch, layout):
 
 @pytest.mark.parametrize("layout", ["parquet", "tar", "tar.gz"])
 def test_a_shard_that_is_cut_short_is_named(tmp_path, layout):
-    shard = write(tmp_path, layout, [(numbered(n), 0) for n in range(12)]) / f"train-00000.{layout}"
+    shard = write(tmp_path, layout, [(numbered(n), 0) for n in range(12)]) / f"part-00000.{layout}"
     whole = shard.read_bytes()
     for length in (0, len(whole) // 2, *[2048, 2100, 2600] * (layout == "tar")):
         shard.write_bytes(whole[:length])
@@ -302,7 +438,7 @@ def test_a_shard_that_is_cut_short_is_named(tmp_path, layout):
 @pytest.mark.parametrize("layout", ["parquet", "tar", "tar.gz"])
 def test_a_damaged_image_is_named_with_its_shard(tmp_path, layout):
     write(tmp_path, layout, [(numbered(0), 0), (b"junk", 1)])
-    with pytest.raises(perfnb.PerfnbError, match=rf"1\.png.* .*train-00000\.{layout}"):
+    with pytest.raises(perfnb.PerfnbError, match=rf"1\.png.* .*part-00000\.{layout}"):
         read(tmp_path, train=True)
 
 

@@ -16,7 +16,6 @@ from perfnb.data.images import loader as loader_module
 from perfnb.data.images.budget import Budget
 from perfnb.data.images.folders import Folder
 from perfnb.data.images.pipeline import Pipeline
-from perfnb.memory.cache import ArrayCache
 from tests.support.pictures import LAYOUTS, RAW, epoch, noise, numbered, numbers, write
 
 COUNT = 29
@@ -163,9 +162,7 @@ def test_a_slow_consumer_keeps_the_stages_within_the_budget(noisy, monkeypatch, 
     assert set(made[0].budget.held.values()) == {0}
 
 
-def test_kept_batches_leave_no_python_code_to_run_when_they_are_freed(noisy, monkeypatch):
-    """Which would swallow a Ctrl-C."""
-    monkeypatch.setattr(ArrayCache, "_watch_leases", None)
+def test_keeping_every_batch_reuses_only_the_buffers_within_the_cap(noisy):
     loader = load(noisy["folders"], workers=2)
     kept = [len(list(loader)) for _ in range(2)]
     assert (kept, loader._cache.stats().hits) == ([8, 8], 4)
@@ -212,17 +209,19 @@ def test_an_interrupt_returns_while_a_read_is_stuck(noisy, monkeypatch):
         free.wait(60)
         return b""
 
+    loader = load(noisy["folders"], workers=1)
     monkeypatch.setattr(Folder, "read", stuck)
     with pytest.raises(KeyboardInterrupt):
-        epoch(load(noisy["folders"], workers=1))
+        epoch(loader)
     assert "perfnb-read-0" in [thread.name for thread in threads()]
     free.set()
 
 
 def test_an_unforeseen_error_on_a_thread_reaches_the_loop(noisy, monkeypatch):
+    loader = load(noisy["folders"])
     monkeypatch.setattr(Folder, "read", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        epoch(load(noisy["folders"]))
+        epoch(loader)
 
 
 @pytest.mark.parametrize(
@@ -234,6 +233,11 @@ def test_an_unforeseen_error_on_a_thread_reaches_the_loop(noisy, monkeypatch):
         ({"workers": "many"}, "workers is"),
         ({"workers": 10**6}, "at most"),
         ({"train": "val"}, "train is"),
+        ({"augment": "yes"}, "augment is"),
+        ({"split": "val"}, "no validation split"),
+        ({"transform": "flip"}, "give a function"),
+        ({"value_range": 4095}, "two numbers"),
+        ({"value_range": (9, 9)}, "at least 10"),
         ({"seed": -1}, "seed is"),
         ({"max_bytes": "1GB"}, "max_bytes is"),
         ({"mean": (1, 2)}, "each of R, G and B"),

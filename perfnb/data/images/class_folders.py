@@ -1,0 +1,110 @@
+"""Tells which folders name the classes, and refuses a tree in which that is unclear."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+
+from perfnb.data.images import naming
+from perfnb.data.images.naming import Below
+from perfnb.errors import PerfnbError
+
+ClassOf = Callable[[PurePosixPath], object]
+"""The user's rule, from an image's path to its class."""
+
+_ANNOTATIONS = re.compile(
+    r"(masks?|labels?|annotations?|annos?|segs?|segmentations?|segmentation(class|object)|trimaps?"
+    r"|gts?|groundtruths?|depths?|targets?|outputs?)(tr|ts)?"
+)
+_SOURCES = ("input", "inputs", "source", "rgb")
+_MASK_FILE = re.compile(r"(.+)[_.-](?:mask|seg|segmentation|gt)(?:_\d+)?\.\w+", re.IGNORECASE)
+_HELD_OUT = ("val", "validation", "test", "testing", "unlabeled", "unlabelled")
+
+
+def _is_annotation(folder: str) -> bool:
+    return _ANNOTATIONS.fullmatch(naming.subject(folder)) is not None
+
+
+def without_annotations(images: list[str]) -> list[str]:
+    """Leaves out masks/ beside images/, and x_mask.png beside x.png."""
+    folders = {PurePosixPath(folder) for folder in {path.rpartition("/")[0] for path in images}}
+    folders = {above for folder in folders for above in (folder, *folder.parents)}
+    parents = {folder.parent for folder in folders if naming.is_container(folder.name)}
+    dropped = tuple(f"{f}/" for f in folders if f.parent in parents and _is_annotation(f.name))
+    if dropped:
+        images = [path for path in images if not path.startswith(dropped)]
+    masks = {path: found[1] for path in images if (found := _MASK_FILE.fullmatch(path))}
+    stems = {path.rpartition(".")[0] for path in images} if masks else set()
+    return [path for path in images if masks.get(path) not in stems]
+
+
+def labels(root: Path, paths: Sequence[str], class_of: ClassOf | None, checks: bool) -> list[str]:
+    """The class of each path, or "" for none."""
+    if class_of is not None:
+        found = (class_of(PurePosixPath(path)) for path in paths)
+        return ["" if name is None else str(name) for name in found]
+    below = naming.by_folder(paths)
+    if _are_initials(below):
+        return [path.rpartition("/")[0][2:] for path in paths]
+    if checks and below:
+        _check_names(root, below)
+        _check_depth(root, below)
+    return [path.partition("/")[0] if "/" in path else "" for path in paths]
+
+
+def _are_initials(below: Below) -> bool:
+    """As in Places and SUN: a/abbey/ and b/beach/."""
+    if not all(len(top) == 1 and naming.is_nested(paths) for top, paths in below.items()):
+        return False
+    inner = [(top, name) for top in below for name in naming.by_folder(below[top])]
+    words = sum(name[:3].isalpha() and len(name) > 2 for _, name in inner)
+    return words > len(inner) / 2 and all(name[0].lower() == top.lower() for top, name in inner)
+
+
+def _check_names(root: Path, below: Below) -> None:
+    roles = [top for top in below if _is_annotation(top) or naming.subject(top) in _SOURCES]
+    for top in below:
+        if (
+            naming.is_container(top)
+            or (len(below) == 1 and naming.is_no_class(top))
+            or top.lower() in _HELD_OUT
+            or len(roles) == len(below) > 1
+            or (_is_annotation(top) and _mirrors_another(top, below))
+        ):
+            raise PerfnbError(
+                f"The folder {top!r} in {root} does not look like a class. Give a folder with a "
+                "subfolder for each class, or your own Dataset for masks and boxes; if it is one, "
+                "pass perfnb.images(..., class_of=lambda path: path.parts[0])."
+            )
+
+
+def _mirrors_another(top: str, below: Below) -> bool:
+    """Whether it has the file names of another folder, other than mask/ beside no_mask/."""
+
+    def stems(folder: str) -> set[str]:
+        return {
+            _ANNOTATIONS.sub("", p.rpartition(".")[0].lower()).strip("_-.") for p in below[folder]
+        }
+
+    word, own = naming.subject(top).rstrip("s"), stems(top)
+    return any(word not in other.lower() and own <= stems(other) for other in below)
+
+
+def _check_depth(root: Path, below: Below) -> None:
+    """Subfolders with digits, such as cat/2019/, are taken for parts of a class, unless every top
+    folder has the same ones."""
+    inner = {
+        top: naming.by_folder(paths) for top, paths in below.items() if naming.is_nested(paths)
+    }
+    unclear = [top for top in inner if sum(not re.search(r"\d", name) for name in inner[top]) > 1]
+    if len(inner) == len(below) > 1 and len(set.intersection(*map(set, inner.values()))) > 1:
+        unclear = list(inner)
+    if sum(len(below[top]) for top in unclear) > sum(map(len, below.values())) / 2:
+        top = unclear[0]
+        name, (file, *_) = next(iter(inner[top].items()))
+        raise PerfnbError(
+            f"In {root}, the class of {top}/{name}/{file} could be {top!r} or {name!r}. Pass "
+            "perfnb.images(..., class_of=lambda path: path.parts[0]) for the first, or parts[1] "
+            "for the second. Splits go above the classes, and are named train and val."
+        )

@@ -1,0 +1,53 @@
+"""Runs the user's `transform`, so that its random draws depend on the sample alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from PIL import Image
+
+from perfnb.data.randomness import random_state_kept, seed_everything
+from perfnb.errors import PerfnbError
+
+Transform = Callable[[Image.Image], Any]
+
+
+def applied(
+    transform: Transform, image: Image.Image, key: Sequence[int]
+) -> Image.Image | npt.NDArray[np.float32]:
+    """Pixels, which are still to be resized and normalised, or floats, which are the input.
+
+    It seeds the global generators from `key`, so it must not run beside the training step.
+    """
+    with random_state_kept():
+        seed_everything(int(np.random.SeedSequence(key).generate_state(1)[0]), cpu_only=True)
+        result = transform(image)
+    if isinstance(result, torch.Tensor):
+        result = result.detach().cpu()
+        if result.is_floating_point():
+            result = result.float()
+        elif result.ndim == 3:
+            result = result.permute(1, 2, 0).squeeze(2)
+        result = result.numpy()
+    if isinstance(result, np.ndarray):
+        if result.dtype.kind == "f" and result.ndim:
+            return result.astype(np.float32, copy=False)
+        if result.dtype == np.uint8 and result.ndim > 1 and result.shape[2:] in ((), (3,)):
+            result = Image.fromarray(result)
+    if not isinstance(result, Image.Image):
+        raise PerfnbError(
+            f"transform returned a {type(result).__name__} that is no image; return a PIL image, "
+            "8-bit RGB pixels, or a tensor of floats."
+        )
+    return result.convert("RGB")
+
+
+def name(transform: Any) -> str:
+    """Without its arguments, which may hold secrets and addresses."""
+    own = getattr(transform, "__name__", None) or type(transform).__name__
+    steps = getattr(transform, "transforms", None)
+    return f"{own}({', '.join(map(name, steps))})" if isinstance(steps, list | tuple) else own
