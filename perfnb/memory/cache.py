@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
+import atexit
 import bisect
 import itertools
 import math
 import operator
-import queue
 import threading
 import time
 import weakref
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -95,9 +97,7 @@ class ArrayCache:
         # torch would hand on the memory of an evicted buffer at once, so it waits here until idle.
         self._retired: list[_Buffer] = []
         if self._allocator.streams():
-            died: queue.SimpleQueue[object] = queue.SimpleQueue()
-            watch = weakref.ref(self, died.put)  # a C function, like the callback in `_lend`
-            _start(_drain, died, watch, self._lent, self._free, self._retired)
+            _when_dead(self, partial(_drain, self._lent, self._free, self._retired))
         self._hits = self._misses = self._evictions = self._cached_bytes = self._used_bytes = 0
 
     @overload
@@ -171,7 +171,10 @@ class ArrayCache:
             self._lent[ref] = buffer
             self._used_bytes += buffer.nbytes
             if self._could_pass_cap() and not (self._sweeper and self._sweeper.is_alive()):
-                self._sweeper = _start(_sweep, weakref.ref(self))
+                self._sweeper = threading.Thread(
+                    target=_sweep, args=(weakref.ref(self),), name="perfnb-cache", daemon=True
+                )
+                self._sweeper.start()
             return lease
 
     def _best_fit(self, least: int, most: float) -> _Buffer | None:
@@ -225,10 +228,20 @@ class ArrayCache:
         return self._free.pop(-negated_ticket)
 
 
-def _start(work: Callable[..., None], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, name="perfnb-cache", daemon=True)
-    thread.start()
-    return thread
+_watches: dict[object, weakref.ref[ArrayCache]] = {}
+atexit.register(_watches.clear)  # no thread can start while Python shuts down
+
+
+def _when_dead(cache: ArrayCache, work: Callable[[], None]) -> None:
+    """Like `weakref.finalize`, but on a thread of its own, where `work` cannot swallow a Ctrl-C."""
+
+    def run() -> None:
+        _watches.pop(run, None)
+        work()
+
+    # Only C functions run in the callback: `next` takes the dead reference as its default.
+    start = map(_thread.start_new_thread, [run], [()])
+    _watches[run] = weakref.ref(cache, partial(next, start))
 
 
 def _sweep(watch: weakref.ref[ArrayCache]) -> None:
@@ -244,15 +257,8 @@ def _wait_for(buffers: list[_Buffer]) -> None:
             event.synchronize()
 
 
-def _drain(
-    died: queue.SimpleQueue[object],
-    watch: object,
-    lent: dict[_Lease, _Buffer],
-    free: dict[int, _Buffer],
-    retired: list[_Buffer],
-) -> None:
+def _drain(lent: dict[_Lease, _Buffer], free: dict[int, _Buffer], retired: list[_Buffer]) -> None:
     """When a cache dies, its memory goes back to torch only once the device is done with it."""
-    died.get()  # `watch` is held here because a dead weak reference calls nothing
     for buffer in lent.values():
         buffer.events = [stream.record_event() for stream in buffer.streams]
     _wait_for([*lent.values(), *free.values(), *retired])
