@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from perfnb.analysis import retesting
 from perfnb.analysis.differences import HARMLESS, differing, values
@@ -11,20 +12,25 @@ from perfnb.analysis.digest import Digest
 from perfnb.analysis.study import Group, Study
 
 _HARDWARE = ("cpu", "cores", "device")
-_DATA = ("data", "input_shape", "image_size", "mean", "std")
+_DATA = ("data", "mean", "std")
 _SOFTWARE = ("git_commit", "torch", "threads")
 
 
 def cautions(study: Study) -> list[str]:
-    found = [sentence for group in study.groups for sentence in _about(group, study)]
-    for what, part, keys in (("hardware", "environment", _HARDWARE), ("data", "config", _DATA)):
-        seen = {k: [v for v in values(study.counted, part, k) if v is not None] for k in keys}
-        if what == "data":
-            seen["samples in an epoch"] = _epoch_sizes(study.counted)
-        if key := next((key for key in seen if len(seen[key]) > 1), None):
+    caveats = (caveat for group in study.others for caveat in study.caveats(group))
+    found = list(dict.fromkeys(f"{caveat.figures}. {caveat.remedy}" for caveat in caveats))
+    if study.passed_over:
+        found.append(
+            f"{study.passed_over.name} failed or diverged, so the baseline is "
+            f"{study.baseline.name}, the first that worked."
+        )
+    found += [sentence for group in study.groups for sentence in _about(group, study)]
+    epochs = {"samples in an epoch": _epoch_sizes(study.counted)}
+    data = _first_mixed(_known(study, "config", _DATA) | epochs)
+    for what, figures in (("hardware", different_hardware(study)), ("data", data)):
+        if figures:
             found.append(
-                f"The runs used different {what} ({key}: {_some(map(str, seen[key]))}), which "
-                "alone can change their speed."
+                f"The runs used different {what} ({figures}), which alone can change their speed."
             )
     if study.counted and study.unit in ("step", "run"):
         found.append(_coarse_unit(study))
@@ -32,6 +38,26 @@ def cautions(study: Study) -> list[str]:
         labels = _some(f"{case} | {name}" for case, name in study.unmatched)
         found.append(f"Not every benchmark timed these, so they are left out: {labels}.")
     return [*found, *_order(study), *_untested(study)]
+
+
+def different_hardware(study: Study) -> str | None:
+    return _first_mixed(_known(study, "environment", _HARDWARE))
+
+
+def mixed_settings(group: Group) -> list[str]:
+    """The settings and software in which its runs are not repeats of one job."""
+    mixed = [key for key in differing(group.counted, "config") if key not in HARMLESS]
+    mixed += [key for key in differing(group.counted, "environment") if key in _SOFTWARE]
+    return list(dict.fromkeys(mixed))
+
+
+def _known(study: Study, part: str, keys: Iterable[str]) -> dict[str, list[Any]]:
+    return {key: [v for v in values(study.counted, part, key) if v is not None] for key in keys}
+
+
+def _first_mixed(seen: dict[str, list[Any]]) -> str | None:
+    mixed = (f"{key}: {_some(map(str, found))}" for key, found in seen.items() if len(found) > 1)
+    return next(mixed, None)
 
 
 def _epoch_sizes(runs: list[Digest]) -> list[int]:
@@ -59,11 +85,9 @@ def _about(group: Group, study: Study) -> Iterator[str]:
         short = sum(not run.seconds[study.unit] > 0 for run in group.counted)
         if short:
             yield f"{group.name}: left out {short} of {len(group.runs)} runs (too short to time)."
-    mixed = [key for key in differing(group.counted, "config") if key not in HARMLESS]
-    mixed += [key for key in differing(group.counted, "environment") if key in _SOFTWARE]
-    if mixed:
+    if mixed := mixed_settings(group):
         yield (
-            f"The runs of {group.name} differ among themselves in {_some(dict.fromkeys(mixed))}; "
+            f"The runs of {group.name} differ among themselves in {_some(mixed)}; "
             "give each set-up its own name, or choose runs by id."
         )
 
@@ -87,7 +111,7 @@ def _order(study: Study) -> Iterator[str]:
     apart = [
         group.name
         for group in study.others
-        if study.verdicts[group.name].verdict not in ("untested", "failed")
+        if study.verdicts[group.name].word not in ("untested", "failed")
         and not _interleaved(study.baseline.counted, group.counted)
     ]
     if apart:
@@ -107,7 +131,7 @@ def _interleaved(first: list[Digest], second: list[Digest]) -> bool:
 
 
 def _untested(study: Study) -> Iterator[str]:
-    groups = [g for g in study.others if study.verdicts[g.name].verdict == "untested"]
+    groups = [g for g in study.others if study.verdicts[g.name].word == "untested"]
     if not groups or not study.baseline.counted:
         return
     advice = retesting.advice([study.baseline, *groups])

@@ -12,6 +12,7 @@ from perfnb.analysis.cautions import cautions
 from perfnb.analysis.rounds import is_benchmark
 from perfnb.analysis.statistics import FAILED, MARGIN, Verdict, interval, typical, verdict
 from perfnb.analysis.study import Study
+from perfnb.analysis.winner import winner
 from perfnb.records.record import Record
 
 __all__ = ["Comparison", "interval", "is_benchmark", "verdict"]
@@ -65,6 +66,14 @@ class Comparison:
     def warnings(self) -> list[str]:
         """What weakens the verdicts, such as runs that were not interleaved."""
         return [] if isinstance(self._source, Record) else cautions(self._source)
+
+    @property
+    def winner(self) -> str | None:
+        """Of runs, the fastest name among those with the baseline's work and a sound loss.
+
+        None if the times do not show one, and for a single benchmark.
+        """
+        return None if isinstance(self._source, Record) else winner(self._source).name
 
     def _verdicts(self) -> dict[str, Verdict]:
         if isinstance(self._source, Record):

@@ -81,4 +81,4 @@ def curves(record: Record, steps: dict[str, Floats]) -> dict[str, Curve]:
             found[SPEED] = axes.curve(_means(step), speed)
         gauges = record.gauges.read()
         found[MEMORY] = axes.curve(gauges["step"], gauges["memory_bytes"] / 1e6)
-    return {name: curve for name, curve in found.items() if not np.isnan(curve.value).all()}
+    return found

@@ -12,22 +12,29 @@ import numpy as np
 from perfnb.analysis import module_times, statistics
 from perfnb.analysis.digest import Digest
 from perfnb.analysis.module_times import Change
+from perfnb.analysis.same_work import has_variable_shape
 from perfnb.analysis.study import Group, Study
 
 HARMLESS = ("seed", "repeats", "log_every", "directions")
 """Settings that may vary among the runs of one group."""
-_BOOKKEEPING = ("trial", "candidates", "tuning")
+_BOOKKEEPING = ("trial", "candidates", "tuning", "input_size")
+_MEASURED = ("parameters", "input_shape")
+"""A run that lacks one of these did not record it, which is no difference."""
 
 
 def values(runs: Iterable[Digest], part: str, key: str) -> list[Any]:
     """The distinct values of a key of `config` or `environment`; None where a run lacks it."""
     # A trial can fail before its settings are known.
-    found = (getattr(r, part).get(key) for r in runs if not r.failed or key in getattr(r, part))
+    found = [getattr(r, part).get(key) for r in runs if not r.failed or key in getattr(r, part)]
+    if key in _MEASURED:
+        found = [value for value in found if value is not None]
     return list({json.dumps(value, sort_keys=True): value for value in found}.values())
 
 
 def differing(runs: Sequence[Digest], part: str) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in getattr(run, part))
+    if any(map(has_variable_shape, runs)):
+        keys.pop("input_shape", None)
     return [key for key in keys if key not in _BOOKKEEPING and len(values(runs, part, key)) > 1]
 
 

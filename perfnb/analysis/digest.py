@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -17,6 +18,7 @@ from perfnb.records.record import STEP_PHASES, Record
 from perfnb.records.rows import Floats
 
 PERCENTS = np.concatenate([np.arange(100.0), [99.5, 99.9, 100]])
+_LOSS = re.compile(r"train/loss(_\d+)?|val/loss")
 
 
 @dataclass(eq=False)
@@ -34,6 +36,7 @@ class Digest:
     phases: dict[str, dict[str, float]]
     """By that unit and then by phase, seconds that are in proportion to the unit's."""
     bests: dict[str, Best]
+    samples: int
     batch: float = math.nan
     """The samples in a typical step."""
     epoch_samples: float = math.nan
@@ -41,6 +44,9 @@ class Digest:
     modules: ModuleTimes = field(default_factory=ModuleTimes)
     """In a typical step."""
     curves: dict[str, Curve] = field(default_factory=dict)
+    """Those that have something to draw."""
+    losses: dict[str, Curve] = field(default_factory=dict)
+    """The training and validation losses, even if they are NaN throughout."""
     step_times: Floats | None = None
     """After warm-up, at each of PERCENTS."""
     cases: rounds.Cases | None = None
@@ -70,12 +76,15 @@ def digest(record: Record) -> Digest:
         {"sample": math.nan, "step": math.nan, "run": record.wall or math.nan},
         {"run": dict(record.seconds)},
         dict(record.bests),
+        record.samples,
     )
     if rounds.is_benchmark(record):
         found.cases = rounds.read_cases(record)
         return found
     steps, totals, first_epoch = _read_steps(record)
-    found.curves, found.modules = curves(record, steps), module_times.read(record.modules)
+    every, found.modules = curves(record, steps), module_times.read(record.modules)
+    found.curves = {name: curve for name, curve in every.items() if not np.isnan(curve.value).all()}
+    found.losses = {name: curve for name, curve in every.items() if _LOSS.fullmatch(name)}
     to_the_end = record.config.get("epochs") and not record.config.get("steps")
     if first_epoch < found.steps or (to_the_end and record.status == "finished"):
         found.epoch_samples = float(steps["samples"][:first_epoch].sum())

@@ -71,7 +71,7 @@ def _job(config: dict[str, Any], swept: tuple[str, ...]) -> list[str]:
     """`train`'s arguments. A word in capitals stands for an object of the user's."""
     built_in = config["model"] in ("convnet", "mlp", "resnet18", "resnet50")
     digits = config["data"] == "digits"
-    from_file = digits or "input_shape" in config
+    from_file = digits or "mean" in config  # which only perfnb's own readers record
     own_data = "DATASET" if "batch_size" in swept else "DATA"
     words = [config["model"] if built_in else "MODEL"]
     words.append(shlex.quote(config["data"]) if from_file else own_data)

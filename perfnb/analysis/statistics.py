@@ -32,6 +32,12 @@ class Verdict:
     runs: int
     """The candidate's times that count; when paired, the rounds that both sides have."""
     verdict: str
+    """A word, and after a comma any caveat: "faster, worse loss"."""
+
+    @property
+    def word(self) -> str:
+        """What the times alone say."""
+        return self.verdict.partition(",")[0]
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,24 @@ def verdict(low: float, high: float, margin: float = MARGIN) -> str:
     if low >= 1 / (1 + margin) and high <= 1 + margin:
         return "equivalent"
     return "faster" if low > 1 else "slower" if high < 1 else "inconclusive"
+
+
+def exceeds(higher: Floats, lower: Floats) -> bool:
+    """Whether one sample of any quantity lies above another by more than their spread explains."""
+    from scipy.special import stdtrit
+
+    most = np.quantile(higher, 0.25, method="lower")  # three quarters or more reach this
+    if min(len(higher), len(lower)) < 2:
+        return bool(most > lower.max())
+    counts = np.array([len(higher), len(lower)])
+    scale = max(np.abs(higher).max(), np.abs(lower).max()) or 1  # or squares could overflow
+    higher, lower, most = higher / scale, lower / scale, most / scale
+    freedom = counts.sum() - 2
+    variance = (counts - 1) @ [higher.var(ddof=1), lower.var(ddof=1)] / freedom
+    chance = stdtrit(freedom, 0.995) * math.sqrt(variance * (1 / counts).sum())
+    # That t test misses runs that blow up, since their own spread grows with them.
+    reach = min(20, stdtrit(len(lower) - 1, 0.995)) * lower.std(ddof=1)
+    return bool(higher.mean() - lower.mean() > chance or most > lower.mean() + reach)
 
 
 def typical(times: Times) -> float:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from perfnb.analysis import rounds, statistics
+from perfnb.analysis import caveats, rounds, same_loss, statistics
+from perfnb.analysis.caveats import Caveat
 from perfnb.analysis.digest import Digest
 from perfnb.analysis.statistics import Verdict
 from perfnb.errors import PerfnbError
@@ -57,6 +58,9 @@ class Study:
     def __init__(self, groups: Sequence[Group], margin: float) -> None:
         self.groups, self.margin = list(groups), margin
         self.baseline, *self.others = self.groups
+        self.passed_over: Group | None = None
+        """The group that was named first, if it could not be the baseline."""
+        self._caveats: dict[tuple[Group, Group], list[Caveat]] = {}
         self.counted = [run for group in groups for run in group.counted]
         kinds = {run.cases is None: run for group in groups for run in group.runs}
         if len(kinds) > 1:
@@ -72,7 +76,40 @@ class Study:
             )
 
     def against(self, baseline: Group) -> Study:
-        return Study([baseline, *(g for g in self.groups if g is not baseline)], self.margin)
+        if baseline is self.baseline:
+            return self
+        study = Study([baseline, *(g for g in self.groups if g is not baseline)], self.margin)
+        study._caveats = self._caveats
+        return study
+
+    def with_working_baseline(self) -> Study:
+        """A baseline that has no times, or broke in a sweep, yields to the first that worked."""
+        working = [group for group in self.groups if group.counted]
+        if self.is_sweep:
+            whole = [group for group in working if not any(run.failed for run in group.runs)]
+            working = [g for g in whole if not same_loss.diverged(g.counted)] or whole or working
+        if not working or working[0] is self.baseline:
+            return self
+        study = self.against(working[0])
+        study.passed_over = self.baseline
+        return study
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.others) and self.paired
+
+    def caveats(self, group: Group, baseline: Group | None = None) -> list[Caveat]:
+        """How its work or its result differs from the baseline's."""
+        base = baseline or self.baseline
+        if group is not base and (base, group) not in self._caveats:
+            found = caveats.between(base.name, base.counted, group.name, group.counted, self.unit)
+            self._caveats[base, group] = found
+        return self._caveats.get((base, group), [])
+
+    def _qualified(self, verdict: Verdict, group: Group) -> Verdict:
+        if verdict.verdict == "failed" or not (found := self.caveats(group)):
+            return verdict
+        return replace(verdict, verdict=f"{verdict.verdict}, {found[0].label}")
 
     @cached_property
     def unit(self) -> str:
@@ -151,7 +188,8 @@ class Study:
         base = self.times(self.baseline)
         others = {group.name: self.times(group) for group in self.others}
         judged = statistics.judge(base, others, paired=self.paired, margin=self.margin)
-        return {self.baseline.name: statistics.of_baseline(base), **judged}
+        qualified = {g.name: self._qualified(judged[g.name], g) for g in self.others}
+        return {self.baseline.name: statistics.of_baseline(base), **qualified}
 
     @cached_property
     def case_verdicts(self) -> dict[tuple[Series, Group], Verdict]:
@@ -161,12 +199,13 @@ class Study:
             for series in self.series
             for group in self.others
         }
-        return statistics.judge_each(pairs, paired=False, margin=self.margin)
+        judged = statistics.judge_each(pairs, paired=False, margin=self.margin)
+        return {key: self._qualified(verdict, key[1]) for key, verdict in judged.items()}
 
     def looks_slower(self, series: Series, group: Group) -> bool:
         """Whether an untested case is worth a test: most of its rounds are beyond the margin."""
         found = self.case_verdicts[series, group]
-        if found.verdict != "untested" or math.isnan(found.speedup):
+        if found.word != "untested" or math.isnan(found.speedup):
             return False
         before, after = (
             np.concatenate([self._timings[run][series] for run in side.counted])

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from perfnb.analysis import gate
 from perfnb.analysis.comparison import Comparison
 from perfnb.analysis.digest import Digest, digest
 from perfnb.analysis.rounds import is_benchmark
@@ -19,7 +20,7 @@ from perfnb.analysis.statistics import MARGIN
 from perfnb.analysis.study import Study, groups_of
 from perfnb.api import screen
 from perfnb.errors import PerfnbError
-from perfnb.records import format, store
+from perfnb.records import format, store, user_files
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
@@ -28,12 +29,6 @@ Side = One | Sequence[One]
 
 _READERS = 2
 """Runs that are read at once; one of a million steps takes a few hundred megabytes meanwhile."""
-
-
-class Regression(PerfnbError):
-    """A slowdown beyond `fail_if_slower` is proven."""
-
-    exit_status = 1
 
 
 def compare(
@@ -51,18 +46,18 @@ def compare(
             list of those for a group. With none, pick from a table, starting with the newest.
         others: The same, one for each candidate.
         margin: A difference that is shown to be within this is `equivalent`: 0.02 or `"2%"`.
-        fail_if_slower: Raise `PerfnbError`, with exit status 1, if a candidate or one case of a
-            benchmark is proven to take this much longer: 0.05 or `"5%"`.
+        fail_if_slower: Raise `PerfnbError` unless every candidate, and every case of a benchmark,
+            is shown to take at most this much longer: 0.05 or `"5%"`. Its `exit_status` is 1 for
+            a proven slowdown, and 2 if the runs cannot decide.
         html: Also write the view to this file, which needs no network.
         display: Show the view. Without it, the view's warnings are Python warnings.
     """
     margin = _share("margin", margin)
     limit = None if fail_if_slower is None else _share("fail_if_slower", fail_if_slower)
-    if html is not None and not isinstance(html, str | os.PathLike):
-        raise PerfnbError(f"html is {html!r:.40}; give the path of the file to write.")
+    page = None if html is None else user_files.as_path("html", html)
     if baseline is None and (others or limit is not None):
         raise PerfnbError("There is no baseline; name it first, and then the runs to compare.")
-    reader = _Reader(margin)
+    reader = _Reader(margin, is_gate=limit is not None)
     sides = reader.index.newest_sides() if baseline is None else [baseline, *others]
     result = Comparison(reader.source(sides), margin)
     if display and baseline is None and screen.notebook() is not None:
@@ -72,10 +67,10 @@ def compare(
     else:
         for warning in result.warnings:
             warnings.warn(warning, stacklevel=2)
-    if html is not None:
-        _write(result, Path(html).expanduser())
+    if page is not None:
+        _write(result, page)
     if limit is not None:
-        _enforce(result, limit)
+        gate.enforce(result, limit)
     return screen.as_result(result, shown=display)
 
 
@@ -99,8 +94,8 @@ def _share(name: str, given: Any) -> float:
 class _Reader:
     """Turns arguments into runs. It lists the store at most once, and reads a run only once."""
 
-    def __init__(self, margin: float) -> None:
-        self._margin = margin
+    def __init__(self, margin: float, is_gate: bool) -> None:
+        self._margin, self._is_gate = margin, is_gate
         self._digests: dict[Path, Digest] = {}
 
     @cached_property
@@ -109,11 +104,14 @@ class _Reader:
 
     def source(self, given: Sequence[Any]) -> Record | Study:
         sides: list[list[Path | Record | Digest]] = []
+        lost: tuple[str, ...] = ("failed", "crashed") if len(given) > 1 else ()
+        if self._is_gate:
+            lost = ("failed", "crashed", "interrupted", "running")
         for side in given:
             if isinstance(side, Comparison) and isinstance(side._source, Study):
                 sides += [list(group.runs) for group in side._source.groups]
             else:
-                sides.append(list(self._members(side)))
+                sides.append(list(self._members(side, lost)))
         if len(sides) == 1 and len(sides[0]) == 1 and not isinstance(only := sides[0][0], Digest):
             record = format.read_record(only) if isinstance(only, Path) else only
             if is_benchmark(record):
@@ -125,11 +123,17 @@ class _Reader:
         if len(runs) == 1 and sum(run.cases is not None for run in runs[0]) > 1:
             # Alone they would be one row that says nothing, so the newest meets the others.
             runs.append([max(runs[0], key=lambda run: run.started)])
-        return Study(groups_of(_apart(runs)), self._margin)
+        return Study(groups_of(_apart(runs)), self._margin).with_working_baseline()
 
-    def _members(self, side: Any) -> Iterator[Path | Record | Digest]:
+    def _members(self, side: Any, lost: tuple[str, ...]) -> Iterator[Path | Record | Digest]:
+        """A name also brings its runs whose status is among `lost`, so that they are reported."""
         if isinstance(side, str):
-            yield from self.index.find_all(side)
+            index = self.index
+            names = [side] if any(h["name"] == side for h in index.headers) else side.split(",")
+            unfinished = (h for h in index.headers if h["name"] in names and h["status"] in lost)
+            yield from dict.fromkeys(
+                [*index.find_all(side), *(index.home / h["id"] for h in unfinished)]
+            )
         elif isinstance(side, Run):
             yield side._record
         elif isinstance(side, Comparison):
@@ -139,7 +143,7 @@ class _Reader:
                 yield from (run for group in side._source.groups for run in group.runs)
         elif isinstance(side, list | tuple) and side:
             for member in side:
-                yield from self._members(member)
+                yield from self._members(member, lost)
         else:
             raise PerfnbError(
                 f"{side!r:.40} is not a run; give a Run, a Comparison, a name or an id, or a list "
@@ -181,26 +185,4 @@ def _pick(result: Comparison, first: Sequence[Any], reader: _Reader) -> None:
 def _write(result: Comparison, path: Path) -> None:
     from perfnb.views import comparison
 
-    try:
-        path.write_text(comparison.page(result), encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise PerfnbError(
-            f"Cannot write {path} ({error.strerror}); give a file in a folder that you can write."
-        ) from None
-
-
-def _enforce(result: Comparison, limit: float) -> None:
-    overall = result._verdicts()
-    if len(overall) < 2:
-        raise PerfnbError("fail_if_slower has nothing to check; name a candidate too.")
-    verdicts = overall | result._case_verdicts()
-    slower = {name: found for name, found in verdicts.items() if found.high * (1 + limit) < 1}
-    if slower:
-        name, worst = min(slower.items(), key=lambda item: item[1].speedup)
-        more = f", and {len(slower) - 1} more are over it" if len(slower) > 1 else ""
-        raise Regression(
-            f"Regression: {name} takes {1 / worst.speedup - 1:.1%} longer than the baseline (at "
-            f"least {1 / worst.high - 1:.1%}); the limit is {100 * limit:g}%{more}."
-        )
-    if failed := [name for name, found in verdicts.items() if found.verdict == "failed"]:
-        raise PerfnbError(f"{failed[0]} failed, so its speed cannot be checked; mend and rerun it.")
+    print(f"Wrote {user_files.write_page(path, comparison.page(result))}")

@@ -28,7 +28,7 @@ _COMPARE = (
         many=True,
     ),
     Argument("margin", "SHARE", _value, "a difference within this is equivalent: 2%"),
-    Argument("fail_if_slower", "SHARE", _value, "exit with 1 if proven slower by more, such as 5%"),
+    Argument("fail_if_slower", "SHARE", _value, "fail unless shown to be within this, such as 5%"),
     Argument("html", "PATH", _value, "also write the view as one offline file"),
     switch("display", "show the comparison: on"),
 )

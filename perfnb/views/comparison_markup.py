@@ -10,6 +10,7 @@ from perfnb.analysis import differences
 from perfnb.analysis.cautions import cautions
 from perfnb.analysis.module_times import Change
 from perfnb.analysis.study import Group, Study
+from perfnb.analysis.winner import winner
 from perfnb.views import comparison_text, verdicts
 from perfnb.views.charts import GREEN, ORANGE, RED
 from perfnb.views.comparison_text import Line
@@ -93,7 +94,7 @@ def _verdict_table(
 
 
 def _tint(line: Line) -> str:
-    if line.verdict.verdict in ("slower", "failed"):
+    if line.verdict.word in ("slower", "failed"):
         return "background-color:rgba(224,86,91,0.14)"
     return "background-color:rgba(238,138,43,0.16)" if line.looks_slower else ""
 
@@ -117,8 +118,10 @@ def top(study: Study, colors: Colors, in_notebook: bool) -> str:
         f"{text(comparison_text.title(study))}</b>"
         f'<div style="{MUTED}">{text(comparison_text.method(study))}</div></div>',
         _verdict_table(headings, lines, labels, study.margin),
-        *(_caution(sentence, in_notebook) for sentence in cautions(study)),
     ]
+    if study.is_sweep:
+        parts.append(f'<div style="margin-top:8px"><b>{text(winner(study).sentence)}</b></div>')
+    parts += [_caution(sentence, in_notebook) for sentence in cautions(study)]
     headings, lines = comparison_text.cases(study)
     if lines:
         labels = [text(line.label) for line in lines]

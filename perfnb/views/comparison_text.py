@@ -17,6 +17,7 @@ from perfnb.analysis.comparison import Comparison
 from perfnb.analysis.digest import PERCENTS
 from perfnb.analysis.statistics import Verdict, typical
 from perfnb.analysis.study import Group, Study
+from perfnb.analysis.winner import winner
 from perfnb.records.record import PHASES, Record
 from perfnb.views import benchmark, terminal, units, verdicts
 
@@ -82,7 +83,7 @@ def cases(study: Study) -> tuple[list[str], list[Line]]:
 def tally(lines: list[Line]) -> str:
     """What the cases come to."""
     counts = {
-        "slower": sum(line.verdict.verdict == "slower" for line in lines),
+        "slower": sum(line.verdict.word == "slower" for line in lines),
         "failed": sum(line.verdict.verdict == "failed" for line in lines),
         "slower in most rounds, but untested": sum(line.looks_slower for line in lines),
     }
@@ -183,6 +184,8 @@ def _verdict_table(headings: list[str], lines: list[Line]) -> Table:
 def summary(study: Study) -> Parts:
     parts: list[Any] = [Text.assemble((title(study), "bold"), f": {method(study)}"), ""]
     parts.append(_verdict_table(*overview(study)))
+    if study.is_sweep:
+        parts += ["", Text(winner(study).sentence, "bold")]
     if (by_case := cases(study))[1]:
         parts += ["", f"Case by case: {tally(by_case[1])}", _verdict_table(*by_case)]
     names = [group.name for group in study.groups]

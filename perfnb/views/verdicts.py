@@ -14,7 +14,8 @@ _COLORS = {"faster": GREEN, "slower": RED, "failed": RED, "equivalent": BLUE, "u
 
 
 def color(word: str) -> str:
-    return _COLORS.get(word, GREY)
+    """A verdict with a caveat is never the green or blue of good news."""
+    return ORANGE if "," in word else _COLORS.get(word, GREY)
 
 
 def badge(word: str) -> str:

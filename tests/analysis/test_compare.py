@@ -36,7 +36,8 @@ def test_a_name_means_its_finished_runs_and_each_is_one_sample():
     result = perfnb.compare("old", "fast", "slow", "same")
     assert result.table.verdict.tolist() == ["baseline", "faster", "slower", "equivalent"]
     assert result.table.speedup.tolist() == pytest.approx([1, 2, 0.8, 1], rel=0.01)
-    assert result.table.runs.tolist() == [5] * 4 and result.warnings == []
+    assert result.table.runs.tolist() == [5] * 4
+    assert result.warnings == ["fast: left out 1 of 6 runs (failed). ValueError: mine"]
     assert verdicts("old", "slow", margin="30%")["slow"] == "equivalent"
     assert perfnb.compare(result).table.equals(result.table)
 
@@ -99,7 +100,7 @@ def test_a_sweep_is_paired_by_round_and_compared_per_sample():
         *differences.waterfall(result._source, result._source.others[0]).phases, strict=True
     )
     assert sum(before) / sum(after) == pytest.approx(4 / 3)
-    assert verdicts("broken", "small") == {"broken": "failed", "small": "untested"}
+    assert verdicts("broken", "small") == {"small": "baseline", "broken": "failed"}
 
 
 def test_warnings():
@@ -236,7 +237,7 @@ def test_a_regression_in_two_small_cases_stands_out(capsys):
             benchmark(name, {f"size {n}": {"f": 2**n * times[n]} for n in range(12)})
 
     take_turns()
-    assert main(["compare", "before", "after", "--fail-if-slower", "10%"]) == 0
+    assert main(["compare", "before", "after", "--fail-if-slower", "10%"]) == 2
     lines = capsys.readouterr().out.splitlines()
     assert [line[:6] for line in lines if "looks slower" in line] == ["size 0", "size 1"]
     take_turns(), take_turns()
@@ -253,13 +254,15 @@ def test_a_regression_in_two_small_cases_stands_out(capsys):
         ("slow", "5%", 1),
         ("slow", "0.05", 1),
         ("slow", "25%", 0),
-        ("noisy", "5%", 0),
-        ("once", "5%", 0),
+        ("noisy", "5%", 2),
+        ("once", "5%", 2),
         ("fast", "0%", 0),
         ("broken", "5%", 2),
     ],
 )
-def test_only_a_proven_regression_exits_with_1(candidate, limit, status, capsys):
+def test_a_proven_regression_exits_with_1_and_only_a_proven_pass_with_0(
+    candidate, limit, status, capsys
+):
     in_turns(old=1, slow=1.2, fast=0.8)
     for scale in (0.8, 1.3, 2):
         run("noisy", scale)
@@ -283,7 +286,8 @@ def test_only_a_proven_regression_exits_with_1(candidate, limit, status, capsys)
         (["a", "b"], {"fail_if_slower": "5"}, "such as '5%'"),
         (["a"], {"fail_if_slower": 0.05}, "nothing to check"),
         ([], {"fail_if_slower": 0.05}, "no baseline"),
-        (["a", "b"], {"html": "/no/such/folder/x.html"}, "Cannot write"),
+        (["a", "b"], {"html": f"{__file__}/x.html"}, "is a file"),
+        (["a", "b"], {"html": 3}, "give a path"),
     ],
 )
 def test_mistakes(sides, options, said):
@@ -309,6 +313,17 @@ def test_no_names_after_a_sweep_mean_all_of_that_sweep():
         for turn, name in itertools.product((1, 2), "cab"):
             run(name, trial={"group": group, "round": turn})
     assert list(perfnb.compare().table.runs.items()) == [("a", 2), ("b", 2), ("c", 2)]
+
+
+def test_the_page_replaces_only_its_own_file_and_its_path_is_printed(tmp_path, capsys):
+    run("a"), run("b")
+    page, script = tmp_path / "page.html", tmp_path / "train.py"
+    script.write_text("mine")
+    for _ in range(2):
+        assert main(["compare", "a", "b", "--html", str(page)]) == 0
+        assert f"Wrote {page}" in capsys.readouterr().out
+    assert main(["compare", "a", "b", "--html", str(script)]) == 2
+    assert script.read_text() == "mine" and "b against a" in page.read_text()
 
 
 def test_comparing_loads_no_torch_or_numba(tmp_path):

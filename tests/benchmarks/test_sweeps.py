@@ -64,6 +64,34 @@ def test_a_failed_trial_is_stored_once_and_if_all_fail_the_error_is_raised():
         jobs.train(*job, step=step, sweep={"batch_size": [16, 32]})
 
 
+def test_if_the_first_value_fails_the_rest_are_compared(capsys):
+    def step(model, batch):
+        assert len(batch[1]) <= 8, "out of memory"
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    sweep = {"batch_size": [16, 8, 4]}
+    result = perfnb.train(jobs.classifier(), jobs.dataset(), step=step, sweep=sweep, repeats=2)
+    runs = list(result.table.runs.items())
+    assert runs == [("batch_size=8", 2), ("batch_size=16", 0), ("batch_size=4", 2)]
+    assert result.table.speedup["batch_size=4"] > 0 and result.winner != "batch_size=16"
+    shown = capsys.readouterr().out
+    assert "so the baseline is batch_size=8" in shown and "winner:" in shown.lower()
+
+
+def test_a_sweep_tells_a_value_that_stops_learning_from_another_batch_size():
+    inputs = torch.randn(512, 8, generator=torch.Generator().manual_seed(0))
+    data = torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True))
+    job = {"loss": F.mse_loss, "optimizer": "sgd", "lr": 0.02, "epochs": 2, "batch_size": 16}
+
+    def caveats(**sweep):
+        torch.manual_seed(0)
+        table = jobs.train(nn.Linear(8, 1), data, sweep=sweep, repeats=2, **job).table
+        return [verdict.partition(", ")[2] for verdict in table.verdict]
+
+    assert caveats(lr=[0.02, 0, 1e4]) == ["", "worse loss", "NaN loss"]
+    assert caveats(batch_size=[16, 4, 256]) == ["", "", ""]
+
+
 def test_an_interrupt_keeps_the_finished_trials():
     def loss(output, target):
         if len(perfnb.runs()) == 4:

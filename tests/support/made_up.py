@@ -41,9 +41,21 @@ def stored(record):
 
 
 def record(
-    name, scale=1.0, *, steps=30, batch=8, waits=1.0, status="finished", environment=(), **config
+    name,
+    scale=1.0,
+    *,
+    steps=30,
+    batch=8,
+    waits=1.0,
+    status="finished",
+    environment=(),
+    curve=lambda step: 1 / (1 + step),
+    **config,
 ):
-    """A step is `waits` ms of data and 1 ms of each other phase, times `scale`; the first, 50×."""
+    """A step is `waits` ms of data and 1 ms of each other phase, times `scale`; the first, 50×.
+
+    `curve` gives the training loss for an array of steps.
+    """
     made = _record(name, status, {**CONFIG, "batch_size": batch, **config}, environment)
     phases = np.tile(np.array([waits, 1, 1, 1, 1]) * scale * 1e-3, (steps, 1))
     phases[:1] *= 50
@@ -52,7 +64,7 @@ def record(
     made.seconds |= {"setup": scale, **dict(zip(STEP_PHASES, phases.sum(0).tolist(), strict=True))}
     made.metric_names = ["train/loss", "train/accuracy", "train/top5"]
     at = np.arange(0, steps, 10)
-    for code, values in enumerate([1 / (1 + at), at / (5 + at), at / (1 + at)]):
+    for code, values in enumerate([curve(at), at / (5 + at), at / (1 + at)]):
         rows = np.broadcast_arrays(code, at, 1, values, 0)
         made.metrics.extend(np.column_stack(rows))
     if steps:

@@ -1,0 +1,48 @@
+"""The winner of a sweep: the fastest set-up that did the baseline's work and learned as well."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from perfnb.analysis import same_loss
+from perfnb.analysis.caveats import DIFFERENT_WORK, WORSE_LOSS
+from perfnb.analysis.study import Group, Study
+
+
+@dataclass(frozen=True)
+class Winner:
+    name: str | None
+    """None if the times do not show one."""
+    sentence: str
+
+
+def winner(study: Study) -> Winner:
+    def has(label: str, baseline: Group, group: Group) -> bool:
+        return any(caveat.label == label for caveat in study.caveats(group, baseline))
+
+    base, speedups = study.baseline, {g: study.verdicts[g.name].speedup for g in study.groups}
+    timed = sorted((g for g in study.groups if speedups[g] > 0), key=lambda g: -speedups[g])
+    sound = [
+        group
+        for group in timed
+        if not any(run.failed for run in group.runs)
+        and not same_loss.diverged(group.counted)
+        and not has(DIFFERENT_WORK, base, group)
+    ]
+    eligible = [g for g in sound if not any(has(WORSE_LOSS, other, g) for other in sound)]
+    if not eligible:
+        return Winner(None, "No winner: every set-up failed, diverged or did different work.")
+    best, *rest = eligible
+    against = study.against(best).verdicts
+    tied = [group for group in rest if against[group.name].word != "slower"]
+    names = ", ".join(g.name for g in tied[:3]) + f" and {len(tied) - 3} more" * (len(tied) > 3)
+    beats_baseline = study.verdicts[best.name].word == "faster"
+    if tied and not beats_baseline and (best is not base or len(tied) == len(rest)):
+        name, text = None, f"No clear winner: {best.name} led, but is not shown to beat {names}."
+    else:
+        gain = "the baseline" if best is base else f"at {speedups[best]:.2f}× the baseline's speed"
+        name, text = best.name, f"Winner: {best.name}, {gain}."
+        text += f" It is not shown to beat {names}." if tied else ""
+    if timed[0] is not best:
+        text += f" {timed[0].name} took less time, but does not count; see the warnings."
+    return Winner(name, text)
