@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import sys
 from collections.abc import Iterator, Mapping
@@ -53,8 +54,9 @@ def _outermost(module: nn.Module) -> Iterator[Stated]:
 
 
 def _own(module: nn.Module) -> Iterator[Stated]:
-    for name in _CONFIGS:
-        config = getattr(module, name, None)
+    # A timm model from Hugging Face has its checkpoint's numbers in `config`.
+    for holder, name in itertools.product((module, getattr(module, "config", None)), _CONFIGS):
+        config = getattr(holder, name, None)
         config = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
         if config.get("mean") is not None and config.get("std") is not None:
             yield _scaled(config["mean"], config["std"], name)

@@ -14,7 +14,7 @@ from perfnb.records import store
 from perfnb.records.record import Record
 from perfnb.records.writer import StoreWriter
 from perfnb.views import benchmark
-from tests.support.pictures import RAW, epoch, noise, numbered, numbers, write
+from tests.support.pictures import RAW, epoch, noise, numbered, numbers, write, write_files
 
 CPU = torch.device("cpu")
 
@@ -148,3 +148,9 @@ def test_the_command_takes_a_folder_sizes_and_a_budget(tmp_path):
     }
     with pytest.raises(perfnb.PerfnbError, match="such as 64MB"):
         parse("bench", ["ingest", "--max-bytes", "lots"], "perfnb", None)
+
+
+def test_folders_whose_classes_are_unclear_can_be_timed(tmp_path):
+    names = "2019/paris/0.png", "2019/rome/1.png", "2020/oslo/2.png"
+    write_files(tmp_path, {name: numbered(0) for name in names})
+    assert len(samples.opened(tmp_path, batch_size=1)) == 3

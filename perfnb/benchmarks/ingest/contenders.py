@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from perfnb.benchmarks.ingest.samples import at_most
+from perfnb.benchmarks.ingest.samples import at_most, opened
 from perfnb.data.images import stock
 from perfnb.data.images.decoder import BadImage
-from perfnb.data.images.loader import Images, images
+from perfnb.data.images.loader import Images
 from perfnb.data.images.options import IMAGE_SIZE
 from perfnb.training import models
 
@@ -39,12 +39,8 @@ class Setup:
     device: str = "cpu"
 
     def images(self) -> Images:
-        whole = images(
-            self.path,
-            batch_size=BATCH_SIZE,
-            image_size=IMAGE_SIZE,
-            seed=0,
-            max_bytes=self.max_bytes,
+        whole = opened(
+            self.path, batch_size=BATCH_SIZE, image_size=IMAGE_SIZE, max_bytes=self.max_bytes
         )
         return at_most(whole, self.count)
 

@@ -16,7 +16,7 @@ import torch
 from perfnb.benchmarks.ingest import samples
 from perfnb.benchmarks.ingest.contenders import BATCH_SIZE
 from perfnb.data.images.decoder import BadImage, without_remedy
-from perfnb.data.images.loader import Images, images
+from perfnb.data.images.loader import Images
 from perfnb.errors import PerfnbError, one_of, whole_number
 
 PER_FILE = (1, 32, 512, 8192)
@@ -76,7 +76,7 @@ def plan(
     if ray is not None and not (isinstance(ray, str) and ray):
         raise PerfnbError(f"ray is {ray!r:.40}; give a cluster's address, or 'auto'.")
     max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes)
-    own = None if path is None else images(path, batch_size=BATCH_SIZE, seed=0)
+    own = None if path is None else samples.opened(path, batch_size=BATCH_SIZE)
     first = Plan(own, [], consumer, max_bytes, ray).samples(BATCH_SIZE)
     each = max(1.0, statistics.fmean(len(data) for data, _ in first))
     if epoch_size is not None:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import io
 import itertools
+import os
 import tarfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from perfnb.data.images.catalog import Streams
-from perfnb.data.images.loader import Images
+from perfnb.data.images.class_folders import UnclearClasses
+from perfnb.data.images.loader import Images, images
 
 Sample = tuple[bytes, int]
 """Encoded image, and label."""
@@ -36,6 +39,14 @@ def made_samples() -> list[Sample]:
         photo.crop((left, top, left + SIZE[0], top + SIZE[1])).save(file, "JPEG", quality=90)
         samples.append((file.getvalue(), label))
     return samples
+
+
+def opened(path: str | os.PathLike[str], **options: Any) -> Images:
+    """Labels do not change the timing, so folders whose classes are unclear will do."""
+    try:
+        return images(path, seed=0, **options)
+    except UnclearClasses:
+        return images(path, seed=0, class_of=lambda file: file.parts[0], **options)
 
 
 def at_most(loader: Images, count: int) -> Images:

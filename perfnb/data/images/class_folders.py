@@ -22,6 +22,10 @@ _MASK_FILE = re.compile(r"(.+)[_.-](?:mask|seg|segmentation|gt)(?:_\d+)?\.\w+", 
 _HELD_OUT = ("val", "validation", "test", "testing", "unlabeled", "unlabelled")
 
 
+class UnclearClasses(PerfnbError):
+    """One that `class_of` would settle."""
+
+
 def _is_annotation(folder: str) -> bool:
     return _ANNOTATIONS.fullmatch(naming.subject(folder)) is not None
 
@@ -72,7 +76,7 @@ def _check_names(root: Path, below: Below) -> None:
             or len(roles) == len(below) > 1
             or (_is_annotation(top) and _mirrors_another(top, below))
         ):
-            raise PerfnbError(
+            raise UnclearClasses(
                 f"The folder {top!r} in {root} does not look like a class. Give a folder with a "
                 "subfolder for each class, or your own Dataset for masks and boxes; if it is one, "
                 "pass perfnb.images(..., class_of=lambda path: path.parts[0])."
@@ -92,18 +96,20 @@ def _mirrors_another(top: str, below: Below) -> bool:
 
 
 def _check_depth(root: Path, below: Below) -> None:
-    """Subfolders with digits, such as cat/2019/, are taken for parts of a class, unless every top
-    folder has the same ones."""
+    """Subfolders that differ only in their digits, such as clip1 and clip2, are taken for parts of
+    a class, unless every top folder has the same ones."""
     inner = {
         top: naming.by_folder(paths) for top, paths in below.items() if naming.is_nested(paths)
     }
-    unclear = [top for top in inner if sum(not re.search(r"\d", name) for name in inner[top]) > 1]
-    if len(inner) == len(below) > 1 and len(set.intersection(*map(set, inner.values()))) > 1:
+    unclear = [top for top in inner if len({re.sub(r"\d", "", name) for name in inner[top]}) > 1]
+    are_all_nested = len(inner) == len(below) > 1
+    if are_all_nested and len(set.intersection(*map(set, inner.values()))) > 1:
         unclear = list(inner)
-    if sum(len(below[top]) for top in unclear) > sum(map(len, below.values())) / 2:
+    share = sum(len(below[top]) for top in unclear) / sum(map(len, below.values()))
+    if share > (0 if are_all_nested else 0.5):
         top = unclear[0]
         name, (file, *_) = next(iter(inner[top].items()))
-        raise PerfnbError(
+        raise UnclearClasses(
             f"In {root}, the class of {top}/{name}/{file} could be {top!r} or {name!r}. Pass "
             "perfnb.images(..., class_of=lambda path: path.parts[0]) for the first, or parts[1] "
             "for the second. Splits go above the classes, and are named train and val."

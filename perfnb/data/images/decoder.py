@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,6 +56,9 @@ class Decoder:
     transform: transforms.Transform | None = None
     tensor_shape: tuple[int, ...] | None = None
     """Of the floats that `transform` returns, if it does."""
+    loop_thread: int | None = None
+    """The training loop's. On any other thread of its process, seeding the global generators for
+    the transform would race with the step's own draws."""
 
     def __call__(
         self, items: Sequence[Item], epoch: int, skipped: dict[str, str] | None = None
@@ -108,7 +112,8 @@ class Decoder:
         if self.transform is None:
             return image
         key = (item.position,) if self.seed is None else (item.position, epoch, self.seed)
-        return transforms.applied(self.transform, image, key)
+        may_seed = self.loop_thread in (None, threading.get_ident())
+        return transforms.applied(self.transform, image, key if may_seed else None)
 
     def open(self, item: Item, epoch: int) -> tuple[Picture, Box]:
         """Reads the header alone, and chooses the crop."""

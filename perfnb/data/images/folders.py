@@ -11,7 +11,7 @@ import numpy as np
 from perfnb.data.images.catalog import UNLABELLED, Catalog
 from perfnb.errors import PerfnbError
 
-_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
+_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN")
 
 
 def is_hidden(name: str) -> bool:

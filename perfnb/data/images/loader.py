@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
@@ -149,11 +150,18 @@ class Images:
     def __iter__(self) -> Epoch:
         self._order_seed()  # here, on the caller's thread
         self.progress.epoch += 1
-        if self.recipe.stock or (self.workers and self.recipe.transform is not None):
-            load = self._stock
+        epoch, decoder = self.progress.epoch, self.decoder
+        if not self.workers:
+            decoder = replace(decoder, loop_thread=threading.get_ident())
+        if decoder.stock:
+            loaded = self._stock(epoch, decoder)
+        elif not self.workers:
+            loaded = self._inline(epoch, decoder)
+        elif decoder.transform is not None:
+            loaded = self._in_processes(epoch, decoder)
         else:
-            load = self._threaded if self.workers else self._inline
-        return Epoch(self._batches(load(self.progress.epoch)))
+            loaded = self._threaded(epoch)
+        return Epoch(self._batches(loaded))
 
     def _batches(self, loaded: _Loaded) -> Generator[Pair, None, None]:
         with closing(loaded):
@@ -196,8 +204,7 @@ class Images:
             pipeline.stop()
             report()
 
-    def _inline(self, epoch: int) -> _Loaded:
-        decoder = self.decoder
+    def _inline(self, epoch: int, decoder: Decoder) -> _Loaded:
         for items in self.encoded(epoch):
             bad: dict[str, str] = {}
             inputs, labels = map(
@@ -205,10 +212,12 @@ class Images:
             )
             yield (inputs, labels) if len(labels) else None, bad
 
-    def _stock(self, epoch: int) -> _Loaded:
-        yield from stock.data_loader(
-            self.catalog.store, self.decoder, self.keys(epoch), self.workers
-        )
+    def _stock(self, epoch: int, decoder: Decoder) -> _Loaded:
+        """A frame of its own, by which the findings know a plain run."""
+        yield from self._in_processes(epoch, decoder)
+
+    def _in_processes(self, epoch: int, decoder: Decoder) -> _Loaded:
+        yield from stock.data_loader(self.catalog.store, decoder, self.keys(epoch), self.workers)
 
     def _order_seed(self) -> int | None:
         return self.seed if self.train else None

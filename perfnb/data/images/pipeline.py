@@ -250,8 +250,7 @@ class Pipeline:
         nbytes = 4 * int(np.prod(shape))
         if len(self._batches) >= ahead or not self.budget.take("crop", nbytes):
             return False
-        # Past its cap, a cache runs Python code when a batch is freed, which can swallow a Ctrl-C.
-        # Buffers of one size, lent only within the cap, never take it there.
+        # Buffers of one size, lent only within the cap, are never evicted.
         stats = self._cache.stats()
         if count == self._batch_size and stats.used_bytes + nbytes <= stats.max_bytes:
             inputs = self._cache.empty(shape, torch.float32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,15 @@ Transform = Callable[[Image.Image], Any]
 
 
 def applied(
-    transform: Transform, image: Image.Image, key: Sequence[int]
+    transform: Transform, image: Image.Image, key: Sequence[int] | None
 ) -> Image.Image | npt.NDArray[np.float32]:
     """Pixels, which are still to be resized and normalised, or floats, which are the input.
 
-    It seeds the global generators from `key`, so it must not run beside the training step.
+    With a `key`, the global generators are seeded from it for the call, and then put back.
     """
-    with random_state_kept():
-        seed_everything(int(np.random.SeedSequence(key).generate_state(1)[0]), cpu_only=True)
+    with nullcontext() if key is None else random_state_kept():
+        if key is not None:
+            seed_everything(int(np.random.SeedSequence(key).generate_state(1)[0]), cpu_only=True)
         result = transform(image)
     if isinstance(result, torch.Tensor):
         result = result.detach().cpu()

@@ -183,6 +183,7 @@ def test_the_classes_in_images_beside_a_data_sets_other_folders(tmp_path):
         ("cat/0 dog/1 val/cat/2", "'val' in"),
         ("animals/cat/0 animals/dog/1 vehicles/car/2", "could be 'animals' or 'cat'"),
         ("cat/train/0 cat/test/1 dog/train/2 dog/test/3", "could be 'cat' or 'test'"),
+        ("birds/1.gull/0 birds/2.wren/1 fish/3.cod/2 pets/4.cat/3", "could be 'birds' or '1.gull'"),
         ("p1/0/x p1/1/x p2/0/x p2/1/x", "could be 'p1' or '0'"),
         ("data/gull/0 data/wren/1 docs/teaser", "could be 'data' or 'gull'"),
     ],

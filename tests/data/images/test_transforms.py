@@ -1,5 +1,6 @@
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -76,6 +77,19 @@ def test_by_default_a_transform_runs_on_the_callers_thread(tmp_path):
     loader = perfnb.images(tmp_path, batch_size=2, image_size=2, transform=noting, **RAW)
     assert sorted(numbers(epoch(loader)[0])) == [0, 1, 2]
     assert threads == {threading.get_ident()}
+
+
+def test_on_a_prefetch_thread_it_leaves_the_loops_generator_alone(photos):
+    seeds = []
+
+    def noting(image):
+        seeds.append(torch.initial_seed())
+        return image
+
+    batches = iter(perfnb.images(photos, batch_size=6, image_size=2, transform=noting))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(next, batches).result()
+    assert seeds[1:] == [torch.initial_seed()] * 6
 
 
 @pytest.mark.parametrize(
