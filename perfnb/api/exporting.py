@@ -11,8 +11,9 @@ from perfnb.analysis import rounds
 from perfnb.analysis.comparison import Comparison
 from perfnb.analysis.tuning import Tuning, is_tuning
 from perfnb.errors import PerfnbError, one_of
-from perfnb.records import format, store
-from perfnb.records.exports import KINDS, files, tables, tensorboard, trace
+from perfnb.records import format, store, user_files
+from perfnb.records.exports import KINDS, tables, tensorboard, trace
+from perfnb.records.exports.names import stem
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
@@ -37,11 +38,12 @@ def export(
         ref: A run's id, a unique prefix of that, its name or `"last"`; or the result of `train`,
             `profile`, `tune` or `bench`.
         path: A file, or a folder in which the run gets a file or folder named after it; by default
-            the working folder. An earlier export is replaced, but no other file is.
+            the working folder. An earlier export is replaced unless it has been changed since.
+            No other file is.
         to: `"tensorboard"`, `"trace"` (Chrome trace JSON, for Perfetto), `"html"`, `"csv"` or
             `"parquet"`. By default the suffix of `path` decides.
     """
-    target = files.as_path("path", path)
+    target = user_files.as_path("path", path)
     by_suffix = _BY_SUFFIX.get(target.suffix.lower())
     if to is None and by_suffix is None:
         raise PerfnbError(
@@ -60,14 +62,11 @@ def export(
             "html, csv or parquet."
         )
     is_folder |= by_suffix is None and kind not in ("html", "trace")
-    files.check_folder(target if is_folder else target.parent)
+    user_files.check_folder(target if is_folder else target.parent)
     try:
         return _write(record, target, str(kind), is_folder)
     except OSError as error:
-        raise PerfnbError(
-            f"Cannot write {target} ({error.strerror or error}); choose a place that you can "
-            "write to."
-        ) from None
+        raise user_files.cannot_write(target, error) from None
 
 
 def _record(ref: str | Run | Tuning | Comparison) -> Record:
@@ -87,18 +86,17 @@ def _write(record: Record, target: Path, kind: str, is_folder: bool) -> Path:
     if kind in ("csv", "parquet"):
         found, main = _tables(record)
         if is_folder:
-            return tables.write_all(found, target / files.stem(record), kind)
+            return tables.write_all(found, target / stem(record), kind)
         return tables.write_one(found, target, kind, main)
+    file = (
+        target / f"{stem(record)}.{'html' if kind == 'html' else 'json'}" if is_folder else target
+    )
     if kind == "html":
         from perfnb.views import page
 
-        opening, suffix, pieces = page.OPENING, "html", iter([page.render(record)])
-    else:
-        opening, suffix, pieces = trace.OPENING, "json", trace.encode(record)
-    file = target / f"{files.stem(record)}.{suffix}" if is_folder else target
-    files.check_replaceable(file, files.begins_with(opening.encode()))
-    with files.replacing(file) as stream:
-        stream.writelines(piece.encode(errors="replace") for piece in pieces)
+        return user_files.write_page(file, page.render(record))
+    pieces = map(str.encode, trace.encode(record))
+    user_files.write({file: lambda stream: stream.writelines(pieces)})
     return file
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 import pandas as pd
 
@@ -24,17 +25,36 @@ _COLUMNS = (
 )
 
 
+class _Runs(pd.DataFrame):
+    """Is shown without its row numbers, which would pass for a way to name a run."""
+
+    @property
+    def _constructor(self) -> type[_Runs]:
+        return _Runs
+
+    def _shown(self) -> Any:
+        table = pd.DataFrame(self)
+        is_numbered = table.index.names == [None] and pd.api.types.is_integer_dtype(table.index)
+        return table.set_axis([""] * len(table)) if is_numbered else table
+
+    def __repr__(self) -> str:
+        return repr(self._shown())
+
+    def _repr_html_(self) -> Any:
+        return self._shown()._repr_html_()
+
+
 def runs() -> pd.DataFrame:
     """The stored runs, newest first. A folder that does not open is named in a warning."""
     headers, problems = store.scan()
     for problem in problems.values():
         warnings.warn(str(problem), stacklevel=2)
     rows = [store.summary(header) for header in headers]
-    return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_COLUMNS[-3:], float))
+    return _Runs(rows, columns=_COLUMNS).astype(dict.fromkeys(_COLUMNS[-3:], float))
 
 
 def load(ref: str | Run) -> Run:
-    """Open a run by its id, a unique prefix of that, its name (the newest of it) or `"last"`."""
+    """Open a run by its id or 4 or more characters of it, its name (the newest) or `"last"`."""
     return screen.as_result(Run(format.read_record(store.find(_text(ref)))), shown=False)
 
 
@@ -46,10 +66,30 @@ def show(ref: str | Run = "last") -> Run:
 
 
 def delete(ref: str | Run) -> str:
-    """Remove one run from the store, and return its id."""
-    folder = store.find(_text(ref))
+    """Remove one run from the store, say what is left, and return the run's id.
+
+    A name means its newest run. Files that perfnb did not write stay where they are.
+    """
+    index = store.Index()
+    folder = index.find(_text(ref))
     store.remove(folder)
+    print(_deleted(folder.name, index.headers))
+    if folder.exists():
+        print(f"{folder} is kept, since it holds files that perfnb did not write.")
     return folder.name
+
+
+def _deleted(run_id: str, headers: list[dict[str, Any]]) -> str:
+    header = next((header for header in headers if header["id"] == run_id), None)
+    if header is None:
+        return f"Deleted run {run_id}, which could not be opened."
+    left = [h["id"] for h in headers if h["name"] == header["name"] and h is not header]
+    remains = "No run of that name remains."
+    if left:
+        runs, remain = ("run", "remains") if len(left) == 1 else ("runs", "remain")
+        remains = f"{len(left):,} {runs} of that name {remain}; the newest is {left[0]}."
+    started = f"{header['started']:%Y-%m-%d %H:%M}"
+    return f"Deleted run {run_id} ({header['name']!r}, started {started}). {remains}"
 
 
 def _text(ref: str | Run) -> str:

@@ -16,6 +16,7 @@ from typing import Any
 
 from perfnb.diagnosis import threads
 from perfnb.records.diagnosis import USER, Frame
+from perfnb.records.masking.source import mask_source
 
 Point = tuple[CodeType, int]
 _SOURCE_LENGTH = 120
@@ -87,9 +88,20 @@ def _file_label(filename: str) -> str:
     return os.path.basename(filename) if cell is None else f"cell {cell}"
 
 
+def _masked_line(filename: str, line: int) -> str:
+    """The whole file is masked, since what makes a literal a secret may be on an earlier line."""
+    lines = _masked_lines(tuple(linecache.getlines(filename)))
+    return lines[line - 1].strip() if 0 < line <= len(lines) else ""
+
+
+@lru_cache(64)
+def _masked_lines(lines: tuple[str, ...]) -> list[str]:
+    return mask_source("\n".join(line.removesuffix("\n") for line in lines)).split("\n")
+
+
 def describe_point(code: CodeType, line: int) -> Frame:
     name, whose = code.co_filename, origin(code.co_filename)
-    source = linecache.getline(name, line).strip()[:_SOURCE_LENGTH] if whose == USER else ""
+    source = _masked_line(name, line)[:_SOURCE_LENGTH] if whose == USER else ""
     function = code.co_qualname.replace("<locals>.", "")
     return Frame(function, whose, _file_label(name), line, source)
 

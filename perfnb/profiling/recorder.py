@@ -13,6 +13,7 @@ from perfnb.profiling import background
 from perfnb.profiling.gauges import MemoryGauge
 from perfnb.profiling.interrupts import interrupts_deferred
 from perfnb.profiling.timeline import Clock, DeviceTimeline, Phases, Timeline
+from perfnb.records.masking.fields import mask_record
 from perfnb.records.record import GAUGE_COLUMNS, Record
 
 Gauge = Callable[[], Mapping[str, float]]
@@ -93,6 +94,7 @@ class Recorder:
         with interrupts_deferred():
             self._announced = self.record.activity
             self.sample_gauges()
+            mask_record(self.record)
             for listener, due in self._due.items():
                 if due <= due_by:
                     listener.update(self.record)
@@ -115,6 +117,7 @@ class Recorder:
         with interrupts_deferred(), ExitStack() as closing:
             for listener in reversed(self._due):
                 closing.callback(listener.close, record)
+            closing.callback(mask_record, record)  # after the conclusions, before the listeners
             record.activity, record.status = "", "failed"
             if isinstance(error, KeyboardInterrupt):
                 record.status = "interrupted"

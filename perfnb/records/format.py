@@ -17,11 +17,17 @@ import pyarrow as pa
 from perfnb.errors import PerfnbError
 from perfnb.records import diagnosis_file, owner
 from perfnb.records.best import Bests
+from perfnb.records.masking.fields import mask_header, mask_record
+from perfnb.records.masking.text import mask_label
 from perfnb.records.record import GAUGE_COLUMNS, METRIC_COLUMNS, PHASES, STEP_COLUMNS, Record
 from perfnb.records.rows import BLOCK_ROWS
 
 VERSION = 1
 HEADER = "run.json"
+HEADER_DRAFT = f"{HEADER}.new"
+ENDINGS = {status: f"ended.{status}" for status in ("finished", "interrupted", "failed")}
+"""An empty file of this name gives the status of a run whose last header could not be written."""
+_CUT_SHORT = "The disk was full or failed when this run ended, so only its first part is stored."
 
 _TYPES = {
     "name": pa.string(),
@@ -82,6 +88,7 @@ def encode_header(record: Record) -> bytes:
         "owner": owner.this_process(),
         "written": time.time(),
     }
+    mask_header(header)
     return json.dumps(header, allow_nan=False).encode()
 
 
@@ -127,9 +134,20 @@ def read_header(folder: Path) -> dict[str, Any]:
         header["started"] = datetime.fromisoformat(header["started"]).astimezone()
         header["seconds"] = {phase: float(header["seconds"][phase]) for phase in PHASES}
         header["rows"] = {stream: int(header["rows"][stream]) for stream in SCHEMAS}
-        if header["status"] == "running" and not owner.alive(header["owner"], header["written"]):
-            header["status"] = "crashed"
+        header["whole"] = header["status"] not in ("running", "crashed")
+        if header["status"] == "running":
+            header["status"] = _status_without_last_header(folder, header)
+            if header["status"] in ENDINGS:
+                header["notes"]["store"] = _CUT_SHORT
+        mask_header(header)
     return header
+
+
+def _status_without_last_header(folder: Path, header: dict[str, Any]) -> str:
+    for status, name in ENDINGS.items():
+        if (folder / name).exists():
+            return status
+    return "running" if owner.alive(header["owner"], header["written"]) else "crashed"
 
 
 def read_record(folder: Path) -> Record:
@@ -137,7 +155,9 @@ def read_record(folder: Path) -> Record:
     with _naming_damage(folder):
         record = Record(**{name: header[name] for name in ("id", "started", *_PLAIN_FIELDS)})
         for stream in SCHEMAS:
-            table = _read_stream(stream_path(folder, stream), header["rows"][stream], record.status)
+            table = _read_stream(
+                stream_path(folder, stream), header["rows"][stream], header["whole"]
+            )
             if table is None:
                 continue
             columns = []
@@ -145,7 +165,8 @@ def read_record(folder: Path) -> Record:
                 column = table[name].combine_chunks()
                 if name == "name":
                     encoded = column.dictionary_encode()
-                    record.metric_names, column = encoded.dictionary.to_pylist(), encoded.indices
+                    record.metric_names = list(map(mask_label, encoded.dictionary.to_pylist()))
+                    column = encoded.indices
                 columns.append(column.to_numpy(zero_copy_only=False))
             for start in range(0, len(table), BLOCK_ROWS):
                 rows = np.column_stack([column[start : start + BLOCK_ROWS] for column in columns])
@@ -164,10 +185,11 @@ def read_record(folder: Path) -> Record:
         record.bests = Bests(header["directions"])
         for mean in record.phase_means():
             record.bests.offer(*mean)
+        mask_record(record)
     return record
 
 
-def _read_stream(path: Path, rows: int, status: str) -> pa.Table | None:
+def _read_stream(path: Path, rows: int, is_whole: bool) -> pa.Table | None:
     """The first `rows` rows. Whatever follows was written after the header, and may be torn."""
     batches, found = [], 0
     try:
@@ -178,7 +200,7 @@ def _read_stream(path: Path, rows: int, status: str) -> pa.Table | None:
                 found += batches[-1].num_rows
     except (StopIteration, OSError, pa.ArrowException) as error:
         # A power cut or a copy in mid-run can leave the streams behind the header.
-        if status not in ("running", "crashed"):
+        if is_whole:
             raise ValueError(f"{path.name} holds {found} of its {rows} rows") from error
     if not batches:
         return None

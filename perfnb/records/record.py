@@ -12,6 +12,7 @@ from typing import Any
 
 from perfnb.records.best import Bests
 from perfnb.records.diagnosis import Finding, Stack
+from perfnb.records.masking.text import mask_label
 from perfnb.records.rows import Rows
 
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -130,6 +131,7 @@ class Record:
         self.step_seconds += wall
 
     def add_metric(self, name: str, value: float, step: int, epoch: int, whole_phase: bool) -> None:
+        name = mask_label(name)
         if name not in self.metric_names:
             self.metric_names.append(name)
         self.metrics.append(self.metric_names.index(name), step, epoch, value, whole_phase)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-import shutil
 import unicodedata
 from pathlib import Path
 from typing import Any
 
 from perfnb.errors import PerfnbError, nearest
-from perfnb.records import format
+from perfnb.records import format, run_folder
+from perfnb.records.masking.text import mask_label
 
 MAX_NAME_LENGTH = 200
+MIN_PREFIX = 4
+"""A shorter start of an id is more likely a row's number."""
 
 
 def check_name(name: Any) -> None:
@@ -30,7 +32,7 @@ def check_name(name: Any) -> None:
 
 
 def home() -> Path:
-    return Path(os.environ.get("PERFNB_HOME") or ".perfnb").expanduser().absolute()
+    return Path(os.environ.get("PERFNB_HOME") or run_folder.DEFAULT_HOME).expanduser().absolute()
 
 
 def scan() -> tuple[list[dict[str, Any]], dict[str, PerfnbError]]:
@@ -68,12 +70,7 @@ def _folders() -> list[Path]:
         raise PerfnbError(
             f"Cannot read the runs in {home()} ({error.strerror}); set PERFNB_HOME to a folder."
         ) from None
-    return [
-        entry
-        for entry in entries
-        if os.path.exists(entry / format.HEADER)
-        or os.path.exists(format.stream_path(entry, "steps"))
-    ]
+    return list(filter(run_folder.is_run, entries))
 
 
 def find(ref: str) -> Path:
@@ -95,9 +92,15 @@ class Index:
         if ref in self._ids:
             return self.home / ref
         for header in self.headers:
-            if ref in ("last", header["name"]):
+            if ref == "last" or _is_named(header, ref):
                 return self.home / str(header["id"])
-        matches = [found for found in self._ids if found.startswith(ref)]
+        if len(ref) < MIN_PREFIX and set(ref) <= set("0123456789abcdef"):
+            self._need_runs()
+            raise PerfnbError(
+                f"No run is named {ref!r}; give a name, or at least {MIN_PREFIX} characters of an "
+                "id. `perfnb runs` lists them."
+            )
+        matches = [found for found in self._ids if len(ref) >= MIN_PREFIX and found.startswith(ref)]
         if len(matches) == 1:
             return self.home / matches[0]
         if matches:
@@ -108,7 +111,7 @@ class Index:
 
     def find_all(self, ref: str) -> list[Path]:
         """As `find`, but a name means all its finished runs, and commas join several refs."""
-        named = [header for header in self.headers if header["name"] == ref]
+        named = [header for header in self.headers if _is_named(header, ref)]
         if ref in self._ids or not named:
             parts = ref.split(",")
             if ref not in self._ids and len(parts) > 1 and all(parts):
@@ -134,6 +137,10 @@ class Index:
     def _need_runs(self) -> None:
         if not self.headers:
             raise PerfnbError(f"There are no runs in {self.home}; train first, or set PERFNB_HOME.")
+
+
+def _is_named(header: dict[str, Any], name: str) -> bool:
+    return bool(header["name"] == mask_label(name))
 
 
 def _by_name(headers: list[dict[str, Any]]) -> dict[str, list[str]]:
@@ -173,7 +180,7 @@ def remove(folder: Path) -> None:
         if folder.is_symlink():
             folder.unlink()
         else:
-            shutil.rmtree(folder)
+            run_folder.remove_own_files(folder)
     except OSError as error:
         raise PerfnbError(
             f"Cannot delete {folder} ({error.strerror}); check its permissions."

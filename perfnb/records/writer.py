@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
-from perfnb.records import diagnosis_file, format
+from perfnb.records import diagnosis_file, format, run_folder
+from perfnb.records.masking.fields import mask_record
 from perfnb.records.record import Record
 
 
@@ -24,9 +26,13 @@ class StoreWriter:
         self._warned = False
 
     def update(self, record: Record) -> None:
+        mask_record(record)
+        folder = self._home / record.id
         try:
-            self._write(record, self._home / record.id)
+            self._write(record, folder)
         except OSError as error:
+            with suppress(OSError):
+                _salvage(record, folder)
             problem = f"Cannot store the run in {self._home} ({error.strerror or error})"
             record.notes["store"] = f"{problem}; it is whole in memory."
             if not self._warned:
@@ -44,8 +50,12 @@ class StoreWriter:
         if not folder.is_dir():  # also if it was removed in mid-run
             folder.mkdir(parents=True)
             self._written.pop(folder, None)
+            if folder.parent == self._home:
+                run_folder.hide_from_git(folder)
         for rank, own in enumerate(record.ranks):
             self._write(own, format.rank_path(folder, rank))
+        if folder not in self._written and record.status == "running":
+            _write_header(record, folder)  # or for a moment the run would look damaged
         written = self._written.setdefault(folder, dict.fromkeys(format.SCHEMAS, (0, 0)))
         for stream, (rows, offset) in written.items():
             total = len(getattr(record, stream))
@@ -59,6 +69,21 @@ class StoreWriter:
             written[stream] = total, offset + len(data)
         if record.facts:
             (folder / diagnosis_file.NAME).write_bytes(diagnosis_file.encode(record))
-        draft = folder / f"{format.HEADER}.new"
-        draft.write_bytes(format.encode_header(record))
-        os.replace(draft, folder / format.HEADER)
+        _write_header(record, folder)
+
+
+def _write_header(record: Record, folder: Path) -> None:
+    draft = folder / format.HEADER_DRAFT
+    draft.write_bytes(format.encode_header(record))
+    os.replace(draft, folder / format.HEADER)
+
+
+def _salvage(record: Record, folder: Path) -> None:
+    """After a failed write, leave a run with its true status or none. This takes no disk space."""
+    for rank, own in enumerate(record.ranks):
+        _salvage(own, format.rank_path(folder, rank))
+    if not (folder / format.HEADER).exists():
+        run_folder.remove_own_files(folder)
+    elif record.status in format.ENDINGS:
+        (folder / format.HEADER_DRAFT).unlink(missing_ok=True)
+        (folder / format.ENDINGS[record.status]).touch()

@@ -9,7 +9,7 @@ from perfnb.analysis.tuning import Tuning, is_tuning
 from perfnb.records.record import Record
 from perfnb.views import benchmark, report, tuning
 
-OPENING = (
+_OPENING = (
     '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="perfnb">'
 )
 
@@ -20,7 +20,7 @@ def render(record: Record) -> str:
     else:
         body = benchmark.html(record) if is_benchmark(record) else report.render(record)
     return (
-        f'{OPENING}<meta name="viewport" content="width=device-width">'
+        f'{_OPENING}<meta name="viewport" content="width=device-width">'
         '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
         f"<title>{html.escape(record.name)} · perfnb</title>"
         f'<body style="max-width:1110px;margin:24px auto">{body}</body></html>'

@@ -53,7 +53,7 @@ def test_the_shell_command_takes_objects_from_a_file(tmp_path, capsys, monkeypat
     assert "[red]x :smile:: finished" in out and "samples a second" in out
     assert "epoch  2 train  loss" in err and "(best" in err
     assert main(["runs"]) == main(["show"]) == main(["delete", "last"]) == 0
-    assert capsys.readouterr().out.count("[red]x :smile:") == 2
+    assert capsys.readouterr().out.count("[red]x :smile:") == 3
     assert main(["train", f"{job}:nett"]) == 2
     assert "Did you mean 'net'" in capsys.readouterr().err
 

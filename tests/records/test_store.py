@@ -14,7 +14,10 @@ import torch.nn.functional as F
 
 import perfnb
 from perfnb import PerfnbError, Tuning
+from perfnb.records import store
+from perfnb.records.record import Record
 from perfnb.records.writer import StoreWriter
+from tests.records.disks import full_disk
 from tests.support import jobs
 
 
@@ -201,3 +204,90 @@ def test_a_finished_run_with_rows_missing_does_not_pass_as_whole(home):
     steps.write_bytes(steps.read_bytes()[:-20])
     with pytest.raises(PerfnbError, match=r"steps\.arrows holds"):
         perfnb.load("last")
+
+
+def test_a_row_number_is_neither_shown_nor_taken_for_an_id(home):
+    (home / quick().id).rename(home / "3abcdef1")
+    quick()
+    for ref in ("3", "3ab"):
+        with pytest.raises(PerfnbError, match="at least 4 characters"):
+            perfnb.delete(ref)
+    table = perfnb.runs()
+    assert table["id"][1] == table.iloc[1].id == "3abcdef1"
+    for shown in (table[["id", "name"]], table.sort_values("wall").head()):
+        assert all(line[0] == " " for line in repr(shown).splitlines()[1:3])
+        assert "<th>1</th>" not in shown._repr_html_() and "3abcdef1" in shown._repr_html_()
+    assert repr(table.set_index("id")[["name"]]).splitlines()[-1].startswith("3abcdef1")
+    assert perfnb.delete("3abc") == "3abcdef1"
+
+
+def test_delete_says_what_went_and_what_remains(home, capsys):
+    old, new = quick(name="a"), quick(name="a")
+    perfnb.delete("a")
+    said = capsys.readouterr().out
+    assert f"Deleted run {new.id} ('a'" in said
+    assert f"1 run of that name remains; the newest is {old.id}" in said
+    perfnb.delete("a")
+    assert "No run of that name remains" in capsys.readouterr().out and not any(home.iterdir())
+
+
+def test_delete_removes_only_perfnbs_own_files(home, tmp_path, capsys):
+    shutil.copytree(Path(__file__).parent / "format-1", home)
+    shutil.move(home / "984e947b", tmp_path / "shared")
+    (home / "linked").symlink_to(tmp_path / "shared")
+    mine = ["a988f24a/model.pt", "a988f24a/.gitignore", "a988f24a/ranks/1/x", "sacred/run.json"]
+    for name in mine:
+        (home / name).parent.mkdir(exist_ok=True)
+        (home / name).write_text('{"format": 1}')
+    with pytest.raises(PerfnbError, match="No run matches"):
+        perfnb.delete("sacred")
+    perfnb.delete("two ranks")
+    assert "files that perfnb did not write" in capsys.readouterr().out
+    perfnb.delete("linked")
+    assert {path for path in home.rglob("*") if not path.is_dir()} == {home / n for n in mine}
+    assert (tmp_path / "shared" / "run.json").exists() and perfnb.runs().empty
+
+
+@pytest.mark.parametrize("place", [None, ".", "results", ".perfnb"])
+def test_git_sees_the_users_files_and_no_run(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PERFNB_HOME", place or "")
+    subprocess.run(["git", "init", "-q"], check=True)
+    mine = Path(place or ".", "notes.txt")
+    mine.parent.mkdir(exist_ok=True)
+    mine.write_text("mine")
+    quick()
+    listing = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore"]
+    assert subprocess.check_output(listing, text=True).split() == [str(mine)]
+
+
+@pytest.mark.parametrize("status", ["finished", "interrupted", "failed"])
+def test_a_run_that_ends_on_a_full_disk_has_its_true_status(status, home):
+    record, writer = Record("r"), StoreWriter(home)
+    writer.update(record)
+    record.add_step(1, 8, 0.1, 0.2, 0.3, 0.1, 0.1)
+    record.status = status
+    with pytest.warns(UserWarning, match="Cannot store"), full_disk():
+        writer.close(record)
+    run = perfnb.load("r")
+    assert run.status == perfnb.runs().status[0] == status and "first part" in run.notes["store"]
+    assert perfnb.delete("r") == record.id and not any(home.iterdir())
+
+
+def test_a_run_that_could_never_be_stored_leaves_nothing(home):
+    with pytest.warns(UserWarning, match="Cannot store"), full_disk():
+        StoreWriter(home).close(Record("r", status="finished"))
+    assert not any(home.iterdir())
+
+
+def test_a_run_that_is_starting_is_never_called_damaged(home, monkeypatch):
+    seen, real_replace = [], os.replace
+
+    def replace_while_another_lists(*paths):
+        headers, problems = store.scan()
+        seen.append(([header["status"] for header in headers], problems))
+        real_replace(*paths)
+
+    monkeypatch.setattr(os, "replace", replace_while_another_lists)
+    StoreWriter(home).update(Record("r"))
+    assert seen == [([], {}), (["running"], {})]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import astuple, fields
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,15 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from perfnb.errors import PerfnbError
+from perfnb.records import user_files
 from perfnb.records.diagnosis import Finding
-from perfnb.records.exports import files
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
 Tables = dict[str, pd.DataFrame]
 
-_MARK = b"perfnb"
-_OPEN_HEADINGS = "epoch,train/loss", "id,name,status,error,started,wall,throughput"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -61,11 +60,7 @@ def _summary(run: Run) -> dict[str, Any]:
 def write_all(tables: Mapping[str, pd.DataFrame], folder: Path, kind: str) -> Path:
     """`folder` is the run's own."""
     filled = {folder / f"{name}.{kind}": _flat(t) for name, t in tables.items() if not t.empty}
-    for path, table in filled.items():
-        _check_replaceable(path, table, kind)
-    for path, table in filled.items():
-        with files.replacing(path) as file:
-            _WRITERS[kind](table, file)
+    user_files.write({path: partial(_WRITERS[kind], table) for path, table in filled.items()})
     return folder
 
 
@@ -75,20 +70,8 @@ def write_one(tables: Mapping[str, pd.DataFrame], path: Path, kind: str, main: s
     if tables[name].empty:
         filled = ", ".join(name for name, table in tables.items() if not table.empty)
         raise PerfnbError(f"This run has no {name}; export to a folder for what it has: {filled}.")
-    table = _flat(tables[name])
-    _check_replaceable(path, table, kind)
-    with files.replacing(path) as file:
-        _WRITERS[kind](table, file)
+    user_files.write({path: partial(_WRITERS[kind], _flat(tables[name]))})
     return path
-
-
-def _check_replaceable(path: Path, table: pd.DataFrame, kind: str) -> None:
-    """A CSV file is known by its heading, but for the columns that differ from run to run."""
-    heading = _as_text(table[:0]).to_csv(index=False, lineterminator="\r\n")
-    heading = next(filter(heading.startswith, _OPEN_HEADINGS), heading)
-    files.check_replaceable(
-        path, files.begins_with(heading.encode()) if kind == "csv" else _is_ours
-    )
 
 
 def _flat(table: pd.DataFrame) -> pd.DataFrame:
@@ -119,14 +102,7 @@ def _write_parquet(table: pd.DataFrame, file: IO[bytes]) -> None:
     repeated = zip(table.columns, table.columns.duplicated(), strict=True)
     names = [f"{name}.1" if again else name for name, again in repeated]
     converted = pa.Table.from_pandas(table.set_axis(names, axis=1), preserve_index=False)
-    pq.write_table(converted.replace_schema_metadata({_MARK: b"1"}), file)
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        return _MARK in (pq.read_schema(path).metadata or {})
-    except pa.ArrowInvalid:
-        return False
+    pq.write_table(converted.replace_schema_metadata({"perfnb": user_files.CHECKSUM}), file)
 
 
 _WRITERS = {"csv": _write_csv, "parquet": _write_parquet}

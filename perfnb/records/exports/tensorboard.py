@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import warnings
 from importlib import import_module
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from perfnb.errors import PerfnbError
-from perfnb.records.exports import files
+from perfnb.records import user_files
+from perfnb.records.exports.names import stem
 from perfnb.records.exports.scalars import Scalars
 from perfnb.records.record import Record
 
@@ -31,9 +33,7 @@ class _Log:
 
     def __init__(self, directory: Path, record: Record) -> None:
         self._started = record.started.timestamp()
-        self.path = (
-            directory / files.stem(record) / f"events.out.tfevents.{self._started:.0f}.perfnb"
-        )
+        self.path = directory / stem(record) / f"events.out.tfevents.{self._started:.0f}.perfnb"
         self._scalars = Scalars(record)
         self._size = 0
 
@@ -41,16 +41,29 @@ class _Log:
         return self.path.is_file() and self.path.stat().st_size == self._size
 
     def write(self, ended: bool) -> None:
-        with self.path.open("ab") if self._size else files.replacing(self.path) as file:
-            self._append(file, ended)
-            self._size = file.tell()
+        if self._size:
+            with self.path.open("ab") as file:
+                self._append(file, ended)
+        else:
+            opening = self._opening()
+
+            def whole(file: IO[bytes]) -> None:
+                file.write(opening)
+                self._append(file, ended)
+
+            user_files.write({self.path: whole}, own_opening=opening)
+        self._size = self.path.stat().st_size
+
+    def _opening(self) -> bytes:
+        """The first event. It holds the microsecond at which the run began, so it is its alone."""
+        (new_event, new_writer), file = _library(), io.BytesIO()
+        event = new_event(wall_time=self._started, file_version="brain.Event:2")
+        new_writer(file).write(event.SerializeToString())
+        return file.getvalue()
 
     def _append(self, file: IO[bytes], ended: bool) -> None:
         new_event, new_writer = _library()
         writer = new_writer(file)
-        if not self._size:
-            opening = new_event(wall_time=self._started, file_version="brain.Event:2")
-            writer.write(opening.SerializeToString())
         for step, values in self._scalars.new(ended):
             event = new_event(wall_time=self._scalars.time_of(step), step=step)
             for tag, value in values.items():
@@ -76,8 +89,8 @@ class TensorBoardWriter:
     interval = 2.0
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self._directory = files.as_path("tensorboard", directory).absolute()
-        files.check_folder(self._directory)
+        self._directory = user_files.as_path("tensorboard", directory).absolute()
+        user_files.check_folder(self._directory)
         _library()
         self._log: _Log | None = None
         self._failed = False
@@ -95,12 +108,12 @@ class TensorBoardWriter:
             if self._log is None or self._failed or not self._log.is_intact():
                 self._log = _Log(self._directory, record)
             self._log.write(ended)
-        except OSError as error:
+        except (OSError, PerfnbError) as error:
             if not self._failed:
                 self._failed = True
                 warnings.warn(
                     f"Cannot write the TensorBoard log in {self._directory} "
-                    f"({error.strerror or error}). Training goes on; afterwards, "
+                    f"({getattr(error, 'strerror', None) or error}). Training goes on; afterwards, "
                     f"`perfnb export {record.id} --to tensorboard DIR` writes all of it.",
                     stacklevel=1,
                 )

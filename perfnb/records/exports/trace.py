@@ -20,8 +20,8 @@ from perfnb.records.spans import (
     TRAINING,
     microseconds,
 )
+from perfnb.records.user_files import CHECKSUM
 
-OPENING = '{"otherData":{"generator":"perfnb"'
 STEPS = "steps"
 SUMS = "steps from sums (times approximate)"
 _MAX_POINTS = 2000
@@ -42,8 +42,9 @@ def encode(record: Record) -> Iterator[str]:
 
 def _pieces(record: Record, ranks: list[Record]) -> Iterator[str]:
     zero = min(rank.started for rank in ranks)
-    about = {"id": record.id, "name": record.name, "started": zero.isoformat()}
-    yield f'{OPENING},{_json(about)[1:]},"displayTimeUnit":"ms","traceEvents":['
+    about = {"generator": "perfnb", "id": record.id, "name": record.name}
+    about |= {"started": zero.isoformat(), "checksum": CHECKSUM}
+    yield f'{{"otherData":{_json(about)},"displayTimeUnit":"ms","traceEvents":['
     separator, tracks = "\n", itertools.count(len(ranks) + 1)
     for number, rank in enumerate(ranks):
         process = _Process(number, (rank.started - zero).total_seconds(), tracks)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -15,11 +16,12 @@ import perfnb
 from perfnb import PerfnbError, Run
 from perfnb.__main__ import main
 from perfnb.analysis.tuning import Attempt, Outcome
-from perfnb.records import store
+from perfnb.records import store, user_files
 from perfnb.records.diagnosis import Finding
-from perfnb.records.exports import KINDS, files
+from perfnb.records.exports import KINDS
 from perfnb.records.record import Record
 from perfnb.records.writer import StoreWriter
+from tests.records.disks import full_disk
 from tests.support import jobs
 
 
@@ -122,7 +124,7 @@ def test_a_failed_write_leaves_the_earlier_export(tmp_path, monkeypatch):
 
     path = perfnb.export(stored().id, tmp_path / "out" / "x.html")
     before, later = path.read_bytes(), stored()
-    monkeypatch.setattr(files.os, "replace", refuse)
+    monkeypatch.setattr(os, "replace", refuse)
     with pytest.raises(PerfnbError, match="Permission denied"):
         perfnb.export(later.id, path)
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
@@ -169,6 +171,7 @@ def of_kind(kind, home):
 )
 def test_every_kind_of_run_is_exported_or_refused_in_a_line(kind, table, home, tmp_path, capsys):
     of_kind(kind, home)
+    capsys.readouterr()
     for to in KINDS:
         is_refused = to in ("tensorboard", "trace") and table != "steps"
         assert main(["export", "last", "--to", to, f"{tmp_path}/{to}/"]) == 2 * is_refused
@@ -189,3 +192,70 @@ def test_exports_load_no_torch(tmp_path):
     command = [sys.executable, "-c", code + "print(*sys.modules)"]
     loaded = set(subprocess.check_output(command, text=True, cwd=tmp_path).split())
     assert "tensorboard" in loaded and not {"torch", "numba", "IPython"} & loaded
+
+
+@pytest.mark.parametrize("name", ["x.html", "x.json", "x.csv", "x.parquet"])
+def test_an_export_that_was_changed_since_is_kept(name, tmp_path):
+    path = perfnb.export(stored().id, tmp_path / name)
+    changed = path.read_bytes().replace(b"forward", b"Forward", 1)
+    path.write_bytes(changed)
+    with pytest.raises(PerfnbError, match="changed since"):
+        perfnb.export("last", path)
+    assert path.read_bytes() == changed
+
+
+@pytest.mark.parametrize("name", ["x.html", "x.json", "x.parquet"])
+def test_an_export_with_a_checksum_is_known_on_another_machine(name, tmp_path, monkeypatch):
+    before = perfnb.export(stored().id, tmp_path / name).read_bytes()
+    monkeypatch.setenv("PERFNB_CACHE", str(tmp_path / "other cache"))
+    assert perfnb.export(stored(steps=5).id, tmp_path / name).read_bytes() != before
+
+
+def test_a_page_from_before_checksums_is_replaced_and_a_copy_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("PERFNB_CACHE", str(tmp_path / "cache"))
+    path = tmp_path / "x.html"
+    old = (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="generator" content="perfnb"><body>old</body></html>'
+    )
+    path.write_text(old + "my notes")
+    with pytest.raises(PerfnbError, match="changed since"):
+        perfnb.export(stored().id, path)
+    path.write_text(old)
+    assert perfnb.export("last", path).read_text() != old
+    assert [copy.read_text() for copy in tmp_path.glob("cache/exports/*")] == [old]
+
+
+def test_links_folders_and_permissions_are_respected(tmp_path):
+    page, link = user_files.write_page(tmp_path / "page.html", "one"), tmp_path / "link.html"
+    link.symlink_to(page)
+    page.chmod(0o600)
+    user_files.write_page(link, "two")
+    assert link.is_symlink() and page.read_text().startswith("two")
+    assert page.stat().st_mode & 0o777 == 0o600
+    page.chmod(0o400)
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    for path in (link, tmp_path, tmp_path / "loop", page / "x.html"):
+        with pytest.raises(PerfnbError, match="choose another path"):
+            user_files.write_page(path, "three")
+    assert page.read_text().startswith("two") and len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_full_disk_leaves_the_earlier_export(kind, tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    perfnb.export(stored().id, f"{tmp_path}/out/", to=kind)
+    before = files()
+    with pytest.raises(PerfnbError, match="Cannot write"), full_disk():
+        perfnb.export("last", f"{tmp_path}/out/", to=kind)
+    assert files() == before
+
+
+def test_a_users_file_in_place_of_an_event_file_is_kept(tmp_path):
+    (log,) = perfnb.export(stored().id, tmp_path / "logs", to="tensorboard").iterdir()
+    log.write_text("mine")
+    with pytest.raises(PerfnbError, match="choose another path"):
+        perfnb.export("last", tmp_path / "logs", to="tensorboard")
+    assert log.read_text() == "mine"

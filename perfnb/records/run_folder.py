@@ -1,0 +1,62 @@
+"""Which files in the store are perfnb's own. The store may share its folder with the user's."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from perfnb.records import diagnosis_file, format
+
+DEFAULT_HOME = ".perfnb"
+_IGNORE = ".gitignore"
+_STREAMS = [format.stream_path(Path(), stream).name for stream in format.SCHEMAS]
+_FILES = [*_STREAMS, diagnosis_file.NAME, *format.ENDINGS.values(), format.HEADER_DRAFT]
+_FILES.append(format.HEADER)  # last, so that a run that is half deleted is still listed
+_OWN_FILES_ONLY = "".join(f"{name}\n" for name in (_IGNORE, *_FILES)).encode()
+
+
+def is_run(folder: Path) -> bool:
+    """Whether perfnb made it, even if it is damaged. Other tools write a run.json too."""
+    if all(os.path.exists(folder / name) for name in _STREAMS):
+        return True
+    try:
+        header = json.loads((folder / format.HEADER).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(header, dict) and {"format", "rows", "owner"} <= header.keys()
+
+
+def hide_from_git(folder: Path) -> None:
+    """A `.perfnb` with only runs is ignored whole. Elsewhere a new run ignores its own files."""
+    home = folder.parent
+    is_ours = (entry == folder or is_run(entry) for entry in home.iterdir())
+    if home.name == DEFAULT_HOME and not os.path.lexists(home / _IGNORE) and all(is_ours):
+        (home / _IGNORE).write_bytes(b"*\n")
+    if not _holds(home / _IGNORE, b"*\n"):
+        (folder / _IGNORE).write_bytes(_OWN_FILES_ONLY)
+
+
+def remove_own_files(folder: Path) -> None:
+    """The folder goes too, unless something else is in it. Links are not followed."""
+    ranks = format.rank_path(folder, 0).parent
+    if ranks.is_dir() and not ranks.is_symlink():
+        for rank in ranks.iterdir():
+            if rank.name.isdigit() and not rank.is_symlink() and is_run(rank):
+                remove_own_files(rank)
+        _remove_if_empty(ranks)
+    for name in _FILES:
+        (folder / name).unlink(missing_ok=True)
+    if _holds(folder / _IGNORE, _OWN_FILES_ONLY, b""):
+        (folder / _IGNORE).unlink()
+    _remove_if_empty(folder)
+
+
+def _holds(path: Path, *contents: bytes) -> bool:
+    return path.is_file() and path.read_bytes() in contents
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
