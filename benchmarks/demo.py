@@ -15,9 +15,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as empty:
             for results in seen.values():
                 began = time.perf_counter()
-                run = in_fresh_process(
-                    env={**os.environ, "NUMBA_CACHE_DIR": empty, "PERFNB_CACHE": empty}
-                )
+                run = in_fresh_process(env={**os.environ, "NUMBA_CACHE_DIR": empty})
                 process = time.perf_counter() - began
                 accuracy, peak = run.epochs["val/accuracy"], run.gauges.peak_memory_bytes.max()
                 results.append((run.wall, process, accuracy.iloc[-1], peak / 1e6))

@@ -7,6 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfnb.kernels import backends
+
+
+def refusal(x: Tensor) -> str | None:
+    """Why a region with this input must keep its layout. Converting needs no kernel, only torch."""
+    if not (x.is_cpu or x.is_cuda):
+        return f"it is not used on {x.device.type} devices"
+    if x.dtype not in (torch.uint8, *backends.FLOATS, *([torch.float16] if x.is_cuda else [])):
+        return f"it is not used for {x.dtype}"
+    return backends.why_not_ordinary(x) if x.numel() else "the input is empty"
+
 
 def _is_plain(t: Any) -> bool:
     return (
@@ -36,6 +47,7 @@ def enter_channels_last(x: Tensor, plain: bool) -> Tensor:
 
 def with_plain_gradient(weight: Tensor) -> Tensor:
     needed = weight.requires_grad and torch.is_grad_enabled() and _is_plain(weight)
+    needed = needed and weight.shape[2:] != (1, 1)  # for which the two layouts are the same
     return _PlainGradient.apply(weight, False) if needed else weight
 
 

@@ -151,7 +151,7 @@ def accelerated(model: nn.Module, forced: bool) -> tuple[nn.Module, str]:
     if twin is not model:
         twin._perfnb_plan.survey(changes, untraced)
     found = ", ".join(f"{count} × {name}" for name, count in changes.items())
-    when = "always" if forced else "where they agree with torch and win a trial"
+    when = "always" if forced else "where a fixed rule for the shape expects a gain"
     report = f"Found {found}; used {when}." if changes else "Nothing in the model to replace."
     if untraced:
         report += (

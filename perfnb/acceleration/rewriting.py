@@ -39,13 +39,14 @@ _JOINS = {
 }
 _CONVOLUTIONS = {nn.Conv2d, F.conv2d}
 # These give the same values in either layout, and keep it. Dropout is not among them: it fills its
-# mask in memory order, so a seeded run would drop other elements.
+# mask in memory order, so a seeded run would drop other elements. Nor is torch's own batch norm,
+# which is less accurate in channels-last.
 _LAYOUT_BLIND = {
     *_RELUS,
     *_CONVOLUTIONS,
-    *(nn.BatchNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Upsample, nn.Identity),
+    *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Upsample, nn.Identity),
     *(nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Hardswish, nn.Sigmoid, nn.Tanh),
-    *(F.batch_norm, F.max_pool2d, torch.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
+    *(F.max_pool2d, torch.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
     *(F.relu6, F.leaky_relu, F.elu, F.gelu, F.silu, F.hardswish, torch.sigmoid, torch.tanh),
     *(nn.Dropout2d, sites.batch_norm, sites.max_pool),
 }
@@ -128,7 +129,7 @@ def use_convolution_kernel(graph: fx.Graph, modules: Modules, forced: bool) -> N
             graph.erase_node(node)
 
 
-def _asks_only_size(node: fx.Node) -> bool:
+def asks_only_size(node: fx.Node) -> bool:
     if node.target is getattr:
         return node.args[1] in ("shape", "ndim", "dtype", "device")
     return node.op == "call_method" and node.target in ("size", "dim", "numel")
@@ -184,7 +185,7 @@ def use_channels_last(graph: fx.Graph, modules: Modules) -> int:
             if _keeps_layout(node, modules, converted):
                 if converted:
                     entries[node] = list(dict.fromkeys(p for s in converted for p in entries[s]))
-            elif not _asks_only_size(node):
+            elif not asks_only_size(node):
                 for source in converted:
                     left = graph.call_function(
                         layout.leave_channels_last, (source, *entries[source])

@@ -19,8 +19,8 @@ def accelerate(model: M, *, kernels: str | bool = "auto", display: bool = True) 
     there is nothing to replace, the result is `model`.
 
     Args:
-        kernels: `"auto"` uses each change only where it agrees with torch and wins a trial, which
-            is made on first meeting a shape and remembered on disk. True uses them all.
+        kernels: `"auto"` uses each change where a fixed rule for the shape expects a gain, and
+            checks each kernel against torch first. True uses them all, unchecked.
         display: Print a line on what was found.
     """
     if not isinstance(model, nn.Module):

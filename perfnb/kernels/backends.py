@@ -29,8 +29,8 @@ def refusal(
             return "CUDA kernels need an NVIDIA device and the `cuda` extra"
     elif not x.is_cpu:
         return f"there is no kernel for {x.device.type} devices"
-    if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
-        return "the input is not an ordinary tensor"
+    if why := why_not_ordinary(x):
+        return why
     if not 0 < x.numel() <= MAX_ELEMENTS:
         return "the input is empty, or has 2**31 elements or more"
     for other in others:
@@ -38,6 +38,13 @@ def refusal(
             other.device != x.device or other.dtype not in (torch.float32, x.dtype)
         ):
             return "the arguments differ in device or dtype"
+    return None
+
+
+def why_not_ordinary(x: Tensor) -> str | None:
+    """Why `x` can only go through torch's own ops, or None if it is a dense tensor in eager mode."""
+    if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
+        return "the input is not an ordinary tensor"
     if not torch.compiler.is_compiling() and (
         torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()

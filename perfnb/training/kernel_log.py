@@ -23,7 +23,7 @@ def _compile_counts() -> tuple[int, int]:
 
 
 class KernelLog:
-    """Observes the kernels. Compiling and trials are booked under `setup`, whenever they happen."""
+    """Observes the kernels. Compiling and checks are booked under `setup`, whenever they happen."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -75,7 +75,7 @@ class KernelLog:
         if note == "Off." and (compiled or loaded):
             note = "Off, but for the image loader's."
         if compiled:
-            note += f" Compiling and trials took {self._seconds:.1f} s, and are now cached on disk."
+            note += f" Setting up took {self._seconds:.1f} s; the compiled code is now cached."
         elif loaded:
-            note += f" Loaded from the disk cache; with any new trials, {self._seconds:.1f} s."
+            note += f" Loaded from the disk cache; setting up took {self._seconds:.1f} s."
         self._recorder.record.notes["kernels"] = note

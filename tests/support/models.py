@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import perfnb
+from perfnb.acceleration import agreement
 from perfnb.kernels import usage
 from tests.support.kernel_checks import Uses, assert_close, values
 
@@ -42,6 +43,12 @@ class Functional(nn.Module):
     def forward(self, x, scale=2):
         x = F.dropout(self.features(x), 0.3, self.training)
         return self.head(x.view(x.size(0), -1)) * scale / self.temperature
+
+
+def forget_checks():
+    """As in a new process."""
+    for check in (agreement.batch_norm, agreement.max_pool, agreement.weight_gradient):
+        check.cache_clear()
 
 
 def outcome(model, x, **options):

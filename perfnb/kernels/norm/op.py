@@ -10,6 +10,7 @@ from torch import Tensor
 
 from perfnb.kernels import backends, usage
 from perfnb.kernels.layouts import dense, is_packed
+from perfnb.kernels.norm import channels_last
 from perfnb.kernels.norm.autograd import measure, normalize
 from perfnb.kernels.pool import op as pool_op
 from perfnb.kernels.pool.window import Pooling, window_for
@@ -99,28 +100,50 @@ def refusal(x: Tensor, norm: Norm, pooling: Pooling | None) -> str | None:
 
 
 def with_torch(x: Tensor, norm: Norm, relu: bool, pooling: Pooling | None) -> Tensor:
-    out = F.batch_norm(x, *norm)
+    return _activate_and_pool(F.batch_norm(x, *norm), relu, pooling)
+
+
+def with_accurate_torch(x: Tensor, norm: Norm, relu: bool, pooling: Pooling | None) -> Tensor:
+    """`with_torch`, but as accurate on channels-last input as torch is on NCHW."""
+    at_risk = norm.training and x.is_cpu and x.dtype == torch.float32
+    if not (at_risk and x.layout == torch.strided and is_packed(x)) or refusal(x, norm, None):
+        return with_torch(x, norm, relu, pooling)
+    x = dense(x, True)
+    mean, var = channels_last.moments(x.detach())
+    _update_running_statistics(norm, x, mean, var)
+    out = channels_last.Normalize.apply(x, norm.weight, norm.bias, mean, var, norm.eps)
+    return _activate_and_pool(out, relu, pooling)
+
+
+def _activate_and_pool(out: Tensor, relu: bool, pooling: Pooling | None) -> Tensor:
     out = out.relu_() if relu else out
     return out if pooling is None else F.max_pool2d(out, *pooling)
 
 
 def with_kernels(x: Tensor, norm: Norm, relu: bool, pooling: Pooling | None) -> Tensor:
-    mean, var, weight, bias, training, momentum, eps = norm
+    mean, var, weight, bias, training, _, eps = norm
     window = [] if pooling is None else window_for(pooling, x.shape)
     x, gain = dense(x, is_packed(x)), None if weight is None else weight.detach()
     stats, winners, places = measure(x.detach(), gain, window, bool(training))
-    if mean is not None and var is not None:
-        if training:
-            count = x.numel() // x.shape[1]
-            _blend(mean, stats[0], momentum)
-            _blend(var, stats[1] * (count / (count - 1)), momentum)  # which is kept unbiased
-        else:
-            stats = torch.stack([mean, var]).float()
+    if training:
+        _update_running_statistics(norm, x, stats[0], stats[1])
+    elif mean is not None and var is not None:
+        stats = torch.stack([mean, var]).float()
     return normalize(x, weight, bias, stats, winners, places, eps, relu, window, bool(training))
+
+
+def _update_running_statistics(norm: Norm, x: Tensor, mean: Tensor, var: Tensor) -> None:
+    if norm.running_mean is not None and norm.running_var is not None:
+        count = x.numel() // x.shape[1]
+        _blend(norm.running_mean, mean, norm.momentum)
+        _blend(norm.running_var, var * (count / (count - 1)), norm.momentum)  # kept unbiased
 
 
 def _blend(running: Tensor, new: Tensor, momentum: float) -> None:
     # Through .data, which like torch's own update is no change in autograd's eyes: an earlier call
     # of the same layer may have saved this tensor for its backward pass.
     target = running if torch.compiler.is_compiling() else running.data
-    target.copy_(torch.add(running.float() * (1 - momentum), new, alpha=momentum))
+    if running.dtype == torch.float32:
+        target.mul_(1 - momentum).add_(new, alpha=momentum)
+    else:  # round only once
+        target.copy_(torch.add(running.float() * (1 - momentum), new, alpha=momentum))

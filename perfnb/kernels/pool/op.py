@@ -45,6 +45,10 @@ def refusal(x: Tensor, pooling: Pooling) -> str | None:
     return None
 
 
+def with_torch(x: Tensor, pooling: Pooling) -> Any:
+    return F.max_pool2d(x, *pooling)
+
+
 def with_kernels(x: Tensor, pooling: Pooling, return_indices: bool = False) -> Any:
     batch = x if x.ndim == 4 else x[None]
     track = return_indices or (x.requires_grad and torch.is_grad_enabled())

@@ -1,0 +1,102 @@
+"""Where `kernels="auto"` uses each kernel, and where it uses channels-last.
+
+Every rule is a fixed function of the op, shape, dtype, layout and device. Nothing is timed, so a
+seeded run does the same arithmetic however busy the machine is. The thresholds are the break-even
+points that docs/accelerate.md describes, rounded up to a power of two.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from perfnb.kernels.layouts import is_packed
+from perfnb.kernels.pool.window import Pooling, window_for
+
+
+class Choice(NamedTuple):
+    use: bool
+    why: str
+
+
+FORCED = Choice(True, "kernels=True")
+_SMALL = Choice(False, "the input is too small to gain")
+_NO_GAIN = Choice(False, "torch is as fast for this op and layout")
+_CUDA = Choice(False, "the CUDA kernels have never run on a GPU; kernels=True uses them")
+
+_MIN_NORM_ELEMENTS = {
+    # What follows the norm, and whether it takes the batch's statistics: (NCHW, channels-last).
+    # A call of the kernels costs about 1 ms in Python, which the input has to repay.
+    ("nothing", True): (1 << 21, 1 << 21),
+    ("relu", True): (1 << 20, 1 << 20),
+    ("2×2 pool", True): (1 << 18, 1 << 19),
+    ("other pool", True): (1 << 18, 1 << 21),
+    ("nothing", False): (None, None),
+    ("relu", False): (1 << 22, 1 << 22),
+    ("2×2 pool", False): (1 << 18, 1 << 21),
+    ("other pool", False): (1 << 18, 1 << 22),
+}
+_MIN_POOL_ELEMENTS = 1 << 18
+MIN_NCHW_WIDTH = 12
+"""In NCHW the kernels vectorise along a row."""
+_MIN_TORCH_POOL_CHANNELS = 8
+"""In channels-last torch's pool vectorises across channels, and is then as fast as the kernel."""
+_MIN_MULTIPLICATIONS = 1 << 27
+_MIN_OUTPUT_PIXELS = 1 << 9
+_MIN_FAN_IN = 64
+_MIN_CUDA_LAYOUT_PIXELS = 1 << 16
+
+
+def for_batch_norm(x: Tensor, training: bool, relu: bool, pooling: Pooling | None) -> Choice:
+    follows = "relu" if relu else "nothing"
+    if pooling is not None:
+        window = window_for(pooling, x.shape) or []
+        follows = "2×2 pool" if window[:4] == window[5:9] == [2, 2, 0, 1] else "other pool"
+    return _by_size(x, _MIN_NORM_ELEMENTS[follows, bool(training)][is_packed(x)])
+
+
+def for_max_pool(x: Tensor) -> Choice:
+    torch_is_fast = is_packed(x) and x.shape[1] >= _MIN_TORCH_POOL_CHANNELS
+    return _by_size(x, None if torch_is_fast else _MIN_POOL_ELEMENTS)
+
+
+def _by_size(x: Tensor, least: int | None) -> Choice:
+    if not x.is_cpu:
+        return _CUDA
+    if least is None:
+        return _NO_GAIN
+    if x.numel() < least:
+        return _SMALL
+    if not is_packed(x) and x.shape[-1] < MIN_NCHW_WIDTH:
+        return Choice(False, "the rows are too short to gain")
+    return Choice(True, f"the input has at least {least:,} elements")
+
+
+def for_weight_gradient(weight_shape: Sequence[int], output_pixels: float) -> Choice:
+    if torch.backends.cpu.get_cpu_capability() != "AVX2":
+        return Choice(False, "the kernel is known to gain only on AVX2; kernels=True uses it")
+    if math.prod(weight_shape[2:]) == 1 or math.prod(weight_shape[1:]) < _MIN_FAN_IN:
+        return Choice(False, "torch is as fast for 1×1 filters, and for very few input channels")
+    multiplications = output_pixels * math.prod(weight_shape)
+    if output_pixels < _MIN_OUTPUT_PIXELS or multiplications < _MIN_MULTIPLICATIONS:
+        return _SMALL
+    return Choice(True, f"the convolution has at least {_MIN_MULTIPLICATIONS:,} multiplications")
+
+
+def for_layout(x: Tensor, time_saved: Callable[[], float]) -> Choice:
+    """`x` is a region's largest input, and `time_saved` gives the estimate for the CPU."""
+    if x.is_cpu:
+        if time_saved() > 0:
+            return Choice(True, "at this shape the ops should gain more than converting costs")
+        return Choice(False, "at this shape converting should cost more than the ops gain")
+    # Nothing has been measured on a GPU, so this keeps to the case that PyTorch itself recommends.
+    is_16_bit = torch.is_autocast_enabled("cuda") or x.dtype in (torch.float16, torch.bfloat16)
+    if not is_16_bit or torch.version.hip or torch.cuda.get_device_capability(x.device) < (7, 0):
+        return Choice(False, "on a GPU it is used only in 16-bit precision on Tensor Cores")
+    if x.ndim != 4 or x.numel() // x.shape[1] < _MIN_CUDA_LAYOUT_PIXELS:
+        return _SMALL
+    return Choice(True, "16-bit convolutions on Tensor Cores; the gain has not been measured")
