@@ -32,14 +32,23 @@ class Site:
     """Set for a single line; a function is reported with its busiest."""
 
 
+def is_logger(module: str) -> bool:
+    return bool(_LOGGERS.match(module))
+
+
 def logger_in(frames: tuple[Frame, ...]) -> str | None:
     """The logging library that the user's innermost line has called, or `print`."""
     last = max((at for at, frame in enumerate(frames) if frame.origin == USER), default=-1)
     for frame in frames[last + 1 :]:
-        if frame.function.startswith("LightningModule.log") or _LOGGERS.match(frame.origin):
+        if frame.function.startswith("LightningModule.log") or is_logger(frame.origin):
             return "print" if frame.origin.startswith("ipykernel") else frame.origin
     is_print = frames and last == len(frames) - 1 and _PRINTS.search(frames[-1].source)
     return "print" if is_print else None
+
+
+def calls(stack: Stack, *functions: str) -> bool:
+    """Whether any frame's function has a name that ends in one of these."""
+    return any(frame.function.endswith(functions) for frame in stack.frames)
 
 
 def is_computing(stack: Stack) -> bool:

@@ -34,6 +34,8 @@ class ModuleTable:
             step[key] = tuple(b + getattr(call, m) for b, m in zip(before, _MEASURES, strict=True))
             if call.module is not None and key not in self._forwards:
                 self._forwards[key] = _forward_of(call.module)
+            if _ran_rewritten(call):
+                self._forwards[key] = None
         self._steps.append(step)
 
     def _medians(self, key: Key) -> dict[str, float]:
@@ -92,6 +94,17 @@ def _paths(root: Call, variables: Mapping[str, Any]) -> dict[int, str]:
         for identity, path in tree.items():
             paths.setdefault(identity, f"{name}.{path}" if several and path else path or name)
     return paths
+
+
+def _ran_rewritten(call: Call) -> bool:
+    """Whether perfnb did the work of some of its layers, which then counts as the module's own."""
+
+    def has_uncalled_layer(module: nn.Module) -> bool:
+        uncalled = [child for child in module.children() if id(vars(child)) not in call.children]
+        return any(not child._modules or has_uncalled_layer(child) for child in uncalled)
+
+    module = call.module
+    return module is not None and original_of(module) is not module and has_uncalled_layer(module)
 
 
 def _forward_of(module: nn.Module) -> tuple[Any, ...] | None:

@@ -152,6 +152,8 @@ class ModuleProbe:
             # The engine runs nodes newest first, so a hook is needed only where the owner changes.
             for _, node, owner in sorted(owned, key=lambda entry: -entry[0]):
                 repeats = counts[owner, type(node)] // max(1, owner.calls)
+                if type(node).__name__ == "CheckpointFunctionBackward":
+                    repeats = 1  # each stands for a whole block, and is no turn of a loop
                 owner.repeats = max(owner.repeats, repeats)
                 running = owner, repeats < REPEATED and not _is_users_function(node)
                 if running != before:

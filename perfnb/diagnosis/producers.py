@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -25,23 +25,37 @@ class Producer:
     thread: int | None = None
     """Its native id, if it is a thread."""
     state: str | None = None
-    """For workers: `blocked` if none is running, or else `python`, which here means computing."""
+    """For workers: `idle` if they have made every batch that was asked for, `python` if one is
+    computing, or else `blocked`."""
+    workers: int = 0
 
 
 def behind(stack: list[FrameType]) -> Producer | None:
     for outer in stack:
         if outer.f_code is _WAITS_FOR_WORKERS:
-            return _workers(locals_of(outer)["self"])
+            has_batch = not any(frame.f_code.co_name == "poll" for frame in stack)
+            return _workers(locals_of(outer)["self"], has_batch)
         if outer.f_code is _WAITS_FOR_THREAD:
             thread = locals_of(outer)["self"]._thread
             inner = stack_of(thread.ident)
             further = behind(inner) or Producer(thread=thread.native_id if inner else None)
-            return Producer(points(inner) + further.points, further.thread, further.state)
+            return replace(further, points=points(inner) + further.points)
     return None
 
 
-def _workers(iterator: Any) -> Producer:
+def _all_ready(iterator: Any, has_batch: bool) -> bool:
+    """Whether the queue holds every batch that was asked for, but for one being handed over."""
+    try:
+        ready = iterator._worker_result_queue.qsize()
+    except NotImplementedError:  # macOS
+        return False
+    return bool(ready >= max(1, iterator._tasks_outstanding - has_batch))
+
+
+def _workers(iterator: Any, has_batch: bool) -> Producer:
     """Another process's stack cannot be read, so the user's code that it runs stands for it."""
+    if _all_ready(iterator, has_batch):  # the dataset is not to blame for this wait
+        return Producer(state="idle", workers=iterator._num_workers)
     dataset = iterator._dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
@@ -54,4 +68,5 @@ def _workers(iterator: Any) -> Producer:
     except psutil.Error:  # a worker has just ended
         states = []
     state = "python" if psutil.STATUS_RUNNING in states else "blocked" if states else None
-    return Producer([(code, code.co_firstlineno)] if code else [], state=state)
+    found = [(code, code.co_firstlineno)] if code else []
+    return Producer(found, state=state, workers=iterator._num_workers)

@@ -48,6 +48,8 @@ class Sampler:
     ) -> None:
         self.interval, self.longest = _SHORTEST, _LONGEST
         self.sampled_seconds = 0.0
+        self.workers = 0
+        """How many the first DataLoader that training was found waiting for has."""
         self.states: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self._phase, self._place, self._is_collecting = phase, place, is_collecting
         self._numbers: dict[tuple[int, ...], int] = {(): 0}
@@ -123,6 +125,7 @@ class Sampler:
         self._place(stack, seconds)
         if producer is not None and producer.state is not None:
             self.states[stack][producer.state] += 1
+            self.workers = self.workers or producer.workers
         elif not self._alarm.on_thread:
             return
         elif producer is not None:

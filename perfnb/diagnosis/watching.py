@@ -15,6 +15,7 @@ from perfnb.analysis.pace import slow_steps
 from perfnb.diagnosis import frames
 from perfnb.diagnosis.counters import Counters
 from perfnb.diagnosis.growth import Growth
+from perfnb.diagnosis.learning import Learning
 from perfnb.diagnosis.module_table import ModuleTable
 from perfnb.diagnosis.modules import ModuleProbe
 from perfnb.diagnosis.ops import OpProbe
@@ -55,6 +56,7 @@ class Watcher:
         self.steps: Steps = self
         self.sampler = Sampler(self._phase, self._place, self._counters.is_collecting)
         self.samples = Samples(self.sampler)
+        self.learning = Learning()
         self.trained = True
         self._probing = ExitStack()
         self._ops: OpProbe | None = None
@@ -176,6 +178,8 @@ class Watcher:
             # Under `profile`, samples tell the forward time that is between calls.
             "outside_modules": self._table.outside_seconds(with_forward=self._model is not None),
             "growth": self._growth.facts(),
+            "learning": self.learning.facts(),
+            "workers": self.sampler.workers,
         }
         record.findings = diagnose(record)
 
@@ -188,5 +192,8 @@ def diagnosed(recorder: Recorder, model: nn.Module) -> Iterator[None]:
         return
     watcher = Watcher(recorder, model)
     recorder.after_step = watcher.beat
-    with marks.listening(marks.Marks(recorder.record)), watcher.watching():
+    learning = watcher.learning.watching(
+        lambda: recorder.steps_ended, lambda: recorder.timeline.phase
+    )
+    with marks.listening(marks.Marks(recorder.record)), learning, watcher.watching():
         yield

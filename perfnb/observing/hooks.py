@@ -212,6 +212,7 @@ class Hooks:
             scaled = inner(scaler, outputs)
             if get_ident() == self._thread:
                 self._unscaled = id(scaled), outputs
+                self._witness.learning.scaled |= scaled is not outputs
             return scaled
 
         return scale
@@ -241,6 +242,7 @@ class Hooks:
         # One optimizer may wrap another. A step that raised never got its second hook.
         if self._stepping is None or self._stepping not in frames.outwards(caller):
             self._stepping = caller
+            self._witness.learning.add_rates(optimizer)
             lr = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
             now, lr = self._journal.stamp(), lr if type(lr) is float else self._witness.later(lr)
             self._journal.add((self._reader.begin_optimizer, now, now, id(optimizer), lr))

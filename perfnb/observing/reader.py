@@ -47,6 +47,9 @@ class Reader:
         self._models = Models()
         self._size = 1
         self._named_epoch = 0
+        self._just_validated = False
+        """True from the end of a validation loop until the next fetch or training call."""
+        self.saw_loss: Callable[[int, float], None] = lambda step, loss: None
 
     @property
     def trained(self) -> bool:
@@ -68,6 +71,7 @@ class Reader:
         self._book_gap(began, ended, "validation" if self._validating else "other")
         if not self._marked:
             self._ledger.close()
+        self._just_validated = bool(current.validates)
         if current.validates:
             self._ledger.validation["data"] += ended - began
             self._validating = size != ENDED
@@ -136,6 +140,7 @@ class Reader:
             self._using = False
             if loss is not None:
                 self._ledger.add_loss(loss)
+                self.saw_loss(self._ledger.step, float(loss[0]))
 
     def zero_grad(self, began: float, ended: float, *_: None) -> None:
         self._book_gap(began, ended, "forward" if self._using else "other")
@@ -170,6 +175,7 @@ class Reader:
             self._ledger.open.data += ended - began
         else:
             self._ledger.done[phase] += ended - began
+            self._just_validated = True
 
     def aside(self, began: float, ended: float, *_: None) -> None:
         self._between.skip(began, ended)
@@ -194,7 +200,10 @@ class Reader:
     def metric(self, _: None, __: None, name: str, about: tuple[Any, bool]) -> None:
         """A value given to `perfnb.log`, and whether that was in a `validation` section."""
         (value, in_section), ledger = about, self._ledger
-        if in_section or self._validating or (self._undecided and self._undecided.in_eval_mode):
+        # An epoch's summary often logs its training means together with validation's.
+        follows = self._just_validated and not name.startswith(("train/", "train_"))
+        is_evaluating = self._validating or (self._undecided and self._undecided.in_eval_mode)
+        if in_section or is_evaluating or follows:
             name = "val/" + name.removeprefix("train/").removeprefix("val/")
         if name.startswith("val/"):
             self._has_val_values = True
@@ -275,7 +284,7 @@ class Reader:
             return
         part, loaded, self._closure_has_run = self._ledger.open, self._passes.take(size), True
         self._ledger.trained = self._using = True
-        self._validating = False
+        self._validating = self._just_validated = False
         part.sampled |= self._sampled
         if self._ledger.unclaimed:
             self._claim_waits(is_validation=False)

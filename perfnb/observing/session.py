@@ -30,6 +30,7 @@ class _Session(dict[str, Any]):
         record, began = recorder.record, clock()
         tracer = Tracer(record, recorder.origin, began)
         self.reader = Reader(record, began, log_every, gaps, watcher.samples.add, tracer.step_ended)
+        self.reader.saw_loss = watcher.learning.add_loss
         self.journal = Journal(self.reader, clock, tracer)
         self.witness = Witness(recorder, self.journal, self.reader, watcher, gaps)
         self.hooks = Hooks(self.journal, self.reader, self.witness)

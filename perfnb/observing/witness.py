@@ -38,6 +38,7 @@ class Witness:
         self._marked = False
         self._steps = 0
         self.epoch: EpochVariable | None = None
+        self.learning = watcher.learning
         self.workload = Workload(self._config)
         recorder.conclusions.append(self.workload.conclude)
 
@@ -49,9 +50,15 @@ class Witness:
     def meet(self, model: nn.Module | None, tensors: Any, learns: bool) -> None:
         """Before a model's call, or with None before a backward pass."""
         first = next(model.parameters(), None) if model is not None else next(iter(tensors), None)
-        if isinstance(first, Tensor) and first.is_cuda and self._first("cuda"):
+        if (
+            isinstance(first, Tensor)
+            and not first.is_cpu
+            and not first.is_meta
+            and self._first("device")
+        ):
             self._recorder.record.environment.update(describe_device(first.device))
-            self._journal.follow_device(partial(record_event, first.device))
+            if first.is_cuda:
+                self._journal.follow_device(partial(record_event, first.device))
         if (
             model is not None
             and self._first(f"model, {learns}")

@@ -8,7 +8,8 @@ import torch
 
 
 def describe_device(device: torch.device) -> dict[str, Any]:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    """A CUDA device goes by its product name, and any other by its type, such as `mps`."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return {"device": name, "threads": torch.get_num_threads()}
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from perfnb.analysis import findings
+from perfnb.analysis.findings.evidence import Evidence
+from perfnb.analysis.findings.learning import not_learning
 from perfnb.records.diagnosis import Finding, functions
 from perfnb.records.record import Record
 from perfnb.views import units
@@ -34,17 +36,25 @@ class Listing:
 
 def gain(finding: Finding) -> str:
     most = f" The fix gains at most {units.number(finding.gain)}× on this whole run."
-    return most if finding.gain >= 1.02 else ""
+    return most if finding.gain >= 1.02 and "×" not in finding.message else ""
 
 
 def verdict(record: Record) -> str:
     """What to say in place of findings."""
     if record.findings or not record.facts:
         return ""
+    if missed := not_learning(record):  # in a run that was stored without this finding
+        return missed[0].message
     if not findings.can_judge(record):
         return "Too short to judge; run more steps."
     if not record.steps:
         return "No optimizer stepped, so this is a plain time profile."
+    evidence = Evidence(record)
+    if evidence.on_device and not evidence.on_cuda:
+        return (
+            f"No findings. perfnb cannot time work on {record.environment['device']}, so a phase "
+            "that waits for the device includes the work that earlier phases queued."
+        )
     waited, stepping = record.seconds["data"], record.seconds["optimizer"]
     is_slow = stepping > max(_NOTABLE_OPTIMIZER * record.wall, 0.005 * len(record.steps))
     if is_slow and not record.config.get("fused"):

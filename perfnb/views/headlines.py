@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 from perfnb.analysis import progress
 from perfnb.records.record import Record
@@ -75,6 +76,7 @@ class Headlines:
     def __init__(self) -> None:
         self._rows_read = 0
         self._latest: dict[str, float] = {}
+        self._highest: dict[str, float] = {}
 
     def tiles(self, record: Record) -> list[Tile]:
         rows = record.metrics.read(self._rows_read)
@@ -83,6 +85,7 @@ class Headlines:
             values = rows["value"][rows["name"] == code]
             if len(values):
                 self._latest[name] = float(values[-1])
+                self._highest[name] = max(self._highest.get(name, 0.0), float(values.max()))
         last = record.gauges.read(max(0, len(record.gauges) - 1))
         gauges = {name: float(v[0]) for name, v in last.items() if len(v) and not math.isnan(v[0])}
         found = [
@@ -100,11 +103,10 @@ class Headlines:
         name = next((n for n in (f"val/{bare}", f"train/{bare}", bare) if n in self._latest), None)
         if name is None:
             return None
+        shown = partial(units.metric, name, highest=self._highest[name])
         best = record.bests.get(name)
-        detail = (
-            "" if best is None else f"best {units.metric(name, best.value)}, epoch {best.epoch}"
-        )
-        return Tile(name.replace("/", " "), units.metric(name, self._latest[name]), detail)
+        detail = "" if best is None else f"best {shown(best.value)}, epoch {best.epoch}"
+        return Tile(name.replace("/", " "), shown(self._latest[name]), detail)
 
 
 def _speed(record: Record) -> Tile:

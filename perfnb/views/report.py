@@ -47,8 +47,9 @@ def _meters(record: Record) -> str:
     last = {name: value for name, value, _, _ in record.phase_means()}
     lines = []
     for name, value in last.items():
-        line = units.metric(name, value)
-        if best := record.bests.get(name):
+        best = record.bests.get(name)
+        line = units.metric(name, value, best.value if best else 0)
+        if best:
             line += f", best {units.metric(name, best.value)} in epoch {best.epoch}"
         lines.append(
             '<div style="display:inline-block;width:33.3%;min-width:280px">'

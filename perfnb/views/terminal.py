@@ -183,8 +183,10 @@ class TerminalView:
             phase, parts = "val" if is_val else "train", []
             for name, value, step, _ in group:
                 self._bests.offer(name, value, step, epoch)
-                part = f"{name.removeprefix(phase + '/')} {units.metric(name, value)}"
-                if best := self._bests.get(name):
+                best = self._bests.get(name)
+                shown = units.metric(name, value, best.value if best else 0)
+                part = f"{name.removeprefix(phase + '/')} {shown}"
+                if best:
                     part += f" (best {units.metric(name, best.value)} @{best.epoch})"
                 parts.append(part)
             lines.append(f"epoch {epoch:>2} {phase:<5}  {'  '.join(parts)}")

@@ -28,6 +28,7 @@ def size(nbytes: float) -> str:
     return f"{nbytes / 1e9:.2f} GB" if nbytes >= 999.5e6 else f"{number(nbytes / 1e6)} MB"
 
 
-def metric(name: str, value: float) -> str:
+def metric(name: str, value: float, highest: float = 0.0) -> str:
+    """An accuracy whose `highest` value is above 1 was logged in percent, and is shown as it is."""
     is_share = name.rpartition("/")[2] in ("accuracy", "top5") and 0 <= value <= 1
-    return f"{value:.1%}" if is_share else number(value)
+    return f"{value:.1%}" if is_share and highest <= 1 else number(value)

@@ -1,6 +1,7 @@
 """The rules, on runs of `benchmarks/faults.py` that were recorded, and on made-up ones."""
 
 import ast
+import re
 from dataclasses import astuple
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from perfnb.analysis.findings import diagnose
 from perfnb.records import format
 from perfnb.records.diagnosis import USER, Frame, Stack
+from perfnb.records.masking.text import MASK
 from perfnb.records.record import GAUGE_COLUMNS, STEP_PHASES, Record
 from perfnb.views.diagnosis import verdict
 
@@ -33,7 +35,7 @@ def test_a_planted_fault_comes_first(job, kind, where, words):
     assert top.kind == kind and top.where.startswith(where) and words in top.message
     assert all(0 <= other.share <= top.share < 1 for other in rest)
     assert 1 <= top.gain <= 1 / (1 - top.share)
-    assert ast.parse(top.fix).body
+    assert top.fix and ast.parse(top.fix)
 
 
 def test_a_stalls_share_is_its_time():
@@ -141,20 +143,187 @@ def test_a_run_too_short_is_not_called_healthy():
     assert verdict(made_up(steps=3)).startswith("Too short")
 
 
+def library(origin, function="f"):
+    return (Frame(function, origin, "library.py", 1),)
+
+
+SAVE, BOARD = library("torch.serialization", "save"), library("torch.utils.tensorboard.writer")
+TQDM, SAVE_MODEL = library("tqdm.std"), "torch.save(net.state_dict(), path)"
+EVERY_50 = f"if i % 50 == 0: {SAVE_MODEL}"
+
+
+def fix_for(*frames, period=50):
+    seen = dict.fromkeys(range(period, 1000, period), 0.1)
+    stack = Stack("other", frames, sum(seen.values()), slow_steps=seen if period > 1 else {})
+    (found,) = diagnose(made_up(stack, pauses={(step, "other"): 0.1 for step in seen}))
+    return found.fix
+
+
+@pytest.mark.parametrize("period", [1, 50])
 @pytest.mark.parametrize(
-    ("source", "statement"),
+    ("source", "below"),
     [
-        ("if i % 50 == 0: torch.save({'a': big}, path)", "torch.save({'a': big}, path)"),
-        ("torch.save({", "..."),
-        ("bar.set_postfix(loss=f(x))  # (live)", "bar.set_postfix(loss=f(x), refresh=False)"),
+        ("advantage[t] = reward[t] + 0.9 * carry", ()),
+        ("kept = torch.cat([kept, scores.detach()])", ()),
+        ("ema.update(net)", library("timm.utils.model_ema")),
+        ("logp = dist.log_prob(action)", library("torch.distributions.normal")),
+        ("save_to_buffer(x)", (line("buffer.append(x.clone())", 20, "save_to_buffer"),)),
+        ("log_metrics()", (line("running.add_(loss)", 20, "log_metrics"),)),
+        ("print(train_more(x))", ()),
+        ("print(prediction, file=submission)", ()),
+        ("print(best := loss.item())", ()),
+        ("update(net); print(loss)", ()),
+        ("writer.add_scalar('loss', queue.pop(), step)", BOARD),
+        ("writer.add_scalar(", BOARD),
+        ("self.log('loss', loss)", library("lightning.pytorch.core.module", "LightningModule.log")),
+        ("trainer.fit(net)", library("lightning.pytorch.trainer") + TQDM),
+        ("bar.update(1)", TQDM),
+        ("torch.save(features, shard)", SAVE),
+        ("torch.save(net.state_dict(), buffer)", SAVE),
+        ("torch.save(net.state_dict(), 'best.pt')", SAVE),
+        (f"if loss < lowest: {SAVE_MODEL}", SAVE),
     ],
 )
-def test_a_fix_made_from_the_users_line_is_code(source, statement):
-    inner = (Frame("tqdm.set_postfix", "tqdm.std", "std.py", 1),) * ("bar" in source)
-    seen = dict.fromkeys(range(50, 1000, 50), 0.1)
-    stack = Stack("other", (line(source, 6), *inner), 1.9, slow_steps=seen)
-    (found,) = diagnose(made_up(stack, pauses={(step, "other"): 0.1 for step in seen}))
-    assert statement in ast.unparse(ast.parse(found.fix))
+def test_a_line_whose_effects_may_matter_is_never_to_be_skipped(source, below, period):
+    fix = fix_for(line(source, 6), *below, period=period)
+    assert not re.search("step %|run the call", fix)
+    assert not any(isinstance(node, ast.If) for node in ast.walk(ast.parse(fix)))
+
+
+@pytest.mark.parametrize(
+    ("frames", "code"),
+    [
+        ((line(EVERY_50, 6), *SAVE), f"% 500 == 0:\n    {SAVE_MODEL}"),
+        # The function may do more than save, so only the line that saves is skipped.
+        ((line("end()", 6), line(EVERY_50, 20, "end"), *SAVE), f"== 0:\n    {SAVE_MODEL}"),
+        ((line("torch.save(rows, path)", 6), *SAVE), "(torch.save, copy.deepcopy(rows), path)"),
+        ((line("w.add_scalar('a', loss.item(), i)", 6), *BOARD), "== 0:\n    w.add_scalar('a',"),
+        ((line("bar.set_postfix(loss=f(x))  # (live)", 6), *TQDM), "(loss=f(x), refresh=False)"),
+    ],
+)
+def test_a_fix_made_from_the_users_line_is_code(frames, code):
+    assert code in ast.unparse(ast.parse(fix_for(*frames)))
+
+
+@pytest.mark.parametrize(
+    ("source", "below"),
+    [
+        ("torch.save(net.state_dict(), '{}')", SAVE),
+        ("w.add_text('key', '{}')", BOARD),
+        ("bar.set_postfix(token='{}')", TQDM),
+    ],
+)
+def test_a_line_with_a_masked_literal_is_not_offered_as_code(source, below):
+    assert "plain" in fix_for(line(source.format("plain"), 6), *below)
+    assert MASK not in fix_for(line(source.format(MASK), 6), *below)
+
+
+def test_a_save_keeps_a_condition_that_is_on_another_line():
+    assert "step %" not in fix_for(line(SAVE_MODEL, 6), *SAVE)
+
+
+def test_a_growing_cat_is_to_be_joined_once():
+    assert "call torch.cat on that list once" in fix_for(line("a = torch.cat([a, b])", 6), period=1)
+
+
+@pytest.mark.parametrize("kind", ["list", "dict", "array", "sum"])
+def test_the_fix_for_growth_drops_no_data(kind):
+    entry = {"name": "kept", "kind": kind, "bytes": 5000, "nodes": 9}
+    (found,) = diagnose(made_up(facts={"growth": [entry]}))
+    assert ast.unparse(ast.parse(found.fix)) == "kept = kept.detach()" * (kind == "sum")
+
+
+@pytest.mark.parametrize(("device", "between"), [("Tesla T4", 0.0002), ("mps", 0.008)])
+@pytest.mark.parametrize(
+    ("phase", "frames"),
+    [
+        ("other", (line("x, y = x.to(device), y.to(device)", 2),)),
+        ("data", (line("x, y = x.cuda(), y.cuda()", 2),)),
+        ("other", (line("total += loss.item()", 7),)),
+        ("other", (line("writer.add_scalar('loss', loss, step)", 7), *BOARD)),
+        ("other", (line("print(f'{loss}')", 7),)),
+        ("other", (line("wrong = x[guess != y]", 7),)),
+        ("forward", (line("if torch.isnan(loss):", 4),)),
+    ],
+)
+def test_a_wait_for_a_busy_device_is_not_work(device, between, phase, frames):
+    """Only on CUDA do the rows hold the device's time; elsewhere they hold the host's wait."""
+    stack = Stack(phase, frames, 8, states={"blocked": 9}, between_calls=phase == "forward")
+    each = {} if phase == "forward" else {phase: between}
+    assert diagnose(made_up(stack, device=device, **each)) == []
+
+
+@pytest.mark.parametrize("device", ["Tesla T4", "mps"])
+def test_real_work_beside_a_wait_for_the_device_is_charged_its_own_time(device):
+    wait = Stack("other", (line("x = x.to(device)", 2),), 8, states={"native": 9})
+    work = Stack("other", (line("score(batch)", 7),), 5, states={"python": 9})
+    record = made_up(wait, work, device=device, other=0.013 if device == "mps" else 0.005)
+    (found,) = diagnose(record)
+    assert "score" in found.where and found.share == pytest.approx(5 / record.wall, rel=0.01)
+
+
+FETCH = line("for x in loader:", 2), *library("torch.utils.data", "_BaseDataLoaderIter.__next__")
+ITEM = line("return read(at), int(label)", 12, "Rows.__getitem__")
+
+
+def with_workers(count, state, wait=0.02, doing="Connection.poll", cores=2):
+    inner = library("torch.utils.data", "_MultiProcessingDataLoaderIter._next_data")
+    stack = Stack(
+        "data", (*FETCH, *inner, *library("x", doing), ITEM), 1000 * wait, states={state: 9}
+    )
+    (found,) = diagnose(made_up(stack, data=wait, facts={"workers": count, "cores": cores}))
+    advised = re.search(r"\.\.\., num_workers=(\d+)", found.fix)
+    return advised and int(advised[1])
+
+
+def test_the_number_of_workers_is_one_that_can_help():
+    assert with_workers(4, "python") == 2  # more than the cores
+    assert with_workers(2, "python") is None  # every core is busy
+    assert with_workers(1, "python") == 2
+    assert with_workers(2, "python", wait=0.005, cores=64) == 3  # which is enough to keep up
+    assert with_workers(4, "blocked") == 8  # they need no cores
+    assert with_workers(8, "blocked", doing="rebuild_storage_fd") == 4
+    assert with_workers(4, "idle") == 0
+    assert with_workers(4, "idle", wait=0.002) == 1  # the long step may be hiding slow loading
+
+
+def test_no_workers_are_advised_for_computing_on_one_core():
+    stack = Stack("data", (*FETCH, ITEM), 20, states={"python": 9})
+    (found,) = diagnose(made_up(stack, data=0.02, facts={"cores": 1}))
+    assert "workers" not in found.fix + found.message
+
+
+def test_workers_that_each_epoch_starts_again_are_to_persist():
+    start = library("torch.utils.data", "_MultiProcessingDataLoaderIter.__init__")
+    wait = library("torch.utils.data", "_MultiProcessingDataLoaderIter._next_data")
+    stacks = Stack("data", (FETCH[0], *start), 4), Stack("data", (*FETCH, *wait, ITEM), 6)
+    (found,) = diagnose(made_up(*stacks, data=0.01))
+    assert "persistent_workers=True" in found.fix and "num_workers=2" not in found.fix
+
+
+@pytest.mark.parametrize("device", ["cpu", "Tesla T4"])
+@pytest.mark.parametrize(
+    ("frames", "state", "flag", "keyword", "gain"),
+    [
+        ((*FETCH, ITEM), "blocked", "--prefetch 2", "prefetch=2", "1.5×"),
+        ((*FETCH, ITEM), "python", "--workers 2", "workers=2", "3.0×"),
+        (
+            (FETCH[0], line("yield make()", 12, "batches")),
+            "python",
+            "--prefetch 2",
+            "prefetch=2",
+            "1.5×",
+        ),
+    ],
+)
+def test_under_train_slow_loading_gets_the_flag_and_its_gain(
+    device, frames, state, flag, keyword, gain
+):
+    record = made_up(Stack("data", frames, 20, states={state: 9}), data=0.02, device=device)
+    record.config = {}
+    (found,) = diagnose(record)
+    assert flag in found.message and gain in found.message and "earlier" in found.message
+    assert f"perfnb.train(..., {keyword})" in found.fix
 
 
 def test_copies_of_a_slow_layer_are_one_finding():

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import perfnb
 from perfnb.diagnosis import frames
@@ -55,6 +56,36 @@ def test_time_goes_to_the_module_that_took_it_forward_and_backward(door):
     assert min(table.loc["block", ["forward", "backward"]]) >= 0.02
     assert table.forward.iloc[0] == pytest.approx(table.own_forward.sum())
     assert {f.where for f in run.findings if f.kind == "module"} == {"block.1", "block.2"}
+
+
+class Deep(nn.Module):
+    """Stock layers, so many of one kind that together they could pass for a loop."""
+
+    def __init__(self):
+        super().__init__()
+        blocks = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(18)]
+        self.blocks = nn.ModuleList(nn.Sequential(*layers) for layers in blocks)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x.mean((2, 3)))
+
+
+class Checkpointed(Deep):
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return self.head(x.mean((2, 3)))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_layers_that_are_rewritten_or_checkpointed_are_no_loop_of_the_users(checkpointed):
+    batches = [(torch.randn(3, 8, 8, 8, requires_grad=checkpointed), torch.arange(3))] * 9
+    run = jobs.train(Checkpointed() if checkpointed else Deep(), batches, kernels=not checkpointed)
+    assert "blocks.0.1" not in set(run.modules.path) or checkpointed
+    assert "module" not in {finding.kind for finding in run.findings}
 
 
 def growth_of(change, **variables):

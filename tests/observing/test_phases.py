@@ -271,6 +271,22 @@ def test_validation_on_one_tensor_with_logged_values():
     assert run.best.loc["val/accuracy", ["value", "epoch"]].tolist() == [0.9, 2]
 
 
+@pytest.mark.parametrize("in_section", [False, True])
+def test_what_is_logged_just_after_the_validation_loop_is_validations(in_section):
+    model = Net()
+    optimizer = Descent(model)
+    with watched() as run:
+        for accuracy in (0.5, 0.9):
+            for x, y in DataLoader(Items(8), 4):
+                perfnb.log(before=1)
+                learn(model, optimizer, x, y)
+            with perfnb.section("validation" if in_section else "anything"):
+                validate(model, DataLoader(Items(6), 2))
+            perfnb.log(accuracy=accuracy, train_error=0.1)
+    assert run.epochs["val/accuracy"].tolist() == [0.5, 0.9]
+    assert [name for name in run.epochs if name.startswith("val/")] == ["val/accuracy"]
+
+
 def test_a_frozen_teacher_is_part_of_training():
     teacher, student = Net().eval(), Net()
     optimizer = Descent(student)

@@ -73,6 +73,15 @@ def test_odd_values_still_draw(values):
     assert all(b"nan" not in ElementTree.tostring(image) for image in images(page))
 
 
+def test_an_accuracy_in_percent_is_shown_as_logged():
+    record = Record("percent", status="finished")
+    for step, value in enumerate([55.0, 0.8]):
+        record.add_step(step + 1, 1, *[0.001] * 5)
+        record.add_metric("val/accuracy", value, step, step + 1, True)
+    assert re.search(r"val accuracy +0.8 +best 55,", terminal.as_text(record))
+    assert "0.8, best 55 in" in report.render(record)
+
+
 @pytest.mark.parametrize(
     ("seconds", "text"),
     [

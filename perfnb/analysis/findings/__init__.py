@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from perfnb.analysis.findings import between, inputs, layers, memory, process
+from perfnb.analysis.findings import between, inputs, layers, learning, memory, process
 from perfnb.analysis.findings.evidence import Evidence
 from perfnb.records.diagnosis import Finding
 from perfnb.records.record import Record
@@ -27,7 +27,8 @@ def can_judge(record: Record) -> bool:
 
 
 def diagnose(record: Record) -> list[Finding]:
-    """Largest first."""
+    """A run that is not learning hears that first; the rest come largest first."""
     evidence = Evidence(record)
     rules = RULES if evidence.is_enough else (memory.growth,)
-    return sorted((f for rule in rules for f in rule(evidence)), key=lambda f: -f.share)
+    costs = sorted((f for rule in rules for f in rule(evidence)), key=lambda f: -f.share)
+    return learning.not_learning(record) + costs

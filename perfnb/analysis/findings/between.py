@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
-from perfnb.analysis.findings import fixes
+from perfnb.analysis.findings import fixes, waits
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
 from perfnb.analysis.pace import MIN_STALL_SECONDS
 from perfnb.analysis.sites import COMPUTE, Site, is_computing, logger_in, seconds_in
@@ -29,17 +28,8 @@ _PART_OF_TRAINING = (
     "perfnb.distributed",
 )
 _COMPILER = "torch._dynamo.convert_frame"
-_SYNCS = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(|\b(float|int|bool)\(")
 
-_EVERY_STEP = """
-# If training needs it, give it whole batches, or move it into the Dataset. If it only reports:
-"""
 _RECOMPILES = "model = torch.compile(model, dynamic=True)  # or pad the batches to one shape"
-_NO_SYNC = """
-total += loss.detach()  # stays on the device
-if step % 100 == 0:
-    print(total.item())
-"""
 
 
 def stalls(evidence: Evidence) -> Iterator[Finding]:
@@ -61,7 +51,7 @@ def stalls(evidence: Evidence) -> Iterator[Finding]:
             each = seconds / evidence.steps
             if seconds >= MIN_STEADY_SHARE * evidence.loop and each >= MIN_STEADY_SECONDS:
                 what = f"Each step spends {duration(each)} outside the model, in {where}"
-                fix = _EVERY_STEP + fixes.less_often(mine, site, 100, "every step")
+                fix = fixes.for_stall(mine, site, period=1)
                 yield evidence.finding("stall", where, seconds, what, fix)
 
 
@@ -96,9 +86,9 @@ def _now_and_then(
     if compiles:
         what, fix = f"{what}, compiling", _RECOMPILES
     elif between:
-        fix = fixes.less_often(stacks, site, 10 * (period or 100), str(period or "more often"))
+        fix = fixes.for_stall(stacks, site, period)
     else:
-        fix = f"# See what {site.function} does only in those steps, and do it less often."
+        fix = f"# See what {site.function} does only in those steps, and make that cheaper."
     yield evidence.finding("stall", where, seconds, what, fix)
 
 
@@ -118,7 +108,7 @@ def _typical_pause(evidence: Evidence, stacks: list[Stack], steps: list[int]) ->
 
 def _is_spoken_for(evidence: Evidence, stack: Stack) -> bool:
     """By another rule, or as a part of training, such as clipping."""
-    if not stack.seconds or logger_in(stack.frames) or (evidence.on_cuda and _waits(stack)):
+    if not stack.seconds or logger_in(stack.frames) or evidence.is_wait(stack):
         return True
     called = _below_user(stack)
     return not is_computing(stack) and bool(called) and called[0].startswith(_PART_OF_TRAINING)
@@ -151,6 +141,7 @@ def _rhythm(steps: list[int], last: int) -> tuple[str, int | None]:
 def logging(evidence: Evidence) -> Iterator[Finding]:
     # In Lightning, callbacks run inside the optimizer's step.
     stacks = [s for s in evidence.stacks("other", *COMPUTE) if logger_in(s.frames)]
+    stacks = [stack for stack in stacks if not evidence.is_wait(stack)]
     seconds = evidence.timed(stacks)
     if seconds < MIN_LOGGING_SHARE * evidence.loop or seconds_in(stacks) < _MIN_SAMPLED_SECONDS:
         return
@@ -161,26 +152,21 @@ def logging(evidence: Evidence) -> Iterator[Finding]:
     yield evidence.finding("logging", where, seconds, what, fixes.quieter(mine, site))
 
 
-def _waits(stack: Stack) -> bool:
-    """Whether the host was in a line that reads a value off the device."""
-    if not stack.frames:
-        return False
-    innermost = stack.frames[-1]
-    by_name = innermost.function.endswith(("synchronize", "__format__", "__repr__"))
-    return by_name or bool(innermost.origin == USER and _SYNCS.search(innermost.source))
-
-
 def syncs(evidence: Evidence) -> Iterator[Finding]:
     """A wait for a busy device loses nothing. What is lost is the device's idle time after it."""
     if not evidence.on_cuda:
         return
-    stacks = [stack for stack in evidence.stacks("other", "forward") if _waits(stack)]
+    stacks = list(filter(waits.reads_back, evidence.stacks("other", "forward")))
     waited = seconds_in(stacks)
-    idle = min(waited, evidence.seconds["data"] + evidence.seconds["other"])
+    # A copy to the device fills the time between steps whether or not the host has waited.
+    copying = seconds_in(
+        s for s in evidence.stacks("data", "other") if waits.copies(s) and not waits.reads_back(s)
+    )
+    idle = min(waited, evidence.seconds["data"] + evidence.seconds["other"] - copying)
     if idle >= MIN_SYNC_SHARE * evidence.loop and waited >= _MIN_SAMPLED_SECONDS:
-        _, where, _ = evidence.sites.group(stacks)[0]
+        _, where, mine = evidence.sites.group(stacks)[0]
         what = (
             f"The host waits {duration(waited / evidence.steps)} a step for the GPU in {where}, "
             "and the GPU then idles until the next batch"
         )
-        yield evidence.finding("sync", where, idle, what, _NO_SYNC)
+        yield evidence.finding("sync", where, idle, what, fixes.without_sync(mine))

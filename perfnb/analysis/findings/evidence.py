@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
+from perfnb.analysis.findings import waits
 from perfnb.analysis.pace import usual_step
-from perfnb.analysis.sites import Sites, seconds_in
+from perfnb.analysis.sites import Sites, calls, seconds_in
 from perfnb.records.diagnosis import Finding, Stack
 from perfnb.records.record import STEP_PHASES, Record
 
@@ -31,7 +32,10 @@ class Evidence:
         # An epoch's order comes from rank 0, and a wait for that is none for data.
         self.seconds["data"] = max(0.0, self.seconds["data"] - record.waits.get("data", 0.0))
         self.steps = max(1, (len(record.steps) or self.facts.get("beats", 0)) - 1)
-        self.on_cuda = record.environment.get("device", "cpu") != "cpu"
+        device = record.environment.get("device", "cpu")
+        self.on_device = device != "cpu"
+        self.on_cuda = not (device.isalpha() and device.islower())
+        """CUDA devices have product names. Only their runs hold the device's own timeline."""
         self.in_train = not record.config.get("profile")
         # A profile with no step is one of plain code; a `train` with none has failed.
         too_few = (0, 1) if self.in_train else (1,)
@@ -49,14 +53,40 @@ class Evidence:
         """Those of these phases, less the collector's."""
         return [s for s in self.record.stacks if s.phase in phases and not s.collecting]
 
+    def is_wait(self, stack: Stack) -> bool:
+        """Whether the host may only have been waiting for a busy device, which costs nothing."""
+        if calls(stack, "DataLoaderIter.__next__", "Stage._dequeue"):
+            return False  # a dataset works on the host's own tensors
+        if not self.on_device:
+            return waits.only_reads_back(stack) and not waits.runs_python([stack])
+        if waits.reads_back(stack) or waits.copies(stack):
+            return True
+        # Any call into torch can wait. Between steps, CUDA's timeline tells; see `timed`.
+        is_known = stack.phase in ("data", "validation") or (
+            self.on_cuda and stack.phase == "other"
+        )
+        return not (is_known or waits.runs_python([stack]))
+
     def timed(self, stacks: Iterable[Stack]) -> float:
         """Their seconds. A phase's time is known exactly, so samples only have to share it out."""
-        return sum(stack.seconds * self._scales.get(stack.phase, 1) for stack in stacks)
+        if not self.on_cuda:
+            return sum(stack.seconds * self._scales.get(stack.phase, 1) for stack in stacks)
+        # Phases are the device's time, and samples the host's. Host code is charged only with the
+        # device's time that nothing else in its phase can explain.
+        stacks, total = list(stacks), 0.0
+        for phase in {stack.phase for stack in stacks}:
+            mine = seconds_in(s for s in stacks if s.phase == phase and not self.is_wait(s))
+            others = self._working.get(phase, mine) - mine
+            total += max(0.0, min(mine, self.seconds.get(phase, mine) - others))
+        return total
+
+    @cached_property
+    def _working(self) -> dict[str, float]:
+        working = [stack for stack in self.record.stacks if not self.is_wait(stack)]
+        return {p: seconds_in(s for s in working if s.phase == p) for p in STEP_PHASES}
 
     @cached_property
     def _scales(self) -> dict[str, float]:
-        if self.on_cuda:  # where phases are the device's time, and samples the host's
-            return {}
         sampled = {
             p: seconds_in(s for s in self.record.stacks if s.phase == p) for p in STEP_PHASES
         }

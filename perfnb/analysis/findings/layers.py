@@ -44,6 +44,8 @@ class _Suspect:
 
 
 def out_of_proportion(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.on_device and not evidence.on_cuda:
+        return  # a module that waits for the device would be charged with the others' work
     rows = evidence.record.modules
     probed = sum(map(_own, rows)) + evidence.facts["outside_modules"]
     computing = evidence.seconds["forward"] + evidence.seconds["backward"]

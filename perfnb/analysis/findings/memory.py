@@ -21,12 +21,12 @@ _MAX_FAULT_SECONDS = 5e-6
 _PAGE = 4096
 
 _RETAIN = "with perfnb.retain_heap():\n    ...  # the loop"
-_NUMBERS = "# Keep only the numbers that you need, as from loss.item() or .tolist(); or\n"
-_KEEP_LESS = {
-    "list": _NUMBERS + "{name} = collections.deque(maxlen=100)  # keep the latest, detached",
-    "dict": _NUMBERS + "{name}.clear()  # once you have used what it holds",
-    "array": "{name} = {name}[-10_000:]  # keep the latest; or fill a list, and join it once",
-}
+_DETACH = (
+    "# Detach each tensor that goes into {name}, unless a later backward pass needs its graph.\n"
+)
+_KEEP_LESS = """\
+# If only a summary of {name} is read, keep that in its place, such as a running sum.
+# If all of it is needed, make sure that it fits in memory, or write it to disk as it comes."""
 
 
 def _fault_seconds(evidence: Evidence) -> float:
@@ -75,11 +75,14 @@ def growth(evidence: Evidence) -> Iterator[Finding]:
         name, nodes = entry["name"], entry["nodes"]
         graph = f"{nodes:,.0f} autograd nodes"
         if entry["kind"] == "sum":
-            what, fix = f"`{name}` keeps {graph} more each step", f"{name} += loss.item()"
+            what = f"`{name}` keeps {graph} more each step"
+            fix = (
+                f"{name} = {name}.detach()  # after the optimizer's step; the value stays the same"
+            )
         else:
             what = f"`{name}` grows by {_size(entry['bytes'])} a step"
             what += f", and keeps {graph} with it" * (nodes >= MIN_GROWTH_NODES)
-            fix = _KEEP_LESS[entry["kind"]].format(name=name)
+            fix = (_DETACH * (nodes >= MIN_GROWTH_NODES) + _KEEP_LESS).format(name=name)
         step_bytes = entry["bytes"]
         if nodes >= MIN_GROWTH_NODES:  # what a graph holds cannot be weighed from Python
             step_bytes = max(step_bytes, _resident_growth(evidence, MIN_MEASURED_BYTES))

@@ -40,7 +40,7 @@ def collections(evidence: Evidence) -> Iterator[Finding]:
 
 def threads(evidence: Evidence) -> Iterator[Finding]:
     count, cores = evidence.facts["threads"], evidence.facts["cores"]
-    if count <= cores or evidence.on_cuda:
+    if count <= cores or evidence.on_device:
         return
     thread = evidence.facts["thread"]
     elsewhere = evidence.seconds["data"] + evidence.seconds["other"]

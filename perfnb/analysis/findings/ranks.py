@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
+from perfnb.analysis.findings import learning
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
 from perfnb.analysis.sites import Site
 from perfnb.records.diagnosis import Finding
@@ -27,8 +28,8 @@ _DOING = {
 }
 _FIXES = {
     "data": "# Give rank {rank} a share as cheap to load as the others', or more loader workers.",
-    "validation": "# Share the validation data out among the ranks, or validate less often.",
-    "other": "# Do what only rank {rank} does less often, or on a thread.",
+    "validation": "# Share the validation data out among the ranks.",
+    "other": "# Make what only rank {rank} does cheaper, or share it out among the ranks.",
 }
 _SLOW_MACHINE = (
     "# Look for other work or fewer threads on rank {rank}'s machine, and for larger inputs in its"
@@ -54,7 +55,7 @@ def of_all_ranks(whole: Record) -> list[Finding]:
         elif not (found and found[0].kind == "straggler" and largest.fix == found[0].fix):
             ranks = f"Rank{'s' * (len(by_rank) > 1)} {', '.join(map(str, by_rank))}"
             found.append(replace(largest, message=f"{ranks}: {largest.message}"))
-    return sorted(found, key=lambda finding: -finding.share)
+    return sorted(found, key=lambda finding: (finding.kind != learning.KIND, -finding.share))
 
 
 def _for_ray(finding: Finding) -> Finding:

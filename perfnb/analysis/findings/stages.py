@@ -55,11 +55,11 @@ def _limit(evidence: Evidence, seconds: float) -> tuple[str, str, str]:
         f"busy for {duration(stage['busy'])} and blocked for {duration(stage['blocked'])} on "
         f"{count} thread{'s' * (count != 1)}"
     )
-    if _at_epoch_starts(evidence) > seconds / 2:
+    if at_epoch_starts(evidence) > seconds / 2:
         why = (
             f"Most of that is for each epoch's first batch. The busiest stage, {name}, was {times}."
         )
-        fix = "# Epochs this short cannot hide it. Load the batches once, if fixed crops will do:\n"
+        fix = "# Epochs this short cannot hide it. If the same crops and order will do:\n"
         return "perfnb.images: each epoch's start", why, fix + "batches = list(perfnb.images(...))"
     if max(reading, decoding) < BUSY * seconds:
         why = f"The memory budget holds the stages back: the busiest, {name}, was {times}."
@@ -82,7 +82,7 @@ def _limit(evidence: Evidence, seconds: float) -> tuple[str, str, str]:
     return f"perfnb.images: {name}", f"The limit is the {name} stage, {times}.", fix
 
 
-def _at_epoch_starts(evidence: Evidence) -> float:
+def at_epoch_starts(evidence: Evidence) -> float:
     """Seconds of waiting, but for the run's first step."""
     total, last = 0.0, None
     for _, rows in evidence.record.steps.chunks():
