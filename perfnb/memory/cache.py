@@ -236,12 +236,12 @@ def _when_dead(cache: ArrayCache, work: Callable[[], None]) -> None:
     """Like `weakref.finalize`, but on a thread of its own, where `work` cannot swallow a Ctrl-C."""
 
     def run() -> None:
-        _watches.pop(run, None)
+        _watches.pop(work, None)
         work()
 
     # Only C functions run in the callback: `next` takes the dead reference as its default.
     start = map(_thread.start_new_thread, [run], [()])
-    _watches[run] = weakref.ref(cache, partial(next, start))
+    _watches[work] = weakref.ref(cache, partial(next, start))
 
 
 def _sweep(watch: weakref.ref[ArrayCache]) -> None:
