@@ -133,7 +133,7 @@ def mask_plain(text: str) -> str:
     """Masks by shape, and also the value in `password=x`, `--token x` or `Authorization: x`."""
     text = _HEADER.sub(lambda m: (m[1] or m[3]) + _hidden(m[2] or m[4]), mask_shapes(text))
     text = _COMMAND_USER.sub(lambda found: found[1] + _hidden(found[2]), text)
-    kept, done = [], 0
+    kept, done = list[str](), 0
     for found in _NAMED.finditer(text):
         quoted = re.fullmatch(r"(b?['\"])(.*)(['\"])", found["value"])
         opening, value, closing = quoted.groups() if quoted else ("", found["value"], "")
