@@ -91,10 +91,12 @@ class ChartData:
         self._steps.extend(new["steps"])
         self._take_metrics(record, new["metrics"])
         self._take_gauges(new["gauges"])
-        found: Series = {key: (line.x, line.y) for key, line in self._lines.items()}
+        scales = {key: _scale(key, line.y) for key, line in self._lines.items()}
+        found: Series = {key: (line.x, line.y * scales[key]) for key, line in self._lines.items()}
         for bare in ("loss", "accuracy"):
-            best = record.bests.get(f"val/{bare}") or record.bests.get(f"train/{bare}")
-            point = np.array([[best.step], [best.value * _scale(bare)]] if best else [[], []])
+            key = f"val/{bare}" if f"val/{bare}" in record.bests else f"train/{bare}"
+            best = record.bests.get(key)
+            point = np.array([[best.step], [best.value * scales[key]]] if best else [[], []])
             found[f"best/{bare}"] = point[0], point[1]
         return found | self._step_series()
 
@@ -103,7 +105,7 @@ class ChartData:
             key = name if "/" in name else f"train/{name}"
             if key in self._lines and (key == name or key not in record.metric_names):
                 mine = (rows["name"] == code) & (rows["whole_phase"] == key.startswith("val/"))
-                self._lines[key].extend(rows["step"][mine], rows["value"][mine] * _scale(key))
+                self._lines[key].extend(rows["step"][mine], rows["value"][mine])
 
     def _take_gauges(self, rows: dict[str, Floats]) -> None:
         for key, column in (("memory", "memory_bytes"), ("cache", "cache_bytes")):
@@ -130,8 +132,9 @@ class ChartData:
         return found | {f"phase/{p}": (x, y) for p, y in zip(STEP_PHASES, stacked, strict=True)}
 
 
-def _scale(name: str) -> float:
-    return 100 if name.endswith("accuracy") else 1
+def _scale(name: str, values: Floats) -> float:
+    """An accuracy that has been above 1 was logged in percent."""
+    return 100 if name.endswith("accuracy") and not (values > 1).any() else 1
 
 
 def x_limit(record: Record) -> float:

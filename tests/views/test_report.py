@@ -80,6 +80,8 @@ def test_an_accuracy_in_percent_is_shown_as_logged():
         record.add_metric("val/accuracy", value, step, step + 1, True)
     assert re.search(r"val accuracy +0.8 +best 55,", terminal.as_text(record))
     assert "0.8, best 55 in" in report.render(record)
+    series = ChartData().series(record)
+    assert series["val/accuracy"][1].tolist() == [55, 0.8] and series["best/accuracy"][1] == 55
 
 
 @pytest.mark.parametrize(
