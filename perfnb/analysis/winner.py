@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from perfnb.analysis import same_loss
-from perfnb.analysis.caveats import DIFFERENT_WORK, WORSE_LOSS
+from perfnb.analysis.caveats import DIFFERENT_WORK, WORSE_LOSS, Caveat
 from perfnb.analysis.study import Group, Study
 
 
@@ -17,19 +17,14 @@ class Winner:
 
 
 def winner(study: Study) -> Winner:
-    def has(label: str, baseline: Group, group: Group) -> bool:
-        return any(caveat.label == label for caveat in study.caveats(group, baseline))
-
     base, speedups = study.baseline, {g: study.verdicts[g.name].speedup for g in study.groups}
     timed = sorted((g for g in study.groups if speedups[g] > 0), key=lambda g: -speedups[g])
-    sound = [
-        group
-        for group in timed
-        if not any(run.failed for run in group.runs)
-        and not same_loss.diverged(group.counted)
-        and not has(DIFFERENT_WORK, base, group)
-    ]
-    eligible = [g for g in sound if not any(has(WORSE_LOSS, other, g) for other in sound)]
+    faults = {group: _fault(study, group) for group in timed}
+    sound = [group for group in timed if not faults[group]]
+    for group in sound:
+        if better := next((g for g in sound if _has(WORSE_LOSS, study.caveats(group, g))), None):
+            faults[group] = f"its loss is much worse than that of {better.name}"
+    eligible = [group for group in sound if not faults[group]]
     if not eligible:
         return Winner(None, "No winner: every set-up failed, diverged or did different work.")
     best, *rest = eligible
@@ -44,5 +39,17 @@ def winner(study: Study) -> Winner:
         name, text = best.name, f"Winner: {best.name}, {gain}."
         text += f" It is not shown to beat {names}." if tied else ""
     if timed[0] is not best:
-        text += f" {timed[0].name} took less time, but does not count; see the warnings."
+        text += f" {timed[0].name} was quicker, but {faults[timed[0]]}."
     return Winner(name, text)
+
+
+def _fault(study: Study, group: Group) -> str:
+    if any(run.failed for run in group.runs):
+        return "a run of it failed"
+    if same_loss.diverged(group.counted):
+        return "its loss became NaN"
+    return "it did different work" if _has(DIFFERENT_WORK, study.caveats(group)) else ""
+
+
+def _has(label: str, caveats: list[Caveat]) -> bool:
+    return any(caveat.label == label for caveat in caveats)

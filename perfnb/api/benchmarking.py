@@ -187,9 +187,9 @@ def _time_callables(
         timing.time_callables(callables, record.config["repeats"], device, recorder, bar)
     if display:
         screen.show_comparison(Comparison(record))
-    if heap.retentions() > retentions and len(callables) > 1:
+    if heap.retentions() > retentions and heap.changed_for_good() and len(callables) > 1:
         warnings.warn(
-            "A callable retained the heap, which also speeds up the others in this process; "
+            "A callable changed this process's allocator for good, which affects the others too; "
             "compare retention with a sweep over cache, or with tune.",
             stacklevel=3,
         )

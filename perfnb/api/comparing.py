@@ -21,6 +21,7 @@ from perfnb.analysis.study import Study, groups_of
 from perfnb.api import screen
 from perfnb.errors import PerfnbError
 from perfnb.records import format, store, user_files
+from perfnb.records.masking.text import mask_label
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
@@ -129,7 +130,8 @@ class _Reader:
         """A name also brings its runs whose status is among `lost`, so that they are reported."""
         if isinstance(side, str):
             index = self.index
-            names = [side] if any(h["name"] == side for h in index.headers) else side.split(",")
+            is_one_name = any(h["name"] == mask_label(side) for h in index.headers)
+            names = set(map(mask_label, [side] if is_one_name else side.split(",")))
             unfinished = (h for h in index.headers if h["name"] in names and h["status"] in lost)
             yield from dict.fromkeys(
                 [*index.find_all(side), *(index.home / h["id"] for h in unfinished)]

@@ -82,6 +82,12 @@ class Sweep:
             trials.round(self._trial)
             if not trials.running:
                 raise next(iter(trials.errors.values()))
+        if self._isolation and heap.changed_for_good():
+            warnings.warn(
+                "Runs without the cache may be faster here than in a fresh process, since a large "
+                "job has changed this one's allocator for good; restart it to be sure.",
+                stacklevel=1,
+            )
 
     def _isolate(self) -> None:
         """Only a sweep of runs with and without a retained heap needs processes of its own."""
@@ -99,12 +105,6 @@ class Sweep:
         if self._tried(stock[:1]).running:
             seconds = 3 * (time.perf_counter() - began) + 5
             self._isolation.prove(partial(_first_steps, keywords), seconds)
-        if heap.possible() and (self._isolation.obstacle or heap.ever_retained()):
-            why = self._isolation.obstacle or "it has retained its heap before"
-            warnings.warn(
-                f"Runs without the cache may be faster here than in a fresh process, since {why}.",
-                stacklevel=1,
-            )
 
     def _warm_up(self) -> None:
         for name in self._candidates:

@@ -51,6 +51,13 @@ def test_runs_with_and_without_the_cache_do_not_share_a_process():
     assert [run.error for run in failed] == ["ZeroDivisionError: division by zero"] * 2
 
 
+@pytest.mark.parametrize("changed", [False, True])
+def test_only_an_allocator_that_is_changed_for_good_brings_a_warning(changed, monkeypatch, recwarn):
+    monkeypatch.setattr(heap, "changed_for_good", lambda: changed)
+    jobs.train(jobs.classifier(), jobs.loader(), sweep={"cache": [False, True]}, repeats=1)
+    assert any("allocator" in str(warning.message) for warning in recwarn) == changed
+
+
 def test_a_failed_trial_is_stored_once_and_if_all_fail_the_error_is_raised():
     def step(model, batch):
         assert len(batch[1]) <= 8, "out of memory"
