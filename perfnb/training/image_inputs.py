@@ -123,17 +123,17 @@ def _check_pair(train: Images, val: Images) -> None:
             f"val has the images that are trained on ({val.path}); give it others, or give data "
             "as a path and leave val out, which holds out a fifth."
         )
-    scalings = [(loader.recipe.mean, loader.recipe.std) for loader in (train, val)]
-    if train.stated_by and not val.recipe.tensor_shape and not np.allclose(*scalings, 1e-3):
+    ours, theirs = [(loader.recipe.mean, loader.recipe.std) for loader in (train, val)]
+    if train.stated_by and not val.recipe.tensor_shape and not np.allclose(ours, theirs, 1e-3):
         raise PerfnbError(
             "data is normalised as the model states, and val is not; give val as a path, or give "
-            f"its loader {_keywords(*scalings[0])}."
+            f"its loader {_keywords(*ours)}."
         )
-    ours, theirs = train.recipe.levels, val.recipe.levels
-    if ours and theirs and ours[:2] != theirs[:2]:
+    one, other = train.recipe.levels, val.recipe.levels
+    if one and other and one[:2] != other[:2]:
         raise PerfnbError(
-            f"The 16-bit images of data are scaled from {ours[:2]}, and those of val from "
-            f"{theirs[:2]}; give both loaders the same value_range."
+            f"The 16-bit images of data are scaled from {one[:2]}, and those of val from "
+            f"{other[:2]}; give both loaders the same value_range."
         )
 
 
