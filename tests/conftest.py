@@ -61,6 +61,14 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "store"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def scratch_cache(tmp_path_factory):
+    """perfnb's cache is a scratch folder, not the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PERFNB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def installed(tmp_path_factory):
     """An environment with perfnb from a wheel of this checkout."""

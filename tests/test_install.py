@@ -66,7 +66,7 @@ def read_only(*folders):
 def test_the_command_trains_on_a_kernel_from_a_read_only_install(installed, tmp_path, user_folder):
     (user := tmp_path / "user").mkdir()
     (tmp_path / "job.py").write_text(JOB)
-    unset = ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "PYTHONPATH")
+    unset = ("NUMBA_CACHE_DIR", "PERFNB_CACHE", "XDG_CACHE_HOME", "PYTHONPATH")
     variables = {name: value for name, value in os.environ.items() if name not in unset}
     command = [installed.folder / "bin" / "perfnb", "train", "job.py:net", "job.py:loader"]
     with read_only(installed.folder, *([user] if user_folder == "read-only" else [])) as words:

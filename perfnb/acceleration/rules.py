@@ -1,8 +1,8 @@
 """Where `kernels="auto"` uses each kernel, and where it uses channels-last.
 
 Every rule is a fixed function of the op, shape, dtype, layout and device. Nothing is timed, so a
-seeded run does the same arithmetic however busy the machine is. The thresholds are the break-even
-points that docs/accelerate.md describes, rounded up to a power of two.
+seeded run does the same arithmetic however busy the machine is. The thresholds are measured
+break-even points, as powers of two; docs/accelerate.md lists them.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _CUDA = Choice(False, "the CUDA kernels have never run on a GPU; kernels=True us
 _MIN_NORM_ELEMENTS = {
     # What follows the norm, and whether it takes the batch's statistics: (NCHW, channels-last).
     # A call of the kernels costs about 1 ms in Python, which the input has to repay.
-    ("nothing", True): (1 << 21, 1 << 21),
+    ("nothing", True): (1 << 20, 1 << 21),
     ("relu", True): (1 << 20, 1 << 20),
     ("2×2 pool", True): (1 << 18, 1 << 19),
     ("other pool", True): (1 << 18, 1 << 21),

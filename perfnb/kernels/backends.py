@@ -42,7 +42,7 @@ def refusal(
 
 
 def why_not_ordinary(x: Tensor) -> str | None:
-    """Why `x` can only go through torch's own ops, or None if it is a dense tensor in eager mode."""
+    """Why `x` can only go through torch's own ops, or None for a dense tensor in eager mode."""
     if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
         return "the input is not an ordinary tensor"
     if not torch.compiler.is_compiling() and (

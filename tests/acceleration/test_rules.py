@@ -106,7 +106,9 @@ class UNet(nn.Module):
 
 
 def test_the_estimate_copes_with_functional_calls_and_run_time_sizes():
-    assert "layout" in check_accelerated(UNet(), values((16, 3, 48, 48)), kernels="auto")
+    x = values((2, 3, 12, 12))
+    assert ("layout", "unchanged") in path_of(UNet(), x)
+    assert "layout" in check_accelerated(UNet(), x)
 
 
 @pytest.mark.parametrize(
