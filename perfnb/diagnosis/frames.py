@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from perfnb.diagnosis import threads
+from perfnb.profiling.cell_numbers import cell_number
 from perfnb.records.diagnosis import USER, Frame
 from perfnb.records.masking.source import mask_source
 
@@ -82,9 +83,7 @@ def is_users(code: CodeType) -> bool:
 
 
 def _file_label(filename: str) -> str:
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
-    cell = getattr(getattr(shell, "compile", None), "_filename_map", {}).get(filename)
+    cell = cell_number(filename)
     return os.path.basename(filename) if cell is None else f"cell {cell}"
 
 
