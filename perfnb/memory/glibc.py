@@ -82,7 +82,8 @@ class Glibc:
         if not self._grown.start:
             return
         self.trim()
-        end, others = self._end(), []
+        end = self._end()
+        others: list[int] = []
         if self._is_retaining:
             self._is_retaining, self._grown = False, range(self._grown.start, end)
         size = end - self._grown.start
