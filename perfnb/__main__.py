@@ -16,9 +16,7 @@ def main(argv: list[str] | None = None) -> int:
             from perfnb.views.listing import print_store
 
             print_store()
-        elif isinstance(result := parsing.execute(words, "perfnb"), str):
-            print(f"Deleted run {result}.")
-        elif isinstance(result, Path):
+        elif isinstance(result := parsing.execute(words, "perfnb"), Path):
             print(f"Wrote {result}")
     except PerfnbError as error:
         print(f"perfnb: {error}", file=sys.stderr)

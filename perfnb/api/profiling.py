@@ -14,6 +14,7 @@ from perfnb.api import screen
 from perfnb.api.recording import recording, under_torchrun
 from perfnb.diagnosis.watching import is_watching
 from perfnb.errors import PerfnbError, one_of, whole_number
+from perfnb.memory import heap
 from perfnb.observing.session import Observation
 from perfnb.profiling.device import describe_device
 from perfnb.profiling.recorder import Recorder
@@ -57,6 +58,7 @@ def profile(
     if is_watching():
         raise PerfnbError("A run is being profiled already; remove the inner or the outer profile.")
 
+    heap.prepare_baseline()
     record = Record(name or "profile", config={"profile": True, "ops": ops, "log_every": log_every})
     recorder = Recorder(record)
     record.environment = {**describe_machine(), **describe_device(torch.device("cpu"))}

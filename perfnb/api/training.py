@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from perfnb.api import screen
 from perfnb.api.recording import listeners, recording, under_torchrun
 from perfnb.errors import PerfnbError
+from perfnb.memory import heap
 from perfnb.profiling.recorder import Recorder
 from perfnb.records import store
 from perfnb.records.record import Record
@@ -137,4 +138,7 @@ def train(
         session.describe(job, recorder)
         with recording(recorder, launch, display, tensorboard) as record:
             session.run(job, recorder, diagnose=True)
-    return screen.as_result(Run(record, job.model), shown=display)
+    run = Run(record, job.model)
+    del job  # with its optimizer's state, whose place in the heap would flatter a later loop
+    heap.prepare_baseline()
+    return screen.as_result(run, shown=display)

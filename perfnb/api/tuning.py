@@ -170,11 +170,11 @@ def _notes(bench: Workbench, outcome: Outcome) -> dict[str, str]:
 
 
 def _heap_notes(bench: Workbench, outcome: Outcome) -> dict[str, str]:
-    if bench.job.device.type != "cpu" or outcome.baseline["cache"] or not heap.ever_retained():
+    if bench.job.device.type != "cpu" or outcome.baseline["cache"] or not heap.changed_for_good():
         return {}
     why = bench.isolation.obstacle
     cause = f"Trials shared this process, since {why}, and its" if why else "This process's"
     return {
-        "heap": f"{cause} heap has been retained before. That can speed the baseline up, so in a "
+        "heap": f"{cause} allocator has been changed for good. That can speed the baseline up, so in a "
         "fresh process the gain may be larger."
     }

@@ -9,6 +9,7 @@ from typing import Any
 
 from perfnb.data import auto
 from perfnb.data.images.loader import Images
+from perfnb.data.iterables import start
 from perfnb.data.prefetching import Prefetcher
 from perfnb.data.stage import PrefetchStats, Stage, abandon, reclaim
 from perfnb.data.transfer import Transfer
@@ -70,7 +71,7 @@ class Feed:
         """At most `limit` batches. No more are loaded, so none is lost and no number is drawn."""
         reclaim(self._source)
         own = iter(self._source) if isinstance(self._source, Images) else None
-        source = itertools.islice(own or self._source, limit)
+        source = itertools.islice(own or start(self._source), limit)
         stage = Stage(source, self._depth, self._max_bytes, self._transfer, self._stats)
         try:
             if self._decision is not None:

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from perfnb.errors import PerfnbError
+from perfnb.profiling.interrupts import interrupts_deferred
 
 
 def length(source: Any) -> int | None:
@@ -27,6 +28,12 @@ def length(source: Any) -> int | None:
         return len(source)
     except (TypeError, NotImplementedError):  # a DataLoader has __len__ even if its data has none
         return None
+
+
+def start(source: Iterable[Any]) -> Iterator[Any]:
+    """`iter(source)`, without losing a Ctrl-C that arrives while it forks workers."""
+    with interrupts_deferred() if getattr(source, "num_workers", 0) else contextlib.nullcontext():
+        return iter(source)
 
 
 def is_one_shot(source: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from perfnb.data.iterables import check_source, is_one_shot
+from perfnb.data.iterables import check_source, is_one_shot, start
 from perfnb.data.stage import PrefetchStats, Stage, abandon, reclaim
 from perfnb.data.transfer import transfer_to
 from perfnb.errors import whole_number
@@ -45,7 +45,7 @@ class Prefetcher(Generic[T]):
         stage = self._only_stage  # what it loaded ahead of a break cannot be had again
         if stage is None:
             reclaim(self._source)
-            stage = Stage(iter(self._source), *self._options, self._stats)
+            stage = Stage(start(self._source), *self._options, self._stats)
             self._only_stage = stage if self._one_shot else None
         return self._run(stage)
 

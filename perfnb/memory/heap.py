@@ -167,10 +167,6 @@ def changed_for_good() -> bool:
     return (libc := glibc()) is not None and libc.thresholds_are_fixed
 
 
-def ever_retained() -> bool:
-    return _retentions > 0
-
-
 def retentions() -> int:
     """How often retention has started in this process."""
     return _retentions

@@ -92,9 +92,10 @@ def _manage_memory(use_cache: bool, recorder: Recorder, stack: ExitStack) -> Non
     notes = recorder.record.notes
     if not use_cache:
         notes["cache"] = "Off."
-        if heap.ever_retained():
+        heap.prepare_baseline()
+        if heap.changed_for_good():
             notes["cache"] += (
-                " This process has retained its heap before, which changes the allocator for good;"
+                " An earlier job in this process has changed the allocator for good;"
                 " for a stock baseline, use a fresh one."
             )
         return

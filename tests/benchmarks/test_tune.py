@@ -89,8 +89,7 @@ def test_all_is_left_as_found_and_the_result_is_stored(forks, monkeypatch, capsy
     after = everything(model, optimizer, loader)
     torch.testing.assert_close(after[0], before[0], rtol=0, atol=0)
     assert after[1] == before[1]
-    if "shared this process" not in perfnb.load(result.id).notes.get("heap", ""):
-        assert heap.retentions() == retentions and (forks or not heap.possible())
+    assert (heap.retentions() == retentions) == (forks or not heap.possible())
 
     assert result.speedup == pytest.approx(16 if heap.possible() else 8)
     assert result.code in capsys.readouterr().out

@@ -109,7 +109,7 @@ def validation_waiting(evidence: Evidence) -> Iterator[Finding]:
         fix = "val_batches = list(val_loader)  # once, if they fit in memory and never vary"
         if of_images:
             where, what = "perfnb.images", f"Validation waits {duration(seconds)} for images"
-            fix = "val = list(perfnb.images(..., train=False))  # once, if they fit in memory"
+            fix = "# If they fit in memory, validate on list() of a loader with the same settings."
         yield evidence.finding("input", where, seconds, what, fix)
 
 

@@ -28,6 +28,9 @@ def waiting(evidence: Evidence, stacks: list[Stack], seconds: float) -> Finding:
         fix = (
             f"perfnb.train(..., plain=False)  # or workers={evidence.facts['cores']}, to stay stock"
         )
+    elif any(frame.function == "Images._in_processes" for frame in top.frames):
+        where, why = "perfnb.images: transform", "Worker processes decode them and run it."
+        fix = _call(evidence, f"workers={evidence.facts['cores']}") + "  # or a cheaper transform"
     elif not evidence.record.stages:
         where, why = "perfnb.images", "With workers=0, the loop decodes them itself."
         fix = _call(evidence, f"workers={evidence.facts['cores']}")
