@@ -47,7 +47,6 @@ _MIN_TORCH_POOL_CHANNELS = 8
 """In channels-last torch's pool vectorises across channels, and is then as fast as the kernel."""
 _MIN_MULTIPLICATIONS = 1 << 27
 _MIN_OUTPUT_PIXELS = 1 << 9
-_MIN_FAN_IN = 64
 _MIN_CUDA_LAYOUT_PIXELS = 1 << 16
 
 
@@ -79,8 +78,8 @@ def _by_size(x: Tensor, least: int | None) -> Choice:
 def for_weight_gradient(weight_shape: Sequence[int], output_pixels: float) -> Choice:
     if torch.backends.cpu.get_cpu_capability() != "AVX2":
         return Choice(False, "the kernel is known to gain only on AVX2; kernels=True uses it")
-    if math.prod(weight_shape[2:]) == 1 or math.prod(weight_shape[1:]) < _MIN_FAN_IN:
-        return Choice(False, "torch is as fast for 1×1 filters, and for very few input channels")
+    if math.prod(weight_shape[2:]) == 1:
+        return Choice(False, "torch is as fast for 1×1 filters")
     multiplications = output_pixels * math.prod(weight_shape)
     if output_pixels < _MIN_OUTPUT_PIXELS or multiplications < _MIN_MULTIPLICATIONS:
         return _SMALL
