@@ -25,7 +25,7 @@ test-binder: .venv/installed
 
 # In the Python of a machine with a GPU, after: pip install '.[cuda]' pytest pytest-timeout hypothesis
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/acceleration tests/data tests/kernels tests/memory
+	$(PYTHON) -m pytest -m gpu tests/fusion tests/data tests/kernels tests/memory
 
 lint: .venv/installed
 	$(BIN)/ruff check .

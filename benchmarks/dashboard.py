@@ -8,7 +8,7 @@ import psutil
 
 import perfnb
 from benchmarks.rounds import interleaved, ratios, spread
-from perfnb.views.snapshot import Snapshots
+from perfnb.views.live.snapshot import Snapshots
 from tests.support.lab import PANEL, Lab, find_browser, notebook, running_lab
 from tests.support.records import long_record
 

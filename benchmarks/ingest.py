@@ -18,11 +18,11 @@ import pyarrow.parquet as pq
 import simplejpeg
 
 from benchmarks.rounds import interleaved, ratios, spread
-from perfnb.benchmarks.ingest import samples
-from perfnb.benchmarks.ingest.contenders import Setup
-from perfnb.benchmarks.ingest.plan import file_sizes
-from perfnb.benchmarks.ingest.suite import worker_counts
-from perfnb.profiling.cores import available_cores
+from perfnb.recording.cores import available_cores
+from perfnb.suites.ingest import samples
+from perfnb.suites.ingest.contenders import Setup
+from perfnb.suites.ingest.plan import file_sizes
+from perfnb.suites.ingest.suite import worker_counts
 
 ROUNDS = {512: 21, 8192: 3}
 

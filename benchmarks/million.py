@@ -29,11 +29,11 @@ def peak_megabytes(profiled: bool) -> float:
 
 def opening_seconds() -> float:
     """With the table of steps and the notebook's report, and without the imports."""
-    from perfnb.views import report
+    from perfnb.views.report import html
 
     load, began = perfnb.load, time.perf_counter()
     run = load("million")
-    assert len(run.steps) == STEPS and report.render(run._record)
+    assert len(run.steps) == STEPS and html.render(run._record)
     return time.perf_counter() - began
 
 

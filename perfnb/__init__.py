@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from perfnb import kernels
-    from perfnb.analysis.comparison import Comparison
-    from perfnb.analysis.tuning import Tuning
-    from perfnb.api.accelerating import accelerate
-    from perfnb.api.benchmarking import bench
-    from perfnb.api.comparing import compare
-    from perfnb.api.exporting import export
-    from perfnb.api.profiling import profile
+    from perfnb.analysis.compare.comparison import Comparison
+    from perfnb.analysis.compare.tune_result import Tuning
+    from perfnb.api.accelerate import accelerate
+    from perfnb.api.bench import bench
+    from perfnb.api.compare import compare
+    from perfnb.api.export import export
+    from perfnb.api.profile import profile
     from perfnb.api.stored import delete, load, runs, show
-    from perfnb.api.training import train
-    from perfnb.api.tuning import tune
+    from perfnb.api.train import train
+    from perfnb.api.tune import tune
     from perfnb.data.images.loader import images
-    from perfnb.data.prefetching import prefetch
+    from perfnb.data.prefetch import prefetch
     from perfnb.errors import PerfnbError
     from perfnb.memory.cache import ArrayCache
     from perfnb.memory.heap import retain_heap
-    from perfnb.profiling.marks import mark_step, section
-    from perfnb.profiling.user_metrics import log
+    from perfnb.recording.marks import mark_step, section
+    from perfnb.recording.user_metrics import log
     from perfnb.records.run import Run
 
 __version__ = "0.1.0"
@@ -60,27 +60,27 @@ __all__ = [
 
 _MODULES = {
     "ArrayCache": "memory.cache",
-    "Comparison": "analysis.comparison",
+    "Comparison": "analysis.compare.comparison",
     "PerfnbError": "errors",
     "Run": "records.run",
-    "Tuning": "analysis.tuning",
-    "accelerate": "api.accelerating",
-    "bench": "api.benchmarking",
-    "compare": "api.comparing",
+    "Tuning": "analysis.compare.tune_result",
+    "accelerate": "api.accelerate",
+    "bench": "api.bench",
+    "compare": "api.compare",
     "delete": "api.stored",
-    "export": "api.exporting",
+    "export": "api.export",
     "images": "data.images.loader",
     "load": "api.stored",
-    "log": "profiling.user_metrics",
-    "mark_step": "profiling.marks",
-    "prefetch": "data.prefetching",
-    "profile": "api.profiling",
+    "log": "recording.user_metrics",
+    "mark_step": "recording.marks",
+    "prefetch": "data.prefetch",
+    "profile": "api.profile",
     "retain_heap": "memory.heap",
     "runs": "api.stored",
-    "section": "profiling.marks",
+    "section": "recording.marks",
     "show": "api.stored",
-    "train": "api.training",
-    "tune": "api.tuning",
+    "train": "api.train",
+    "tune": "api.tune",
 }
 
 

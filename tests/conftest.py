@@ -29,8 +29,10 @@ FIRST = (
     "test_notebooks.py",
     "distributed/",
     "kernels/",
-    "acceleration/",
-    "benchmarks/",
+    "fusion/",
+    "tuning/",
+    "suites/",
+    "trials/",
     "views/",
     "test_",
 )

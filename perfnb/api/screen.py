@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from perfnb.analysis.comparison import Comparison
-from perfnb.analysis.rounds import is_benchmark
-from perfnb.analysis.tuning import Tuning, is_tuning
+from perfnb.analysis.compare.comparison import Comparison
+from perfnb.analysis.compare.rounds import is_benchmark
+from perfnb.analysis.compare.tune_result import Tuning, is_tuning
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
 if TYPE_CHECKING:
-    from perfnb.profiling.recorder import Listener
+    from perfnb.recording.recorder import Listener
 
 Result = TypeVar("Result", Run, Comparison, Tuning)
 
@@ -32,7 +32,7 @@ def notebook() -> Any:
 def live_view(is_guest: bool) -> Listener:
     """A guest stands beside the user's own loop and its output."""
     if notebook() is not None:
-        from perfnb.views.dashboard import Dashboard
+        from perfnb.views.live.dashboard import Dashboard
 
         return Dashboard(is_guest)
     from perfnb.views.terminal import TerminalView
@@ -52,16 +52,18 @@ def quiet_interrupt(record: Record) -> Iterator[None]:
 
 
 def show(record: Record) -> None:
-    from perfnb.views import benchmark, report, terminal
+    from perfnb.views import terminal
+    from perfnb.views.bench import results
+    from perfnb.views.report import html
 
     if is_tuning(record):
         show_tuning(Tuning(record))
     elif notebook() is not None:
         from IPython.display import display
 
-        display((benchmark if is_benchmark(record) else report).bundle(record), raw=True)
+        display((results if is_benchmark(record) else html).bundle(record), raw=True)
     elif is_benchmark(record):
-        benchmark.print_summary(record)
+        results.print_summary(record)
     else:
         terminal.console().print(terminal.summary(record))
 
@@ -70,24 +72,24 @@ def show_comparison(result: Comparison) -> None:
     if notebook() is not None:
         from IPython.display import display
 
-        from perfnb.views import comparison
+        from perfnb.views.compare import view
 
-        display(comparison.bundle(result), raw=True)
+        display(view.bundle(result), raw=True)
     else:
-        from perfnb.views import comparison_text
+        from perfnb.views.compare import text
 
-        comparison_text.print_summary(result)
+        text.print_summary(result)
 
 
 def show_tuning(result: Tuning) -> None:
-    from perfnb.views import tuning
+    from perfnb.views.bench import tune_summary
 
     if notebook() is None:
-        tuning.print_summary(result)
+        tune_summary.print_summary(result)
     else:
         from IPython.display import display
 
-        display(tuning.bundle(result), raw=True)
+        display(tune_summary.bundle(result), raw=True)
 
 
 def as_result(result: Result, shown: bool) -> Result:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from perfnb.commands.arguments import REF_HELP, Argument, Command, ref
-from perfnb.commands.benchmarking import BENCH
-from perfnb.commands.comparing import COMPARE
-from perfnb.commands.exporting import EXPORT
-from perfnb.commands.profiling import PROFILE
-from perfnb.commands.training import TRAIN
-from perfnb.commands.tuning import TUNE
+from perfnb.commands.bench import BENCH
+from perfnb.commands.compare import COMPARE
+from perfnb.commands.export import EXPORT
+from perfnb.commands.profile import PROFILE
+from perfnb.commands.train import TRAIN
+from perfnb.commands.tune import TUNE
 
 COMMANDS = {
     "train": TRAIN,

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any, NoReturn
 
 import perfnb
-from perfnb.commands import teaching
+from perfnb.commands import help
 from perfnb.commands.arguments import TRUTH, Cell, Command, Namespace, Unreadable
 from perfnb.commands.grammar import COMMANDS
 from perfnb.errors import PerfnbError, nearest
@@ -28,7 +28,7 @@ def execute(
     if len(words) > 1 and words[0] == "help":
         words = [words[1], "--help"]
     if not words or words[0] in ("-h", "--help", "help"):
-        print(teaching.overview(program))
+        print(help.overview(program))
         return None
     if words == ["--version"]:
         print(f"perfnb {perfnb.__version__}")
@@ -40,7 +40,7 @@ def execute(
         )
     rest = _guarded(COMMANDS[name], rest)
     if {"-h", "--help"} & set(takewhile("--".__ne__, rest)):
-        print(_parser(name, program).format_help() + teaching.examples(name, program))
+        print(_parser(name, program).format_help() + help.examples(name, program))
         return None
     command = COMMANDS[name]
     if cell is not None and command.call_cell is None:

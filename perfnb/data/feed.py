@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
-from perfnb.data import auto
+from perfnb.data import auto_prefetch
 from perfnb.data.images.loader import Images
 from perfnb.data.iterables import start
-from perfnb.data.prefetching import Prefetcher
+from perfnb.data.prefetch import Prefetcher
 from perfnb.data.stage import PrefetchStats, Stage, abandon, reclaim
 from perfnb.data.transfer import Transfer
 from perfnb.memory.limits import memory
@@ -36,19 +36,19 @@ class Feed:
         self._depth = prefetch if type(prefetch) is int else _AUTO_DEPTH
         self._max_bytes = memory().available_bytes // 4
         self._threaded = False
-        self._decision: Generator[bool, auto.Timing, auto.Choice] | None = None
+        self._decision: Generator[bool, auto_prefetch.Timing, auto_prefetch.Choice] | None = None
         loads_ahead = getattr(source, "loads_ahead", None) is True
         if isinstance(source, Prefetcher):
             explain("The data has its own prefetch stage, whose waits are reported.")
         elif prefetch == "auto" and loads_ahead:
             explain("The images are loaded ahead by stages of their own.")
-        elif prefetch == "auto" and not auto.is_safe_on_a_thread(source):
+        elif prefetch == "auto" and not auto_prefetch.is_safe_on_a_thread(source):
             explain(
                 "Inline, since a thread could change what your own loading gives. --prefetch 2 "
                 "uses one, which is safe if loading shares no state or generator with the step."
             )
         elif prefetch == "auto":
-            self._decision = auto.decide()
+            self._decision = auto_prefetch.decide()
             self._threaded = next(self._decision)
             explain("Inline, for want of enough batches to judge a thread by.")
         elif prefetch:
@@ -104,12 +104,12 @@ class Feed:
                 stage.start()
             yield batch
             if seen:  # the first batch starts the source up, and is always inline
-                self._tell(auto.Timing(load, time.perf_counter() - began))
+                self._tell(auto_prefetch.Timing(load, time.perf_counter() - began))
             if not self._threaded:
                 stage.stop(wait=0)
             seen += 1
 
-    def _tell(self, timing: auto.Timing) -> None:
+    def _tell(self, timing: auto_prefetch.Timing) -> None:
         assert self._decision is not None
         try:
             self._threaded = self._decision.send(timing)

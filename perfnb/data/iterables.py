@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from perfnb.errors import PerfnbError
-from perfnb.profiling.interrupts import interrupts_deferred
+from perfnb.recording.interrupts import interrupts_deferred
 
 
 def length(source: Any) -> int | None:

@@ -16,7 +16,7 @@ import torch
 
 from perfnb.data.transfer import Transfer
 from perfnb.data.trees import size_in_bytes
-from perfnb.profiling.background import worked
+from perfnb.recording.background import worked
 
 _GRACE_SECONDS = 0.25
 

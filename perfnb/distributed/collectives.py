@@ -34,7 +34,7 @@ def backend_for(device_type: str) -> str:
 
 
 class Ranks:
-    """A `Team`. The time that it takes is noted in the record, from the second step on."""
+    """A `RankGroup`. The time that it takes is noted in the record, from the second step on."""
 
     def __init__(self, group: Any, record: Record) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 from perfnb.distributed import messages
 from perfnb.distributed.merging import Merger
-from perfnb.profiling.interrupts import interrupts_deferred
-from perfnb.profiling.recorder import Listener
+from perfnb.recording.interrupts import interrupts_deferred
+from perfnb.recording.recorder import Listener
 from perfnb.records.record import Record
 
 

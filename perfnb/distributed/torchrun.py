@@ -23,11 +23,11 @@ from torch.nn.parallel import DistributedDataParallel
 from perfnb.distributed.collectives import RankLost, Ranks, backend_for
 from perfnb.distributed.gathering import Gathering
 from perfnb.distributed.messages import Sender, enlist
-from perfnb.distributed.sharing import Sharing
+from perfnb.distributed.sharding import Sharing
 from perfnb.distributed.termination import Termination
 from perfnb.distributed.waits import Waits
 from perfnb.memory.streams import checked_device
-from perfnb.profiling.recorder import Listener, Recorder
+from perfnb.recording.recorder import Listener, Recorder
 from perfnb.records import store
 from perfnb.records.record import Record
 from perfnb.records.writer import StoreWriter

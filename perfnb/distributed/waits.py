@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from perfnb.data.trees import leaves
-from perfnb.diagnosis.patches import never_compiled, not_compiled, patched
-from perfnb.profiling.recorder import Recorder
+from perfnb.probes.patches import never_compiled, not_compiled, patched
+from perfnb.recording.recorder import Recorder
 
 
 class Waits:

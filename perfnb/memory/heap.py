@@ -16,7 +16,7 @@ import psutil
 
 from perfnb.memory.glibc import Glibc, glibc
 from perfnb.memory.limits import memory
-from perfnb.profiling.interrupts import interrupts_deferred
+from perfnb.recording.interrupts import interrupts_deferred
 
 _POOL_BYTES = 4 * 2**30
 """The most address space that is reserved for a job. It takes no memory until it is used."""

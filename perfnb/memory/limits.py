@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from perfnb.profiling.cores import control_groups
+from perfnb.recording.cores import control_groups
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")

@@ -13,19 +13,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from perfnb.acceleration.twins import original_of
 from perfnb.data.arrays import ArrayBatches
 from perfnb.data.images.loader import Images
 from perfnb.data.iterables import is_one_shot, length
 from perfnb.data.randomness import seed_everything
 from perfnb.errors import PerfnbError
+from perfnb.fusion.module_alias import original_of
 from perfnb.memory.streams import checked_device
 from perfnb.training import models, speedups
 from perfnb.training.inputs import Inputs, open_inputs
 from perfnb.training.objective import Objective
 from perfnb.training.optimizing import Schedule, cosine_decay, make_optimizer
+from perfnb.training.rank_group import RankGroup
 from perfnb.training.settings import Settings
-from perfnb.training.team import Team
 
 DIGITS_EPOCHS = 10
 
@@ -50,7 +50,7 @@ class Job:
     """None: as many as `settings.steps` takes."""
     planned_steps: int | None
     config: dict[str, Any]
-    team: Team | None = None
+    ranks: RankGroup | None = None
 
     def move_to(self, device: torch.device) -> None:
         self.device, self.config["device"] = device, str(device)

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from perfnb.acceleration.planning import accelerated
+from perfnb.fusion.planning import accelerated
 from perfnb.kernels.usage import Use
-from perfnb.profiling.recorder import Recorder
+from perfnb.recording.recorder import Recorder
 from perfnb.training.job import Job
 
 

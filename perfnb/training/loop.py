@@ -13,8 +13,8 @@ from torch import nn
 from perfnb.data.feed import Feed
 from perfnb.data.trees import main_input
 from perfnb.errors import PerfnbError
-from perfnb.profiling.recorder import Recorder
-from perfnb.profiling.user_metrics import collecting
+from perfnb.recording.recorder import Recorder
+from perfnb.recording.user_metrics import collecting
 from perfnb.training.job import Job
 from perfnb.training.meters import Meters
 from perfnb.training.modes import Modes, set_modes
@@ -40,7 +40,7 @@ class Loop:
         self._inbox: dict[str, Any] = {}
         self._epoch = self._steps_done = self._epoch_steps = 0
         self._lr: Any = None
-        self._team = job.team
+        self._ranks = job.ranks
 
     def run(self) -> None:
         job, limit = self._job, self._job.settings.steps
@@ -48,8 +48,8 @@ class Loop:
         with collecting() as self._inbox, torch.enable_grad():
             for self._epoch in itertools.count(1):
                 loss = self._epoch_loss(self._train_epoch(), "train/loss", "data", "other")
-                if self._team is not None:
-                    self._team.align_buffers(job.model)
+                if self._ranks is not None:
+                    self._ranks.align_buffers(job.model)
                 if self._val is not None:
                     means = self._validate(self._val)
                     loss = self._epoch_loss(means, "val/loss", "val", "validation")
@@ -62,8 +62,8 @@ class Loop:
     def _epoch_loss(self, means: dict[str, float], name: str, source: str, phase: str) -> float:
         """The same on every rank, since a scheduler may act on it."""
         loss = means.get(name)
-        if self._team is not None:
-            loss = self._team.mean(loss, phase)
+        if self._ranks is not None:
+            loss = self._ranks.mean(loss, phase)
         if loss is None:
             raise self._no_batches(source)
         return loss
@@ -77,8 +77,8 @@ class Loop:
         switch("other")
         self._model.train()
         set_modes(self._frozen)
-        if self._team is not None:
-            self._team.begin_epoch(self._epoch)
+        if self._ranks is not None:
+            self._ranks.begin_epoch(self._epoch)
         with closing(self._train.epoch(limit)) as feed:
             switch("data")
             for batch in feed:
@@ -103,7 +103,7 @@ class Loop:
                 switch("data")
         if batches:
             self._step(meters, samples, full)
-        while self._team is not None and self._step(meters, 0, 0):
+        while self._ranks is not None and self._step(meters, 0, 0):
             pass  # a rank that has run out of batches goes on stepping with the others' gradients
         switch("other")
         if self._steps_done == steps_before:
@@ -117,13 +117,13 @@ class Loop:
     def _step(self, meters: Meters, samples: int, full: int) -> bool:
         """False, and no step, if no rank had samples."""
         optimizer = self._job.optimizer
-        if self._team is not None:
+        if self._ranks is not None:
             self._switch("backward")
             stepped = [p for group in optimizer.param_groups for p in group["params"]]
-            if not self._team.combine(stepped, samples, full):
+            if not self._ranks.combine(stepped, samples, full):
                 return False
         self._switch("optimizer")
-        if samples != full and self._team is None:
+        if samples != full and self._ranks is None:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:

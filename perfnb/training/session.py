@@ -10,12 +10,12 @@ import torch
 
 from perfnb.data.feed import Feed
 from perfnb.data.transfer import Transfer, transfer_to
-from perfnb.diagnosis.watching import diagnosed
 from perfnb.kernels import usage
 from perfnb.memory import heap
 from perfnb.memory.cache import ArrayCache, using
-from perfnb.profiling.device import describe_device, record_event
-from perfnb.profiling.recorder import Recorder
+from perfnb.probes.schedule import diagnosed
+from perfnb.recording.device import describe_device, record_event
+from perfnb.recording.recorder import Recorder
 from perfnb.records.best import Bests
 from perfnb.records.environment import describe_machine
 from perfnb.training import modes, speedups

@@ -20,8 +20,9 @@ from rich.text import Text
 from perfnb.analysis import progress
 from perfnb.records.best import Bests
 from perfnb.records.record import Record
-from perfnb.views import diagnosis, headlines, lanes, units
+from perfnb.views import headlines, lanes, units
 from perfnb.views.charts import PHASE_COLORS
+from perfnb.views.report import text as diagnosis
 
 _ROWS = 8
 

@@ -13,7 +13,7 @@ from perfnb.records import format
 from perfnb.records.diagnosis import USER, Frame, Stack
 from perfnb.records.masking.text import MASK
 from perfnb.records.record import GAUGE_COLUMNS, STEP_PHASES, Record
-from perfnb.views.diagnosis import verdict
+from perfnb.views.report.text import verdict
 
 RECORDED = Path(__file__).parent / "recorded"
 

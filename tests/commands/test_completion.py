@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from IPython.core.completer import provisionalcompleter
 
-from perfnb.commands import completion, parsing, teaching, words
+from perfnb.commands import completion, help, parsing, words
 from perfnb.commands.grammar import COMMANDS
 from perfnb.records import store
 from perfnb.records.record import Record
@@ -112,9 +112,7 @@ def test_help_has_examples_that_parse(name, shell, capsys):
         command, *rest = words.split(line, namespace)
         assert name in ("", command)
         parsing.parse(command, parsing._guarded(COMMANDS[command], rest), program, namespace)
-    assert lines and "%perfnb" not in teaching.examples(name, "perfnb") + teaching.overview(
-        "perfnb"
-    )
+    assert lines and "%perfnb" not in help.examples(name, "perfnb") + help.overview("perfnb")
 
 
 def test_loading_the_extension_help_and_tab_import_nothing_heavy(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from perfnb.distributed.fingerprints import fingerprint
-from perfnb.distributed.sharing import can_be_shared
+from perfnb.distributed.sharding import can_be_shared
 
 
 class Graph:

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfnb
-from perfnb.diagnosis import frames
+from perfnb.probes import frames
 from perfnb.records.exports import KINDS
 from perfnb.records.masking.source import mask_code, mask_source, mask_text
 from tests.support import jobs

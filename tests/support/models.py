@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import perfnb
-from perfnb.acceleration import agreement
+from perfnb.fusion import agreement
 from perfnb.kernels import usage
 from tests.support.kernel_checks import Uses, assert_close, values
 

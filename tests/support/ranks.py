@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 import perfnb
-from perfnb.api.recording import under_torchrun
+from perfnb.api.listeners import under_torchrun
 
 RANK = int(os.environ.get("RANK", 0))
 QUIET = {"display": False, "kernels": False}

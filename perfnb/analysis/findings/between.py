@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
+from perfnb.analysis.blame import COMPUTE, Site, is_computing, logger_in, seconds_in
 from perfnb.analysis.findings import fixes, waits
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
-from perfnb.analysis.pace import MIN_STALL_SECONDS
-from perfnb.analysis.sites import COMPUTE, Site, is_computing, logger_in, seconds_in
+from perfnb.analysis.step_times import MIN_STALL_SECONDS
 from perfnb.records.diagnosis import AFTER, USER, Finding, Stack
 
 MIN_STALL_SHARE, MIN_STEADY_SHARE, MIN_LOGGING_SHARE, MIN_SYNC_SHARE = 0.05, 0.15, 0.03, 0.05

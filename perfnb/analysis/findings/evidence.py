@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
+from perfnb.analysis.blame import Sites, calls, seconds_in
 from perfnb.analysis.findings import waits
-from perfnb.analysis.pace import usual_step
-from perfnb.analysis.sites import Sites, calls, seconds_in
+from perfnb.analysis.step_times import usual_step
 from perfnb.records.diagnosis import Finding, Stack
 from perfnb.records.record import STEP_PHASES, Record
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import re
 
-from perfnb.analysis.sites import Site, is_logger
+from perfnb.analysis.blame import Site, is_logger
 from perfnb.records.diagnosis import USER, Frame, Stack
 from perfnb.records.masking.text import MASK
 

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from perfnb.analysis.blame import calls, seconds_in
 from perfnb.analysis.findings import stages, workers
 from perfnb.analysis.findings.evidence import Evidence, duration
 from perfnb.analysis.findings.workers import Remedy, has_workers
-from perfnb.analysis.sites import calls, seconds_in
 from perfnb.records.diagnosis import USER, Finding, Stack
 
 MIN_SHARE = 0.1

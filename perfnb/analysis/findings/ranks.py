@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
+from perfnb.analysis.blame import Site
 from perfnb.analysis.findings import learning
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
-from perfnb.analysis.sites import Site
 from perfnb.records.diagnosis import Finding
 from perfnb.records.ranks import OWN_PHASES, own_seconds
 from perfnb.records.record import Record

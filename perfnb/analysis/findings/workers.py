@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from perfnb.analysis.blame import calls, seconds_in
 from perfnb.analysis.findings.evidence import Evidence, duration
-from perfnb.analysis.sites import calls, seconds_in
 from perfnb.records.diagnosis import Stack
 
 _MOST_AT_FIRST, _MOST_BLOCKED = 8, 32

@@ -25,7 +25,7 @@ from perfnb.data.images.pipeline import BATCHES_AHEAD, Pipeline
 from perfnb.data.images.reading import Reader
 from perfnb.errors import PerfnbError, one_of, whole_number
 from perfnb.memory.cache import ArrayCache, active_cache
-from perfnb.profiling import background
+from perfnb.recording import background
 
 _Loaded = Generator[tuple[Pair | None, dict[str, str]], None, None]
 """Batches, each with the errors of the images that it lacks."""

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from perfnb.profiling import background
+from perfnb.recording import background
 
 STAGES = ("read", "decode", "crop")
 """The last two take turns on the same threads, while an image is in the processor's cache."""

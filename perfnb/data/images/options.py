@@ -12,7 +12,7 @@ from perfnb.data.images.codecs import Levels
 from perfnb.data.images.decoder import Decoder
 from perfnb.errors import PerfnbError, one_of, whole_number
 from perfnb.memory.limits import memory
-from perfnb.profiling.cores import available_cores
+from perfnb.recording.cores import available_cores
 
 IMAGE_SIZE = 224
 MEAN = (123.675, 116.28, 103.53)

@@ -15,7 +15,7 @@ import pytest
 import perfnb
 from perfnb import PerfnbError, Run
 from perfnb.__main__ import main
-from perfnb.analysis.tuning import Attempt, Outcome
+from perfnb.analysis.compare.tune_result import Attempt, Outcome
 from perfnb.records import store, user_files
 from perfnb.records.diagnosis import Finding
 from perfnb.records.exports import KINDS

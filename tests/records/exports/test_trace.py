@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import perfnb
-from perfnb.profiling import background, timeline
-from perfnb.profiling.recorder import Recorder
+from perfnb.recording import background, timeline
+from perfnb.recording.recorder import Recorder
 from perfnb.records import spans
 from perfnb.records.exports import trace
 from perfnb.records.record import GAUGE_COLUMNS, STEP_PHASES, Record

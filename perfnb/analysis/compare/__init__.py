@@ -1,0 +1,1 @@
+"""Comparisons of runs, benchmarks and tuning trials."""

@@ -1,0 +1,58 @@
+"""Why a difference in time may be no speed-up: the work or the result differs too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from perfnb.analysis.compare import same_loss, same_work
+from perfnb.analysis.compare.digest import Digest
+
+NAN_LOSS, NAN_BASELINE = "NaN loss", "NaN in baseline"
+DIFFERENT_WORK, WORSE_LOSS, LOWER_LOSS = "different work", "worse loss", "lower loss"
+
+
+@dataclass(frozen=True)
+class Caveat:
+    label: str
+    """It follows the verdict, as in "faster, worse loss"."""
+    figures: str
+    """A clause that names both sides."""
+    remedy: str
+
+    @property
+    def disqualifies(self) -> bool:
+        return self.label != LOWER_LOSS
+
+
+def between(
+    base: str, baseline: Sequence[Digest], name: str, candidate: Sequence[Digest], unit: str
+) -> list[Caveat]:
+    """The gravest first."""
+    if not baseline or not candidate:
+        return []
+    found = list(_diverged(NAN_LOSS, name, candidate))
+    if phrases := same_work.differences(baseline, candidate, unit):
+        figures = f"{name} did different work from {base}: {', and '.join(phrases)}"
+        found.append(Caveat(DIFFERENT_WORK, figures, "Give both sides the same model and inputs."))
+    found += _diverged(NAN_BASELINE, base, baseline)
+    if found:
+        return found
+    remedy = "Check that the change does not alter what the model learns."
+    if gap := same_loss.gap(candidate, baseline):
+        label, how, ours, theirs = WORSE_LOSS, "worse", gap.higher, gap.lower
+    elif gap := same_loss.gap(baseline, candidate):
+        label, how, ours, theirs = LOWER_LOSS, "lower", gap.lower, gap.higher
+    else:
+        return []
+    figures = (
+        f"{name} has a much {how} {gap.metric} than {base}: {ours:.3g} against {theirs:.3g} near "
+        f"the end of the first {gap.point}"
+    )
+    return [Caveat(label, figures, remedy)]
+
+
+def _diverged(label: str, name: str, runs: Sequence[Digest]) -> Iterator[Caveat]:
+    if count := len(same_loss.diverged(runs)):
+        figures = f"The loss of {name} became NaN or infinite in {count} of {len(runs)} runs"
+        yield Caveat(label, figures, "Fix the training before you compare its speed.")

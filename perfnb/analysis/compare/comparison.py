@@ -1,0 +1,104 @@
+"""The public face of a comparison."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import astuple
+
+import pandas as pd
+
+from perfnb.analysis.compare import rounds
+from perfnb.analysis.compare.rounds import is_benchmark
+from perfnb.analysis.compare.statistics import FAILED, MARGIN, Verdict, interval, typical, verdict
+from perfnb.analysis.compare.study import Study
+from perfnb.analysis.compare.warnings import cautions
+from perfnb.analysis.compare.winner import winner
+from perfnb.records.record import Record
+
+__all__ = ["Comparison", "interval", "is_benchmark", "verdict"]
+
+_CASE_COLUMNS = "case candidate median spread warm_up bandwidth of_copy speedup low high".split()
+_ACROSS_COLUMNS = "case candidate name baseline time speedup low high runs verdict".split()
+
+
+class Comparison:
+    """The result of `bench` or `compare`. Times are in seconds, and bandwidth in bytes a second."""
+
+    def __init__(self, source: Record | Study, margin: float = MARGIN) -> None:
+        self._source = source
+        """One benchmark, whose candidates are compared, or groups of runs."""
+        self._margin = margin
+
+    def __repr__(self) -> str:
+        if isinstance(self._source, Record):
+            return f"<Comparison {self.id} {self._source.name!r}>"
+        return f"<Comparison of {', '.join(repr(group.name) for group in self._source.groups)}>"
+
+    @property
+    def id(self) -> str | None:
+        """The stored run that holds a benchmark's timings; None for a comparison of runs."""
+        return self._source.id if isinstance(self._source, Record) else None
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row per candidate, the baseline first; for a benchmark, over all its cases."""
+        rows = self._verdicts()
+        columns = ["speedup", "low", "high", "runs", "verdict"]
+        index = pd.Index(list(rows), name="name")
+        return pd.DataFrame([astuple(row) for row in rows.values()], index, columns)
+
+    @property
+    def cases(self) -> pd.DataFrame:
+        """A row per case and candidate of a benchmark, against the case's fastest baseline.
+
+        For `ingest` it also has `images_per_second first_batch peak_bytes`.
+        Of several benchmarks: a row per case, candidate and `name`, against the same in the first.
+        """
+        if isinstance(self._source, Record):
+            return _own_cases(self._source, self._margin)
+        study, rows = self._source, []
+        for (series, group), found in study.case_verdicts.items():
+            times = (typical(study.times(side, series)) for side in (study.baseline, group))
+            rows.append((*series, group.name, *times, *astuple(found)))
+        return pd.DataFrame(rows, columns=_ACROSS_COLUMNS)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What weakens the verdicts, such as runs that were not interleaved."""
+        return [] if isinstance(self._source, Record) else cautions(self._source)
+
+    @property
+    def winner(self) -> str | None:
+        """Of runs, the fastest name among those with the baseline's work and a sound loss.
+
+        None if the times do not show one, and for a single benchmark.
+        """
+        return None if isinstance(self._source, Record) else winner(self._source).name
+
+    def _verdicts(self) -> dict[str, Verdict]:
+        if isinstance(self._source, Record):
+            return rounds.overall(self._source, rounds.read_cases(self._source), self._margin)
+        return self._source.verdicts
+
+    def _case_verdicts(self) -> dict[str, Verdict]:
+        """By a label, where there is more than one case."""
+        if isinstance(self._source, Record):
+            cases = rounds.read_cases(self._source)
+            judged = rounds.by_case(cases, self._margin) if len(cases) > 1 else {}
+            return {f"{t.name} in {t.case}": v for t, v in judged.items() if t.role == "candidate"}
+        across = self._source.case_verdicts if len(self._source.series) > 1 else {}
+        return {f"{g.name} in {' | '.join(series)}": v for (series, g), v in across.items()}
+
+
+def _own_cases(record: Record, margin: float) -> pd.DataFrame:
+    cases, rows = rounds.read_cases(record), []
+    verdicts = rounds.by_case(cases, margin)
+    for case, members in cases.items():
+        copy = next((t.nbytes / t.median for t in members if t.role == "copy"), math.nan)
+        for timed in members:
+            speed = timed.nbytes / timed.median if timed.nbytes else math.nan
+            timing = timed.median, timed.percentile(75) - timed.percentile(25), timed.warm_up
+            gain = astuple(verdicts.get(timed, FAILED))[:3]
+            rows.append((case, timed.name, *timing, speed, speed / copy, *gain))
+    loaders = pd.DataFrame([timed.ingest for members in cases.values() for timed in members])
+    return pd.DataFrame(rows, columns=_CASE_COLUMNS).join(loaders)

@@ -1,0 +1,115 @@
+"""How groups differ: in their settings, and in where their time goes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from perfnb.analysis.compare import module_times, statistics
+from perfnb.analysis.compare.digest import Digest
+from perfnb.analysis.compare.module_times import Change
+from perfnb.analysis.compare.same_work import has_variable_shape
+from perfnb.analysis.compare.study import Group, Study
+
+HARMLESS = ("seed", "repeats", "log_every", "directions")
+"""Settings that may vary among the runs of one group."""
+_BOOKKEEPING = ("trial", "candidates", "tuning", "input_size")
+_MEASURED = ("parameters", "input_shape")
+"""A run that lacks one of these did not record it, which is no difference."""
+
+
+def values(runs: Iterable[Digest], part: str, key: str) -> list[Any]:
+    """The distinct values of a key of `config` or `environment`; None where a run lacks it."""
+    # A trial can fail before its settings are known.
+    found = [getattr(r, part).get(key) for r in runs if not r.failed or key in getattr(r, part)]
+    if key in _MEASURED:
+        found = [value for value in found if value is not None]
+    return list({json.dumps(value, sort_keys=True): value for value in found}.values())
+
+
+def differing(runs: Sequence[Digest], part: str) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for key in getattr(run, part))
+    if any(map(has_variable_shape, runs)):
+        keys.pop("input_shape", None)
+    return [key for key in keys if key not in _BOOKKEEPING and len(values(runs, part, key)) > 1]
+
+
+def shown_runs(group: Group) -> Sequence[Digest]:
+    """A group with nothing to count still has settings, and curves up to where it failed."""
+    return group.counted or group.runs
+
+
+def settings(study: Study) -> list[tuple[str, list[list[Any]]]]:
+    """Each key that is not the same throughout, with its values in each group."""
+    runs = [run for group in study.groups for run in shown_runs(group)]
+    return [
+        (key, [values(shown_runs(group), part, key) for group in study.groups])
+        for part in ("config", "environment")
+        for key in differing(runs, part)
+    ]
+
+
+@dataclass(frozen=True)
+class Waterfall:
+    per: str
+    """The work that the seconds are for, such as "128 samples"."""
+    phases: list[Change]
+    """They sum to the two groups' typical times."""
+    modules: list[Change]
+    """The largest changes first, and then the rest as one. Empty unless both sides have them."""
+
+    @property
+    def total(self) -> Change:
+        _, before, after = zip(*self.phases, strict=True)
+        return "all", sum(before), sum(after)
+
+
+def waterfalls(study: Study, most: int) -> dict[Group, Waterfall]:
+    """For the candidates that differ most from the baseline, in their own order."""
+    ratios = {g: ratio for g in study.others if (ratio := study.verdicts[g.name].speedup) > 0}
+    largest = sorted(ratios, key=lambda group: -max(ratios[group], 1 / ratios[group]))[:most]
+    return {g: found for g in study.others if g in largest and (found := waterfall(study, g))}
+
+
+def waterfall(study: Study, group: Group) -> Waterfall | None:
+    sides, unit = (study.baseline, group), study.unit
+    if study.of_benchmarks or not study.verdicts[group.name].speedup > 0:
+        return None
+    timed = [[run for run in side.counted if run.seconds[unit] > 0] for side in sides]
+    scale, per = 1.0, unit
+    if unit == "sample":  # as for one of the baseline's steps, which is how people think of it
+        scale = max(1, round(timed[0][0].batch))
+        per = "sample" if scale == 1 else f"{scale:,} samples"
+    times = np.array([study.times(side) for side in sides]) if study.paired else None
+    phases, modules = [], []
+    for side, runs in zip(sides, timed, strict=True):
+        sample = study.times(side)
+        if times is not None:  # the rounds that the verdict rests on
+            sample = sample[~np.isnan(times).any(axis=0)]
+        means = _mean([_per_unit(run.phases[unit], run, unit) for run in runs])
+        total = scale * statistics.typical(sample)
+        phases.append({phase: total * s / sum(means.values()) for phase, s in means.items()})
+        # A module's time is that of a typical step, which has a full batch.
+        batches = [max(1, run.batch) if unit == "sample" else 1 for run in runs]
+        factors = [(run.modules, scale / n) for run, n in zip(runs, batches, strict=True)]
+        modules.append(module_times.mean([] if unit == "run" else factors))
+    return Waterfall(per, _changes(*phases), module_times.changes(*modules))
+
+
+def _per_unit(per_step: dict[str, float], run: Digest, unit: str) -> dict[str, float]:
+    share = run.seconds["sample"] / run.seconds["step"] if unit == "sample" else 1
+    return {name: seconds * share for name, seconds in per_step.items()}
+
+
+def _mean(tables: list[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for table in tables for name in table)
+    return {name: sum(table.get(name, 0) for table in tables) / len(tables) for name in names}
+
+
+def _changes(before: dict[str, float], after: dict[str, float]) -> list[Change]:
+    changes = ((name, before.get(name, 0.0), after.get(name, 0.0)) for name in before | after)
+    return [change for change in changes if change[1] or change[2]]

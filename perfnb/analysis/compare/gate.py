@@ -1,0 +1,110 @@
+"""The check behind `fail_if_slower`. It passes only if every candidate is shown to be in limit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+from perfnb.analysis.compare import rounds, warnings
+from perfnb.analysis.compare.comparison import Comparison
+from perfnb.analysis.compare.statistics import Verdict
+from perfnb.analysis.compare.study import Study
+from perfnb.errors import PerfnbError
+from perfnb.records.record import Record
+
+
+class Regression(PerfnbError):
+    """A slowdown beyond `fail_if_slower` is proven."""
+
+    exit_status = 1
+
+
+def enforce(result: Comparison, limit: float) -> None:
+    """Raise `Regression` for a proven slowdown, and `PerfnbError` for all else but a pass."""
+    source, overall = result._source, result._verdicts()
+    verdicts = dict(list(overall.items())[1:]) | result._case_verdicts()
+    is_study = isinstance(source, Study)
+    if obstacle := next(_unlike(source), None) if isinstance(source, Study) else None:
+        raise PerfnbError(f"Speed not checked. {obstacle}")
+    _raise_regression(verdicts, limit)
+    lost = _lost_runs(source) if isinstance(source, Study) else _lost_rounds(source)
+    if obstacle := next(lost, None):
+        raise PerfnbError(f"Speed not checked. {obstacle}")
+    if len(overall) < 2:
+        raise PerfnbError("fail_if_slower has nothing to check; name a candidate too.")
+    more = "Add runs of both sides, in turns" if is_study else "Run it with more repeats"
+    for name, found in verdicts.items():
+        if math.isnan(found.low):
+            raise PerfnbError(
+                f"Speed not checked. {name} and the baseline need at least two timings each to "
+                f"tell a change from noise. {more}; five or more are best."
+            )
+    name, worst = min(verdicts.items(), key=lambda item: item[1].low)
+    if worst.low * (1 + limit) < 1:
+        raise PerfnbError(
+            f"Too noisy to pass. {name} takes {1 / worst.speedup:.3g}× the baseline's time, and "
+            f"perhaps up to {1 / worst.low if worst.low else math.inf:.3g}×, where the limit is "
+            f"{1 + limit:.4g}×. {more}, use a quieter machine, or raise the limit."
+        )
+
+
+def _raise_regression(verdicts: Mapping[str, Verdict], limit: float) -> None:
+    slower = {name: found for name, found in verdicts.items() if found.high * (1 + limit) < 1}
+    if slower:
+        name, worst = min(slower.items(), key=lambda item: item[1].speedup)
+        more = f", and {len(slower) - 1} more are over it" if len(slower) > 1 else ""
+        raise Regression(
+            f"Regression: {name} takes {1 / worst.speedup - 1:.1%} longer than the baseline (at "
+            f"least {1 / worst.high - 1:.1%}); the limit is {100 * limit:g}%{more}."
+        )
+
+
+def _unlike(study: Study) -> Iterator[str]:
+    """Why the times, whatever they show, are not those of one job on one machine."""
+    if study.passed_over:
+        yield f"The baseline {study.passed_over.name} failed or diverged. Fix it and run it again."
+    for group in study.others:
+        for caveat in study.caveats(group):
+            if caveat.disqualifies:
+                yield f"{caveat.figures}. {caveat.remedy}"
+    if hardware := warnings.different_hardware(study):
+        yield f"The runs used different hardware ({hardware}). Run both sides on one machine."
+
+
+def _lost_runs(study: Study) -> Iterator[str]:
+    """What the verdicts leave out or blur, and so could hide a regression."""
+    for group in study.groups:
+        if unfinished := [run for run in group.runs if run.status != "finished"]:
+            last = unfinished[-1]
+            yield (
+                f"{len(unfinished)} of the {len(group.runs)} runs of {group.name} did not finish "
+                f"({last.id}: {last.status}). Fix the cause, and then delete those runs or run "
+                "again under a new name."
+            )
+        for run in group.runs:
+            yield from _failed_calls(run.cases or {}, f" of {group.name}")
+        if not study.of_benchmarks and not all(r.seconds[study.unit] > 0 for r in group.runs):
+            yield f"A run of {group.name} was too short to time. Give every run more steps."
+        # A baseline may span several commits; a candidate's older commits would dilute its newest.
+        allowed = ("git_commit",) if group is study.baseline else ()
+        if mixed := [key for key in warnings.mixed_settings(group) if key not in allowed]:
+            yield (
+                f"The runs of {group.name} differ among themselves in {mixed[0]}. Give each "
+                "set-up its own name, or choose runs by id."
+            )
+    for case, name in study.unmatched:
+        if any(
+            t.name == name for r in study.baseline.counted for t in (r.cases or {}).get(case, ())
+        ):
+            yield f"Not every benchmark timed {case} | {name}. Time the same cases on both sides."
+
+
+def _lost_rounds(record: Record) -> Iterator[str]:
+    if record.status != "finished":
+        yield f"The benchmark {record.name} did not finish ({record.status}). Run it to the end."
+    yield from _failed_calls(rounds.read_cases(record), "")
+
+
+def _failed_calls(cases: rounds.Cases, whose: str) -> Iterator[str]:
+    for timed in (timed for members in cases.values() for timed in members if timed.error):
+        yield f"{timed.name}{whose} failed ({timed.error}). Fix it and run it again."

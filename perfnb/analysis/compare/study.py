@@ -1,0 +1,214 @@
+"""Groups of runs set against a baseline: which times count, and what they prove."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from perfnb.analysis.compare import caveats, rounds, same_loss, statistics
+from perfnb.analysis.compare.caveats import Caveat
+from perfnb.analysis.compare.digest import Digest
+from perfnb.analysis.compare.statistics import Verdict
+from perfnb.errors import PerfnbError
+from perfnb.records.rows import Floats
+
+Series = tuple[str, str]
+"""A benchmark's case, and a candidate in it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    name: str
+    runs: tuple[Digest, ...]
+    """Oldest first."""
+
+    @cached_property
+    def counted(self) -> list[Digest]:
+        """Its finished runs or, for want of any, those that were stopped or are still going."""
+        sound = [run for run in self.runs if not run.failed and _has_times(run)]
+        return [run for run in sound if run.status == "finished"] or sound
+
+
+def _has_times(run: Digest) -> bool:
+    if run.cases is None:
+        return True
+    return any(timed.median > 0 for members in run.cases.values() for timed in members)
+
+
+def groups_of(sides: Sequence[Sequence[Digest]]) -> list[Group]:
+    """Each side as a group that is named after its runs, and by an id too where names repeat."""
+    ordered = [sorted({r.id: r for r in side}.values(), key=lambda r: r.started) for side in sides]
+    names = []
+    for runs in ordered:
+        first, *rest = dict.fromkeys(run.name for run in runs)
+        names.append(f"{first} and {len(rest)} more" if rest else first)
+    return [
+        Group(name if names.count(name) == 1 else f"{name} ({runs[0].id})", tuple(runs))
+        for name, runs in zip(names, ordered, strict=True)
+    ]
+
+
+class Study:
+    """The first group is the baseline."""
+
+    def __init__(self, groups: Sequence[Group], margin: float) -> None:
+        self.groups, self.margin = list(groups), margin
+        self.baseline, *self.others = self.groups
+        self.passed_over: Group | None = None
+        """The group that was named first, if it could not be the baseline."""
+        self._caveats: dict[tuple[Group, Group], list[Caveat]] = {}
+        self.counted = [run for group in groups for run in group.counted]
+        kinds = {run.cases is None: run for group in groups for run in group.runs}
+        if len(kinds) > 1:
+            raise PerfnbError(
+                f"{kinds[False].name!r} is a benchmark and {kinds[True].name!r} is a training run; "
+                "compare runs of one kind."
+            )
+        self.of_benchmarks = False in kinds
+        if self.of_benchmarks and self.counted and not self.series:
+            raise PerfnbError(
+                "These benchmarks have no case in common; compare runs of the same suite, or of "
+                "callables under the same names."
+            )
+
+    def against(self, baseline: Group) -> Study:
+        if baseline is self.baseline:
+            return self
+        study = Study([baseline, *(g for g in self.groups if g is not baseline)], self.margin)
+        study._caveats = self._caveats
+        return study
+
+    def with_working_baseline(self) -> Study:
+        """A baseline that has no times, or broke in a sweep, yields to the first that worked."""
+        working = [group for group in self.groups if group.counted]
+        if self.is_sweep:
+            whole = [group for group in working if not any(run.failed for run in group.runs)]
+            working = [g for g in whole if not same_loss.diverged(g.counted)] or whole or working
+        if not working or working[0] is self.baseline:
+            return self
+        study = self.against(working[0])
+        study.passed_over = self.baseline
+        return study
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.others) and self.paired
+
+    def caveats(self, group: Group, baseline: Group | None = None) -> list[Caveat]:
+        """How its work or its result differs from the baseline's."""
+        base = baseline or self.baseline
+        if group is not base and (base, group) not in self._caveats:
+            found = caveats.between(base.name, base.counted, group.name, group.counted, self.unit)
+            self._caveats[base, group] = found
+        return self._caveats.get((base, group), [])
+
+    def _qualified(self, verdict: Verdict, group: Group) -> Verdict:
+        if verdict.verdict == "failed" or not (found := self.caveats(group)):
+            return verdict
+        return replace(verdict, verdict=f"{verdict.verdict}, {found[0].label}")
+
+    @cached_property
+    def unit(self) -> str:
+        """The finest unit of work that every group has a time for."""
+        if self.of_benchmarks:
+            return "call"
+        sides = [group.counted for group in self.groups if group.counted]
+        for unit in ("sample", "step"):
+            if all(any(run.seconds[unit] > 0 for run in side) for side in sides):
+                return unit
+        return "run"
+
+    @cached_property
+    def paired(self) -> bool:
+        """Whether all are trials of the same sweeps, so that a round's times belong together."""
+        sides = [[run.trial for run in g.counted] for g in self.groups if g.counted]
+        if not all(all(side) and len(set(side)) == len(side) for side in sides):
+            return False
+        sweeps = {frozenset(trial[0] for trial in side if trial) for side in sides}
+        return len(sweeps) == 1 and bool(set.intersection(*map(set, sides)))
+
+    @cached_property
+    def _timings(self) -> dict[Digest, dict[Series, Floats]]:
+        """Each benchmark's rounds. Those of one candidate, as of a cell, match under any name."""
+        found = {
+            run: {
+                (case, timed.name): timed.times
+                for case, members in (run.cases or {}).items()
+                for timed in members
+                if timed.role != "copy"
+            }
+            for run in self.counted
+        }
+        cases = {case for timings in found.values() for case, _ in timings}
+        if len(cases) == 1 and all(len(timings) == 1 for timings in found.values()):
+            return {run: {(c, ""): t for (c, _), t in one.items()} for run, one in found.items()}
+        return found
+
+    @cached_property
+    def series(self) -> list[Series]:
+        """What every benchmark has timed."""
+        first, *rest = self._timings.values() or [{}]
+        return [key for key in first if all(key in timings for timings in rest)]
+
+    @property
+    def unmatched(self) -> list[Series]:
+        every = dict.fromkeys(key for timings in self._timings.values() for key in timings)
+        return [key for key in every if key not in self.series]
+
+    def times(self, group: Group, series: Series | None = None) -> Floats:
+        """The sample: seconds per unit of work, a value for each run.
+
+        A benchmark is one run too: like a run's steps, its rounds share the machine's state.
+        """
+        if self.of_benchmarks:
+            return self._call_times(group, [series] if series else self._sound_series)
+        if not self.paired:
+            return np.array([run.seconds[self.unit] for run in group.counted])
+        mine = {run.trial: run.seconds[self.unit] for run in group.counted}
+        trials = sorted({run.trial for run in self.counted if run.trial})
+        return np.array([mine.get(trial, math.nan) for trial in trials])
+
+    @cached_property
+    def _sound_series(self) -> list[Series]:
+        """A candidate that failed in the baseline has no part in the overall figure."""
+        sound = [s for s in self.series if statistics.typical(self.times(self.baseline, s)) > 0]
+        return sound or self.series
+
+    def _call_times(self, group: Group, series: list[Series]) -> Floats:
+        each = [rounds.over_cases([self._timings[run][s] for s in series]) for run in group.counted]
+        return np.array([statistics.typical(times) for times in each])
+
+    @cached_property
+    def verdicts(self) -> dict[str, Verdict]:
+        """By group, the baseline first."""
+        base = self.times(self.baseline)
+        others = {group.name: self.times(group) for group in self.others}
+        judged = statistics.judge(base, others, paired=self.paired, margin=self.margin)
+        qualified = {g.name: self._qualified(judged[g.name], g) for g in self.others}
+        return {self.baseline.name: statistics.of_baseline(base), **qualified}
+
+    @cached_property
+    def case_verdicts(self) -> dict[tuple[Series, Group], Verdict]:
+        """For benchmarks. All share one correction, so many cases raise no more false alarms."""
+        pairs = {
+            (series, group): (self.times(self.baseline, series), self.times(group, series))
+            for series in self.series
+            for group in self.others
+        }
+        judged = statistics.judge_each(pairs, paired=False, margin=self.margin)
+        return {key: self._qualified(verdict, key[1]) for key, verdict in judged.items()}
+
+    def looks_slower(self, series: Series, group: Group) -> bool:
+        """Whether an untested case is worth a test: most of its rounds are beyond the margin."""
+        found = self.case_verdicts[series, group]
+        if found.word != "untested" or math.isnan(found.speedup):
+            return False
+        before, after = (
+            np.concatenate([self._timings[run][series] for run in side.counted])
+            for side in (self.baseline, group)
+        )
+        return bool(np.nanpercentile(after, 25) > np.nanpercentile(before, 75) * (1 + self.margin))

@@ -1,0 +1,138 @@
+"""What a reader must know before trusting a comparison, as sentences. Commands are in backticks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from perfnb.analysis.compare import retesting
+from perfnb.analysis.compare.differences import HARMLESS, differing, values
+from perfnb.analysis.compare.digest import Digest
+from perfnb.analysis.compare.study import Group, Study
+
+_HARDWARE = ("cpu", "cores", "device")
+_DATA = ("data", "mean", "std")
+_SOFTWARE = ("git_commit", "torch", "threads")
+
+
+def cautions(study: Study) -> list[str]:
+    caveats = (caveat for group in study.others for caveat in study.caveats(group))
+    found = list(dict.fromkeys(f"{caveat.figures}. {caveat.remedy}" for caveat in caveats))
+    if study.passed_over:
+        found.append(
+            f"{study.passed_over.name} failed or diverged, so the baseline is "
+            f"{study.baseline.name}, the first that worked."
+        )
+    found += [sentence for group in study.groups for sentence in _about(group, study)]
+    epochs = {"samples in an epoch": _epoch_sizes(study.counted)}
+    data = _first_mixed(_known(study, "config", _DATA) | epochs)
+    for what, figures in (("hardware", different_hardware(study)), ("data", data)):
+        if figures:
+            found.append(
+                f"The runs used different {what} ({figures}), which alone can change their speed."
+            )
+    if study.counted and study.unit in ("step", "run"):
+        found.append(_coarse_unit(study))
+    if study.of_benchmarks and study.unmatched:
+        labels = _some(f"{case} | {name}" for case, name in study.unmatched)
+        found.append(f"Not every benchmark timed these, so they are left out: {labels}.")
+    return [*found, *_order(study), *_untested(study)]
+
+
+def different_hardware(study: Study) -> str | None:
+    return _first_mixed(_known(study, "environment", _HARDWARE))
+
+
+def mixed_settings(group: Group) -> list[str]:
+    """The settings and software in which its runs are not repeats of one job."""
+    mixed = [key for key in differing(group.counted, "config") if key not in HARMLESS]
+    mixed += [key for key in differing(group.counted, "environment") if key in _SOFTWARE]
+    return list(dict.fromkeys(mixed))
+
+
+def _known(study: Study, part: str, keys: Iterable[str]) -> dict[str, list[Any]]:
+    return {key: [v for v in values(study.counted, part, key) if v is not None] for key in keys}
+
+
+def _first_mixed(seen: dict[str, list[Any]]) -> str | None:
+    mixed = (f"{key}: {_some(map(str, found))}" for key, found in seen.items() if len(found) > 1)
+    return next(mixed, None)
+
+
+def _epoch_sizes(runs: list[Digest]) -> list[int]:
+    """Where they are further apart than a dropped last batch would put them."""
+    known = [run for run in runs if run.epoch_samples > 0 and run.batch > 0]
+    sizes = sorted({round(run.epoch_samples) for run in known})
+    return sizes if sizes and sizes[-1] - sizes[0] >= max(run.batch for run in known) else []
+
+
+def _some(words: Iterable[str]) -> str:
+    listed = list(words)
+    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")
+
+
+def _about(group: Group, study: Study) -> Iterator[str]:
+    left_out = [run for run in group.runs if run not in group.counted]
+    for status in dict.fromkeys(run.status for run in left_out):
+        runs = [run for run in left_out if run.status == status]
+        why = "without times" if status == "finished" else status
+        error = f" {error}" if (error := _error(runs[-1])) else ""
+        yield f"{group.name}: left out {len(runs)} of {len(group.runs)} runs ({why}).{error}"
+    if group.counted and (status := group.counted[0].status) != "finished":
+        yield f"{group.name} did not finish ({status}); its time is that of the part that ran."
+    if not study.of_benchmarks:
+        short = sum(not run.seconds[study.unit] > 0 for run in group.counted)
+        if short:
+            yield f"{group.name}: left out {short} of {len(group.runs)} runs (too short to time)."
+    if mixed := mixed_settings(group):
+        yield (
+            f"The runs of {group.name} differ among themselves in {_some(mixed)}; "
+            "give each set-up its own name, or choose runs by id."
+        )
+
+
+def _error(run: Digest) -> str:
+    errors = (timed.error for members in (run.cases or {}).values() for timed in members)
+    return (run.error or next(filter(None, errors), "")).partition("\n")[0]
+
+
+def _coarse_unit(study: Study) -> str:
+    if study.unit == "step":
+        return "Some runs counted no samples, so this compares the time of a step."
+    return (
+        "Some runs have too few steps, so this compares wall time, with set-up and warm-up in it."
+    )
+
+
+def _order(study: Study) -> Iterator[str]:
+    if study.paired:
+        return
+    apart = [
+        group.name
+        for group in study.others
+        if study.verdicts[group.name].word not in ("untested", "failed")
+        and not _interleaved(study.baseline.counted, group.counted)
+    ]
+    if apart:
+        remedy = "`perfnb.bench` with a dict of callables" if study.of_benchmarks else "A sweep"
+        yield (
+            f"The runs of {_some(apart)} were not interleaved with those of {study.baseline.name}, "
+            f"so a change in the machine's load or heat reads as a difference. "
+            f"{remedy} interleaves them."
+        )
+
+
+def _interleaved(first: list[Digest], second: list[Digest]) -> bool:
+    """Whether the sides took turns at least about half as often as a shuffle would make them."""
+    order = sorted([(run.started, 0) for run in first] + [(run.started, 1) for run in second])
+    turns = sum(a[1] != b[1] for a, b in itertools.pairwise(order))
+    return turns >= max(2, min(len(first), len(second)) / 2)
+
+
+def _untested(study: Study) -> Iterator[str]:
+    groups = [g for g in study.others if study.verdicts[g.name].word == "untested"]
+    if not groups or not study.baseline.counted:
+        return
+    advice = retesting.advice([study.baseline, *groups])
+    yield f"One run on a side cannot tell a change from noise. {advice}"

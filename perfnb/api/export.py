@@ -1,0 +1,117 @@
+"""`perfnb.export`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from perfnb.analysis.compare import rounds
+from perfnb.analysis.compare.comparison import Comparison
+from perfnb.analysis.compare.tune_result import Tuning, is_tuning
+from perfnb.errors import PerfnbError, one_of
+from perfnb.records import format, store, user_files
+from perfnb.records.exports import KINDS, tables, tensorboard, trace
+from perfnb.records.exports.names import stem
+from perfnb.records.record import Record
+from perfnb.records.run import Run
+
+_BY_SUFFIX = {
+    ".json": "trace",
+    ".html": "html",
+    ".htm": "html",
+    ".csv": "csv",
+    ".parquet": "parquet",
+}
+
+
+def export(
+    ref: str | Run | Tuning | Comparison,
+    path: str | os.PathLike[str] = ".",
+    *,
+    to: str | None = None,
+) -> Path:
+    """Write a run in another tool's format, and return the file or folder that holds it.
+
+    Args:
+        ref: A run's id, a unique prefix of that, its name or `"last"`; or the result of `train`,
+            `profile`, `tune` or `bench`.
+        path: A file, or a folder in which the run gets a file or folder named after it; by default
+            the working folder. An earlier export is replaced unless it has been changed since.
+            No other file is.
+        to: `"tensorboard"`, `"trace"` (Chrome trace JSON, for Perfetto), `"html"`, `"csv"` or
+            `"parquet"`. By default the suffix of `path` decides.
+    """
+    target = user_files.as_path("path", path)
+    by_suffix = _BY_SUFFIX.get(target.suffix.lower())
+    if to is None and by_suffix is None:
+        raise PerfnbError(
+            f"The path {str(target)!r} does not say which format to write; give `to` as one of "
+            f"{', '.join(KINDS)}."
+        )
+    kind = by_suffix if to is None else to
+    one_of("to", kind, KINDS)
+    is_folder = os.path.isdir(target) or os.fspath(path).endswith(("/", os.sep))
+    if not is_folder and by_suffix not in (None, kind):
+        raise PerfnbError(f"{target} is named as {by_suffix}, not {kind}; change one of the two.")
+    record = _record(ref)
+    if kind in ("tensorboard", "trace") and (is_tuning(record) or rounds.is_benchmark(record)):
+        raise PerfnbError(
+            f"Run {record.id} holds timed rounds, not the steps that {kind} shows; export it as "
+            "html, csv or parquet."
+        )
+    is_folder |= by_suffix is None and kind not in ("html", "trace")
+    user_files.check_folder(target if is_folder else target.parent)
+    try:
+        return _write(record, target, str(kind), is_folder)
+    except OSError as error:
+        raise user_files.cannot_write(target, error) from None
+
+
+def _record(ref: str | Run | Tuning | Comparison) -> Record:
+    """A result in hand is used as it is, since it is whole even if the store was not written."""
+    if isinstance(ref, Run | Tuning):
+        return ref._record
+    if not isinstance(ref, Comparison):
+        return format.read_record(store.find(ref))
+    if isinstance(ref._source, Record):
+        return ref._source
+    raise PerfnbError("A comparison holds several runs; export each, or use compare's html.")
+
+
+def _write(record: Record, target: Path, kind: str, is_folder: bool) -> Path:
+    if kind == "tensorboard":
+        return tensorboard.write(record, target)
+    if kind in ("csv", "parquet"):
+        found, main = _tables(record)
+        if is_folder:
+            return tables.write_all(found, target / stem(record), kind)
+        return tables.write_one(found, target, kind, main)
+    file = (
+        target / f"{stem(record)}.{'html' if kind == 'html' else 'json'}" if is_folder else target
+    )
+    if kind == "html":
+        from perfnb.views.report import page
+
+        return user_files.write_page(file, page.render(record))
+    pieces = map(str.encode, trace.encode(record))
+    user_files.write({file: lambda stream: stream.writelines(pieces)})
+    return file
+
+
+def _tables(record: Record) -> tuple[tables.Tables, str]:
+    """All that the run has, and the name of the one that says most."""
+    found = tables.of_run(record)
+    if is_tuning(record):
+        return found | {"changes": Tuning(record).table}, "changes"
+    if not rounds.is_benchmark(record):
+        return found, "steps"
+    timed = [
+        (case, member.name, at, seconds)
+        for case, members in rounds.read_cases(record).items()
+        for member in members
+        for at, seconds in enumerate(member.times, 1)
+    ]
+    found["rounds"] = pd.DataFrame(timed, columns=["case", "name", "round", "seconds"]).dropna()
+    return found | {"verdicts": Comparison(record).table}, "rounds"

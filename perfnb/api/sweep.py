@@ -1,0 +1,38 @@
+"""`perfnb.train` with a sweep."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from perfnb.analysis.compare.comparison import Comparison
+from perfnb.api.compare import compare
+from perfnb.api.progress import progress
+from perfnb.errors import whole_number
+from perfnb.records.run import Run
+from perfnb.trials.copies import Keywords
+from perfnb.trials.sweep import Sweep, combinations
+
+REPEATS = 5
+
+
+def run_sweep(
+    keywords: Keywords, values: Any, repeats: int | None, name: str | None, display: bool
+) -> Comparison:
+    repeats = REPEATS if repeats is None else whole_number("repeats", repeats)
+    candidates = combinations(keywords, values, name)
+    with progress(name or "sweep", display) as report:
+        sweep = Sweep(candidates, repeats, report)
+        try:
+            sweep.run()
+        except KeyboardInterrupt as interrupt:
+            line = _so_far(sweep)
+            interrupt._render_traceback_ = lambda: [line]  # type: ignore[attr-defined]
+            raise
+    return compare(*(list(map(Run, runs)) for runs in sweep.records.values()), display=display)
+
+
+def _so_far(sweep: Sweep) -> str:
+    done = [n for n, runs in sweep.records.items() if any(r.status == "finished" for r in runs)]
+    if not done:
+        return "Interrupted before any trial had finished."
+    return f"Interrupted; perfnb.compare({', '.join(map(repr, done))}) has the finished trials."

@@ -1,0 +1,1 @@
+"""Training and image loading on a Ray cluster."""

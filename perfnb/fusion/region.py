@@ -1,0 +1,66 @@
+"""A traced forward, rewritten and ready to call."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, fx
+
+from perfnb.fusion import layout, layout_gain, rewriting, rules
+from perfnb.fusion.rules import Choice
+from perfnb.fusion.tracing import Trace
+from perfnb.kernels import usage
+
+LAYOUT = "channels-last convolution"
+_SHAPES_KEPT = 256
+
+
+def _function(graph: fx.Graph) -> Callable[..., Any]:
+    """The graph as `forward(modules, *inputs)`. A GraphModule would hold on to old buffers."""
+    code = graph.python_code("self")
+    scope = dict(code.globals)
+    exec(compile(code.src, "<perfnb: accelerated forward>", "exec"), scope)
+    return scope["forward"]
+
+
+class Region:
+    def __init__(self, trace: Trace, forced: bool) -> None:
+        assert trace.graph is not None
+        self._forced = forced
+        self._inputs = trace.inputs
+        self._modules = SimpleNamespace(**trace.modules)
+        graph = rewriting.copied(trace.graph)
+        self.changes: Counter[str] = rewriting.use_kernels(graph, trace.modules, forced)
+        self._as_laid_out = _function(graph)
+        self._channels_last = None
+        convolutions = rewriting.use_channels_last(graph, trace.modules)
+        # For one convolution alone, converting there and back costs more than it saves.
+        if convolutions > 1 or (convolutions and self.changes):
+            self.changes[LAYOUT] = convolutions
+            self._time_saved = lru_cache(_SHAPES_KEPT)(
+                partial(layout_gain.nanoseconds_saved, rewriting.copied(graph), trace.modules)
+            )
+            rewriting.use_convolution_kernel(graph, trace.modules, forced)
+            self._channels_last = _function(graph)
+
+    def accepts(self, args: tuple[Any, ...]) -> bool:
+        return len(args) == self._inputs > 0 and all(type(a) is Tensor for a in args)
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        if self._channels_last is None:
+            return self._as_laid_out(self._modules, *inputs)
+        x = max(inputs, key=Tensor.numel)
+        choice = self._choose_layout(x, inputs)
+        usage.count("layout", x, "channels-last" if choice.use else "unchanged", choice.why)
+        return (self._channels_last if choice.use else self._as_laid_out)(self._modules, *inputs)
+
+    def _choose_layout(self, x: Tensor, inputs: tuple[Tensor, ...]) -> Choice:
+        if refusal := layout.refusal(x):
+            return Choice(False, refusal)
+        if self._forced:
+            return rules.FORCED
+        return rules.for_layout(x, lambda: self._time_saved(tuple(t.shape for t in inputs)))

@@ -1,0 +1,154 @@
+"""Times each case: a short first epoch for its wait and memory, and then an epoch a round."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from perfnb.data.images.decoder import BadImage, kernel
+from perfnb.recording.cores import available_cores
+from perfnb.recording.interrupts import interrupts_deferred
+from perfnb.recording.recorder import Recorder
+from perfnb.suites.ingest import samples
+from perfnb.suites.ingest.contenders import BATCH_SIZE, Contender, Setup
+from perfnb.suites.ingest.plan import Plan, file_sizes
+from perfnb.suites.ingest.process import Process
+from perfnb.trials.interleaving import Trials
+from perfnb.trials.state import State
+
+STOCK, OURS, RAY = "DataLoader with Pillow", "perfnb.images", "Ray Data"
+REPEATS, CASE_SECONDS = 5, 30
+"""Unless `repeats` is given, a case has as many of these rounds as fit that time, or one."""
+_SEARCH_ROUNDS = 2
+
+
+def worker_counts() -> list[int]:
+    cores = available_cores()
+    return sorted({cores // 2, cores, math.ceil(1.5 * cores), 2 * cores})
+
+
+def best_workers(setup: Setup, process: Process) -> int:
+    """The DataLoader's, with no consumer."""
+    setups = {str(n): replace(setup, stock_workers=n, consumer="nothing") for n in worker_counts()}
+    trials = Trials(setups, State())
+
+    def trial(name: str) -> float:
+        return process.epoch(setups[name])[0]
+
+    trials.warm_up(trial)
+    for _ in range(_SEARCH_ROUNDS):
+        trials.round(trial)
+    return int(min(setups, key=lambda name: min(trials.times[name])))
+
+
+class Suite:
+    def __init__(
+        self, plan: Plan, repeats: int | None, device: torch.device, recorder: Recorder
+    ) -> None:
+        self._plan, self._repeats, self._device, self._recorder = plan, repeats, device, recorder
+        self._workers: dict[int, int] = {}
+        """The best count, by the size of the epoch that it was sought on."""
+
+    def run(self) -> None:
+        kernel()  # compiled once here, so that no case's first batch waits for that
+        with closing(self._cases()) as cases:
+            for case, path, count in cases:
+                plan = self._plan
+                setup = Setup(path, count, plan.max_bytes, None, plan.consumer, str(self._device))
+                try:
+                    with ExitStack() as stack:
+                        self._time(case, setup, stack)
+                except BadImage as error:
+                    raise plan.explain(error, count) from None
+
+    def _cases(self) -> Generator[tuple[str, str, int], None, None]:
+        plan = self._plan
+        for count in plan.epoch_sizes:
+            for per_file in file_sizes(count):
+                case = f"{count:,} images, {per_file:,} a file"
+                self._begin(case)
+                with tempfile.TemporaryDirectory(prefix="perfnb-") as folder:
+                    samples.write(plan.samples(count), per_file, Path(folder))
+                    yield case, folder, count
+        if plan.own is not None:
+            count = min(plan.epoch_sizes[-1], len(plan.own.catalog))
+            self._begin(case := f"{count:,} images, where they are")
+            yield case, plan.own.path, count
+
+    def _begin(self, case: str) -> None:
+        self._recorder.timeline.switch("setup")
+        self._recorder.announce(case)
+
+    def _time(self, case: str, setup: Setup, stack: ExitStack) -> None:
+        processes = {name: stack.enter_context(closing(Process())) for name in (STOCK, OURS)}
+        on_ray = None if self._plan.ray is None else self._joined(self._plan.ray, setup, stack)
+        for process in processes.values():
+            process.wait_until_ready()
+        stock = replace(setup, stock_workers=self._best_workers(setup))
+        epochs: dict[str, Callable[[], tuple[float, float]]] = {
+            STOCK: partial(processes[STOCK].epoch, stock),
+            OURS: partial(processes[OURS].epoch, setup),
+            **({} if on_ray is None else {RAY: on_ray.epoch}),
+        }
+        first = {
+            name: processes[name].first_epoch(stock if name == STOCK else setup)
+            if name in processes
+            else epoch()
+            for name, epoch in epochs.items()
+        }
+        entries: dict[str, dict[str, Any]] = {
+            name: {
+                "case": case,
+                "name": name,
+                "role": "baseline" if name == STOCK else "candidate",
+                "bytes": 0,
+                "images": setup.count,
+                "first_batch": wait,
+                "peak_bytes": None,
+                "workers": stock.stock_workers if name == STOCK else None,
+                "rounds": 0,
+            }
+            for name, (_, wait) in first.items()
+        }
+        self._recorder.record.config["candidates"].extend(entries.values())
+        self._note(case, 0, {name: seconds for name, (seconds, _) in first.items()})
+        self._recorder.timeline.switch("other")
+        trials, began = Trials(epochs, State()), time.perf_counter()
+        for turn in range(1, (self._repeats or REPEATS) + 1):
+            self._note(case, turn, trials.round(lambda name: epochs[name]()[0]))
+            for name, entry in entries.items():
+                entry["rounds"] = turn
+                entry["peak_bytes"] = processes[name].peak_bytes if name in processes else None
+            self._recorder.tick()
+            with_another = (time.perf_counter() - began) * (turn + 1) / turn
+            if self._repeats is None and with_another > CASE_SECONDS:
+                break
+
+    def _joined(self, address: str, setup: Setup, stack: ExitStack) -> Contender:
+        from perfnb.distributed.ray.data import on_cluster
+
+        batches = stack.enter_context(on_cluster(address, setup.images()))
+        with torch.random.fork_rng([]):
+            return Contender(setup, batches)
+
+    def _best_workers(self, setup: Setup) -> int:
+        count = min(setup.count, 8 * BATCH_SIZE * available_cores())
+        if count not in self._workers:
+            with closing(Process()) as process:
+                process.wait_until_ready()
+                self._workers[count] = best_workers(replace(setup, count=count), process)
+        return self._workers[count]
+
+    def _note(self, case: str, turn: int, times: dict[str, float]) -> None:
+        with interrupts_deferred():
+            for name, seconds in times.items():
+                self._recorder.record.add_metric(f"{case} | {name}", seconds, turn, 1, False)

@@ -1,0 +1,171 @@
+"""A sweep: each combination of settings trained several times, in turns, and each run stored."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import secrets
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from perfnb.errors import PerfnbError, nearest
+from perfnb.memory import heap
+from perfnb.recording.recorder import Recorder
+from perfnb.records import format, store
+from perfnb.records.record import Record
+from perfnb.records.writer import StoreWriter
+from perfnb.training import session
+from perfnb.training.job import device_for, job_from, label
+from perfnb.training.settings import Settings
+from perfnb.trials.copies import Keywords, copies, refuse_one_shot, starting_state
+from perfnb.trials.interleaving import Report, Trials, describe
+from perfnb.trials.isolation import Isolation
+
+_WARM_UP_STEPS = 2
+
+
+def combinations(keywords: Keywords, sweep: Any, prefix: str | None) -> dict[str, Keywords]:
+    """Each candidate's keywords, by its name. The first values make the baseline."""
+    if not isinstance(sweep, Mapping) or not sweep:
+        raise PerfnbError(f"sweep is {sweep!r:.40}; give a dict such as {{'prefetch': [0, 2]}}.")
+    axes = [_axis(str(key), values, keywords) for key, values in sweep.items()]
+    found: dict[str, Keywords] = {}
+    for picks in itertools.product(*axes):
+        name = " ".join([*([prefix] if prefix else []), *(word for word, _, _ in picks)])
+        store.check_name(name)
+        found[name] = {**keywords, **{key: value for _, key, value in picks}}
+        Settings.among(found[name])
+        refuse_one_shot(found[name], "data", "val")
+    return found
+
+
+def _axis(given: str, values: Any, keywords: Keywords) -> list[tuple[str, str, Any]]:
+    key = given.replace("-", "_")
+    if key not in keywords:
+        raise PerfnbError(
+            f"{given!r} cannot be swept; name one of train's settings.{nearest(key, keywords)}"
+        )
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    values = list(values) if is_list else []
+    if not values:
+        raise PerfnbError(f"The sweep has no list of values for {key}; give one, such as [1, 2].")
+    words = [_word(value) for value in values]
+    # The same value twice is a fair question: it shows how much runs differ by chance.
+    words = [w if words.count(w) == 1 else f"{w}#{at + 1}" for at, w in enumerate(words)]
+    return [(f"{key}={word}", key, value) for word, value in zip(words, values, strict=True)]
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return str(value if value is None or hasattr(value, "__float__") else label(value))
+
+
+class Sweep:
+    def __init__(self, candidates: dict[str, Keywords], repeats: int, report: Report) -> None:
+        self.records: dict[str, list[Record]] = {name: [] for name in candidates}
+        self._candidates, self._repeats, self._report = candidates, repeats, report
+        self._group = secrets.token_hex(4)
+        self._state = starting_state(*candidates.values())
+        self._isolation: Isolation | None = None
+        self._round = self._started = 0
+
+    def run(self) -> None:
+        self._isolate()
+        self._warm_up()
+        trials = Trials(self._candidates, self._state, may_fail=self._candidates)
+        for _ in range(self._repeats):
+            self._round += 1
+            trials.round(self._trial)
+            if not trials.running:
+                raise next(iter(trials.errors.values()))
+        if self._isolation and heap.changed_for_good():
+            warnings.warn(
+                "Runs without the cache may be faster here than in a fresh process, since a large "
+                "job has changed this one's allocator for good; restart it to be sure.",
+                stacklevel=1,
+            )
+
+    def _isolate(self) -> None:
+        """Only a sweep of runs with and without a retained heap needs processes of its own."""
+        stock = [
+            n for n, keywords in self._candidates.items() if not Settings.among(keywords).cache
+        ]
+        if len(stock) in (0, len(self._candidates)):
+            return
+        keywords = self._candidates[stock[0]]
+        device = device_for(keywords["model"], keywords["device"])
+        if device.type != "cpu":
+            return
+        self._report(0, "warming up")
+        self._isolation, began = Isolation(device), time.perf_counter()
+        if self._tried(stock[:1]).running:
+            seconds = 3 * (time.perf_counter() - began) + 5
+            self._isolation.prove(partial(_first_steps, keywords), seconds)
+
+    def _warm_up(self) -> None:
+        for name in self._candidates:
+            self._report(0, f"warming up {name}")
+            self._tried([name], self._isolation)
+
+    def _tried(self, names: list[str], isolation: Isolation | None = None) -> Trials:
+        """A mistake ends the sweep. Any other error is met again, and stored, in round 1."""
+
+        def warm_up(name: str) -> float:
+            work = partial(_first_steps, self._candidates[name])
+            return isolation.run(work) if isolation else work()
+
+        trials = Trials(names, self._state, may_fail=names)
+        trials.warm_up(warm_up)
+        for error in trials.errors.values():
+            if isinstance(error, PerfnbError):
+                raise error
+        return trials
+
+    def _trial(self, name: str) -> float:
+        done = self._started / (self._repeats * len(self._candidates))
+        self._report(done, f"round {self._round} of {self._repeats} · {name}")
+        self._started += 1
+        record = Record(name, config={"trial": {"group": self._group, "round": self._round}})
+        work = partial(_stored_run, self._candidates[name], record)
+        try:
+            record = self._isolation.run(work) if self._isolation else work()
+        except Exception as error:
+            if record.status == "running":  # it failed before its first step, or in a child
+                _store_failure(record, error)
+            self._started += self._repeats - self._round
+            raise
+        finally:
+            self.records[name].append(record)
+        return 1 / record.throughput if record.throughput else float("nan")
+
+
+def _first_steps(keywords: Keywords) -> float:
+    with copies({**keywords, "steps": _WARM_UP_STEPS}) as own:
+        job, recorder = job_from(own), Recorder(Record("warm-up"))
+        job.inputs = dataclasses.replace(job.inputs, val=None)
+        session.run(job, recorder)
+    return recorder.record.wall
+
+
+def _stored_run(keywords: Keywords, record: Record) -> Record:
+    with copies(keywords) as own:
+        recorder = Recorder(record)
+        job = job_from(own)
+        job.config.update(record.config)
+        session.describe(job, recorder)
+        recorder.listen(StoreWriter(store.home()))
+        with recorder.running():
+            session.run(job, recorder)
+    return record
+
+
+def _store_failure(record: Record, error: Exception) -> None:
+    folder = store.home() / record.id
+    if (folder / format.HEADER).exists():
+        vars(record).update(vars(format.read_record(folder)))
+    record.status, record.error = "failed", record.error or describe(error)
+    StoreWriter(store.home()).close(record)

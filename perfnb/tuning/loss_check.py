@@ -1,0 +1,89 @@
+"""Whether a change leaves a job's first losses as they were."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from perfnb.tuning.changes import ROUNDING, SAME, Change
+from perfnb.tuning.workbench import Options, Workbench
+
+Losses = list[float]
+
+_MARGIN = 4
+"""A change may differ by this many times as much as a trial that changes nothing."""
+_FLOAT32_NUDGE = 1e-6
+_NO_ARITHMETIC = {"cache", "freeze_gc"}
+_UNCHECKED = "the loss differs from run to run, so it cannot be checked"
+
+
+def gaps(ours: Losses, theirs: Losses) -> list[float]:
+    """The difference at each step that both have, as a share of the largest loss."""
+    pairs = list(zip(ours, theirs, strict=False))
+    scale = max((abs(b) for _, b in pairs if math.isfinite(b)), default=0)
+
+    def gap(a: float, b: float) -> float:
+        if a == b or (math.isnan(a) and math.isnan(b)):
+            return 0.0
+        return abs(a - b) / scale if scale and math.isfinite(a - b) else math.inf
+
+    return [gap(a, b) for a, b in pairs]
+
+
+def _leading(found: list[float], most: float) -> int:
+    return next((at for at, gap in enumerate(found) if gap > most), len(found))
+
+
+def _noise(first: Losses, second: Losses) -> list[float]:
+    """The gaps between identical trials, which a GPU leaves, for as long as they are small."""
+    found = gaps(first, second)
+    return found[: _leading(found, ROUNDING / _MARGIN)] if found[0] <= SAME else []
+
+
+class LossCheck:
+    """`first` and `second` come from two trials of the baseline."""
+
+    def __init__(self, bench: Workbench, first: Losses, second: Losses) -> None:
+        self._bench = bench
+        self._noise = _noise(first, second)
+        self._on_kept_batches = not self._noise
+        self._calibrated = not self._on_kept_batches
+        self._horizons: dict[float, int] = {}
+
+    def objection(
+        self, change: Change, before: Options, ours: Losses, theirs: Losses, deadline: float
+    ) -> str | None:
+        """`theirs` are the losses under `before`, and `ours` those with the change on top."""
+        workers = change.options.get("workers")
+        anyway = "" if workers is None else f"; if other draws will do, set workers={workers}"
+        losses = partial(
+            self._bench.losses, count=len(theirs), deadline=deadline, kept=self._on_kept_batches
+        )
+        if self._on_kept_batches:
+            if change.options.keys() <= _NO_ARITHMETIC:
+                return None
+            if workers is not None:
+                return _UNCHECKED + anyway
+            if self._noise or not self._calibrated:
+                theirs = losses(before)
+            if not self._calibrated:
+                self._noise, self._calibrated = _noise(losses(before), theirs), True
+            if not self._noise:
+                return f"{_UNCHECKED}; seed what the step draws from"
+            ours = losses({**before, **change.options})
+        found = gaps(ours, theirs)[: len(self._noise)]
+        tolerance = max(change.tolerance, _MARGIN * max(self._noise))
+        if (agreeing := _leading(found, tolerance)) == len(found):
+            return None
+        if agreeing and change.tolerance > SAME:
+            # A deep network can turn a difference of rounding into a tenth of the loss in five
+            # steps. Losses count only for as long as weights nudged by that much leave them alone.
+            if change.tolerance not in self._horizons:
+                nudge = _FLOAT32_NUDGE if change.tolerance <= ROUNDING else change.tolerance / 10
+                control = gaps(losses(before, nudge=nudge), theirs)
+                self._horizons[change.tolerance] = _leading(control, tolerance / _MARGIN)
+            if agreeing >= self._horizons[change.tolerance]:
+                return None
+        why = "" if workers is None else ", as when the dataset draws random numbers"
+        pair = f"{ours[agreeing]:.6g} for {theirs[agreeing]:.6g}"
+        return f"it computes another loss ({pair}){why}{anyway}"

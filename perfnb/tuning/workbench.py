@@ -1,0 +1,210 @@
+"""The user's job, made ready to be measured again and again under different options."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import itertools
+import math
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from perfnb.analysis.findings.evidence import Evidence
+from perfnb.data.arrays import ArrayBatches
+from perfnb.data.datasets import is_dataset
+from perfnb.data.images.loader import Images
+from perfnb.data.iterables import length
+from perfnb.data.trees import leaves, map_tensors
+from perfnb.records.diagnosis import Finding
+from perfnb.records.record import Record
+from perfnb.training.job import job_from
+from perfnb.trials.copies import Keywords, copies, starting_state
+from perfnb.trials.isolation import Isolation, OutOfTime
+from perfnb.trials.state import State
+from perfnb.tuning.trial import LOSSES, Measure, Window, measure
+
+Options = Mapping[str, Any]
+
+_ENDLESS = 10**9
+_WATCHED = 4
+_END = object()
+
+
+@cache
+def _start_numba() -> None:
+    """Its first use takes a second, which every forked trial would spend again."""
+    import numba
+
+    numba.njit(lambda: 0)()
+
+
+def _over_the_steps(record: Record) -> list[Finding]:
+    """The findings, with shares of the steps: a run this short is largely set-up."""
+    found, loop = [], Evidence(record).loop
+    for finding in record.findings:
+        share = min(1.0, finding.share * record.wall / loop) if loop else finding.share
+        before, after = f"{finding.share:.0%} of the run", f"{share:.0%} of the steps' time"
+        message = finding.message.replace(before, after)
+        found.append(dataclasses.replace(finding, share=share, message=message))
+    return found
+
+
+def _nudge(model: nn.Module, share: float) -> None:
+    generator = torch.Generator().manual_seed(0)  # the job's own draws must stay the same
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+            noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
+            parameter.data.mul_(1 + share * noise)
+
+
+class _Watched:
+    """Notes the shapes of the first batches, and whether loading them calls a model."""
+
+    def __init__(self, source: Any) -> None:
+        self.calls_a_model = False
+        self.shapes: set[tuple[Any, ...]] = set()
+        self._source, self._seen = source, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._source)
+        while self._seen < _WATCHED:
+            with nn.modules.module.register_module_forward_pre_hook(self._note_call):
+                batch = next(batches, _END)
+            if batch is _END:
+                return
+            self._seen += 1
+            self.shapes.add(tuple(t.shape[1:] for t in leaves(batch) if isinstance(t, Tensor)))
+            yield batch
+        yield from batches
+
+    def _note_call(self, module: nn.Module, _: Any) -> None:
+        self.calls_a_model |= any(p.requires_grad for p in module.parameters())
+
+
+class Workbench:
+    """`job` is built once, from copies, and is itself only ever copied."""
+
+    def __init__(self, keywords: Keywords, state: State, budget: float) -> None:
+        with copies(keywords) as own:
+            self.job = job = job_from(own)
+        state.restore()
+        is_opened = isinstance(job.inputs.train, ArrayBatches | Images)
+        data = job.inputs.train if is_opened else keywords["data"]
+        is_batched = data is job.inputs.train or not is_dataset(data)
+        self._user = keywords
+        self._keywords = {
+            **own,
+            # No scheduler and no validation: a trial runs on past the job's last step.
+            **dict.fromkeys(("scheduler", "lr", "epochs", "image_size")),
+            "model": job.model,
+            "optimizer": job.optimizer,
+            "data": data,
+            "batch_size": None if is_batched else keywords["batch_size"],
+            "val": False,
+            "steps": _ENDLESS,
+        }
+        batches = length(job.inputs.train)
+        self.epoch_steps = batches and math.ceil(batches / job.settings.accumulate)
+        self.state = starting_state(self._keywords)
+        self.isolation = Isolation(job.device)
+        self.seconds = min(0.5, max(0.04, budget / 240))
+        """How long a trial is timed for, in the search."""
+        self.findings: list[Finding] = []
+        self.loading_calls_a_model = False
+        self._fixed: Window | None = None
+        self._least = 3
+        self._batches: list[Any] = []
+
+    def guide(self, options: Options, deadline: float) -> Measure:
+        """The first run. It is made here, so that the user's own errors arrive as they are."""
+        began, window = time.perf_counter(), Window(1, _WATCHED - 1, 4 * self.seconds)
+        try:
+            with copies({**self._keywords, **options, "cache": False}, self._user) as own:
+                job = job_from(own)
+                source = _Watched(job.inputs.train)
+                job.inputs = dataclasses.replace(job.inputs, train=source)
+                found, record = measure(job, window, self.epoch_steps, deadline, diagnose=True)
+        finally:
+            self.state.restore()
+        self.findings, self.loading_calls_a_model = _over_the_steps(record), source.calls_a_model
+        if found.step > 2 * self.seconds:  # rounds are worth more than steps
+            self._least = 2
+        if len(source.shapes) > 1:  # steps differ in their work, so all must time the same ones
+            self._fixed = Window(4, max(8, math.ceil(2 * self.seconds / found.step)), 0)
+        del job, own, record
+        gc.collect()  # or a collection could fall due at the same point of every trial
+        return dataclasses.replace(found, took=time.perf_counter() - began)
+
+    def first_baseline(self, options: Options, guide: Measure, deadline: float) -> Measure:
+        """It also shows whether this job runs in a forked process."""
+        began = time.perf_counter()
+        work = partial(self._trial, options, self._window(options, 1), deadline)
+        found = self.isolation.prove(work, min(2 * guide.took + 2, deadline - began))
+        if found is not None:
+            return dataclasses.replace(found, took=time.perf_counter() - began)
+        if time.perf_counter() > deadline:
+            self.isolation = Isolation(self.job.device)  # it was given no chance
+            raise OutOfTime
+        return self.measure(options, deadline)
+
+    def measure(self, options: Options, deadline: float, stretch: float = 1) -> Measure:
+        return self._run(options, self._window(options, stretch), deadline)
+
+    def losses(
+        self, options: Options, count: int, deadline: float, kept: bool, nudge: float = 0
+    ) -> list[float]:
+        """The first `count`, with each weight off by about the share `nudge`.
+
+        `kept` batches are for data that differs from pass to pass, whatever the seeds.
+        """
+        accumulate = self.job.settings.accumulate
+        if kept and not self._batches:
+            first = itertools.islice(self.job.inputs.train, LOSSES * accumulate)
+            self._batches = [map_tensors(batch, Tensor.clone) for batch in first]
+            self.state.restore()
+        if kept:
+            options = {**options, "data": self._batches, "batch_size": None, "workers": None}
+        window = Window(1, max(1, math.ceil(count / accumulate) - 1), 0)
+        return self._run(options, window, deadline, nudge).losses
+
+    def _window(self, options: Options, stretch: float) -> Window:
+        if self._fixed is not None:
+            return dataclasses.replace(self._fixed, steps=round(self._fixed.steps * stretch))
+        loader = self.job.inputs.train
+        workers = options.get("workers")
+        workers = getattr(loader, "num_workers", 0) if workers is None else workers
+        # Batches that were loaded ahead during the warm-up must not pass for speed.
+        ahead = int(options["prefetch"]) + workers * (getattr(loader, "prefetch_factor", 0) or 2)
+        ahead = math.ceil(ahead / self.job.settings.accumulate)
+        warm_up = 4 if options["cache"] else self._least - 1  # a retained heap grows for a while
+        steps = max(self._least, 2 * ahead)
+        return Window(max(warm_up, ahead), steps, self.seconds * stretch, workers or 1)
+
+    def _run(self, options: Options, window: Window, deadline: float, nudge: float = 0) -> Measure:
+        if options["kernels"]:
+            _start_numba()
+        began = time.perf_counter()
+        try:
+            work = partial(self._trial, options, window, deadline, nudge)
+            found = self.isolation.run(work, deadline)
+        finally:
+            self.state.restore()
+        return dataclasses.replace(found, took=time.perf_counter() - began)
+
+    def _trial(
+        self, options: Options, window: Window, deadline: float, nudge: float = 0
+    ) -> Measure:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the first run has shown them once
+            with copies({**self._keywords, **options}, self._user) as own:
+                if nudge:
+                    _nudge(own["model"], nudge)
+                if any(finding.kind == "gc" for finding in self.findings):
+                    gc.collect()  # a child's first collection also copies every page it touches
+                return measure(job_from(own), window, self.epoch_steps, deadline)[0]

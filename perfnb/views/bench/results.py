@@ -1,0 +1,228 @@
+"""A benchmark's results: a table with a bar for each time, for a notebook or a terminal."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from perfnb.analysis.compare import rounds
+from perfnb.analysis.compare.rounds import Timed
+from perfnb.analysis.compare.statistics import FAILED, MARGIN, Verdict
+from perfnb.records.record import Record
+from perfnb.views import headlines, markup, terminal, units, verdicts
+from perfnb.views.charts import BLUE, GREEN, GREY, PURPLE, RED
+
+WIDTH = 140
+
+
+@dataclass(frozen=True)
+class _Row:
+    timed: Timed
+    share: float
+    """Its time as a share of the case's longest."""
+    cells: dict[str, str]
+
+
+def _subtitle(record: Record) -> str:
+    config = record.config
+    parts = [headlines.hardware(record), config.get("precision"), f"{config['repeats']} rounds"]
+    if config["suite"] == "ingest":
+        budget = config["max_bytes"] and f"budget {units.size(config['max_bytes'])}"
+        parts[1:] = [config["data"], f"consumer: {config['consumer']}", budget]
+    return " · ".join([*filter(None, parts), f"run {record.id}"])
+
+
+def _legend(record: Record, headings: list[str]) -> str:
+    against_torch = record.config["suite"] in rounds.AGAINST_TORCH
+    against = "torch's fastest in that case" if against_torch else "the baseline"
+    sentences = {
+        "median": "Times are per call, and spread is the interquartile range.",
+        "epoch": "Batches of 32 at 224×224. An epoch's time is the median after the first, and "
+        "spread is the interquartile range. The wait for the first batch counts from opening the "
+        "path in a fresh process, and memory is the most that it took above its imports, workers "
+        "and consumer included. The DataLoader has the number of workers that was fastest.",
+        "bandwidth": "Bandwidth counts only the inputs and outputs.",
+        "speed-up": f"Speed-up is against {against}, round by round.",
+        "cost": "Cost is the time over the baseline's, round by round.",
+    }
+    return " ".join(sentence for heading, sentence in sentences.items() if heading in headings)
+
+
+def _color(timed: Timed) -> str:
+    if timed.name.startswith(("torch.compile", "Ray Data")):
+        return PURPLE
+    return {"baseline": BLUE, "copy": GREY}.get(timed.role, GREEN)
+
+
+def _name(timed: Timed) -> str:
+    workers = timed.entry.get("workers")
+    suffix = "" if workers is None else f", {workers} worker{'s' * (workers != 1)}"
+    return timed.name + suffix
+
+
+def _shown(value: float, form: Callable[[float], str]) -> str:
+    return "" if math.isnan(value) else form(value)
+
+
+def _cells(timed: Timed, copy: float, verdict: Verdict, as_cost: bool) -> dict[str, str]:
+    median, speed = timed.median, timed.nbytes / timed.median if timed.nbytes else math.nan
+    spread = (timed.percentile(75) - timed.percentile(25)) / median if median else math.nan
+    if as_cost:
+        low, high = 1 / verdict.high, 1 / verdict.low if verdict.low else math.inf
+        verdict = replace(verdict, speedup=1 / verdict.speedup, low=low, high=high)
+    decimals = 3 if as_cost else None
+    if timed.entry.get("rounds") == 1:
+        spread = math.nan
+    if ingest := timed.ingest:
+        details = {
+            "images/s": _shown(ingest["images_per_second"], units.number),
+            "first batch": _shown(ingest["first_batch"], units.duration),
+            "memory": _shown(ingest["peak_bytes"], units.size),
+        }
+    else:
+        details = {
+            "bandwidth": _shown(speed / 1e9, lambda value: f"{units.number(value)} GB/s"),
+            "of a copy": _shown(speed / copy, "{:.0%}".format),
+            "warm-up": _shown(timed.warm_up, verdicts.time),
+        }
+    return {
+        "epoch" if ingest else "median": _shown(median, verdicts.time),
+        "spread": _shown(spread, "{:.0%}".format),
+        **details,
+        "cost" if as_cost else "speed-up": verdicts.speedup(verdict, decimals),
+        "95% interval": verdicts.interval(verdict, decimals),
+        "verdict": verdict.verdict,
+    }
+
+
+def _table(record: Record, margin: float) -> tuple[list[str], dict[str, list[_Row]]]:
+    """The headings of the columns that apply, and the rows under each case's title."""
+    cases, table = rounds.read_cases(record), {}
+    judged, unjudged = rounds.by_case(cases, margin), replace(FAILED, verdict="")
+    as_cost = record.config["suite"] == "overhead"
+    for case, members in cases.items():
+        copy = next((t.nbytes / t.median for t in members if t.role == "copy"), math.nan)
+        longest = max((t.median for t in members if t.median > 0), default=math.nan)
+        alone = len(members) == 1 and not members[0].error
+        title = "" if list(cases) == ["call"] else case
+        if count := members[0].entry.get("rounds"):
+            title += f" · {count} round{'s' * (count != 1)}"
+        table[title] = [
+            _Row(
+                timed,
+                timed.median / longest if timed.median > 0 else 0,
+                _cells(timed, copy, unjudged if alone else judged.get(timed, unjudged), as_cost),
+            )
+            for timed in members
+        ]
+    cells = [row.cells for rows in table.values() for row in rows]
+    return [h for h in (cells[0] if cells else ()) if any(row[h] for row in cells)], table
+
+
+def html(record: Record, margin: float = MARGIN) -> str:
+    headings, table = _table(record, margin)
+    widths = [11 if heading in ("95% interval", "verdict") else 7.5 for heading in headings]
+    rest = 99.8 - sum(widths)
+    named = 0.7 if "epoch" in headings else 0.55
+
+    def line(first: str, bar: str, cells: list[str]) -> str:
+        box = '<div style="display:inline-block;vertical-align:middle;margin:1px 0;width:'
+        numbers = "".join(
+            f'{box}{width}%;text-align:right;white-space:nowrap">{cell}</div>'
+            for width, cell in zip(widths, cells, strict=True)
+        )
+        start = f'{box}{named * rest:.1f}%">{first}</div>'
+        start += f'{box}{(1 - named) * rest:.1f}%">{bar}</div>'
+        return f"<div>{start}{numbers}</div>"
+
+    state = f"{record.activity}…" if record.activity else record.status
+    parts = [
+        f'<div><b style="font-size:16px">{markup.text(record.name)}</b> '
+        f'<span style="{markup.MUTED}">'
+        f"{markup.text(_subtitle(record))} · {markup.text(record.error or state)}</span></div>"
+    ]
+    if table:
+        parts.append(
+            f'<div style="{markup.MUTED};margin-top:6px">{line("", "time", headings)}</div>'
+        )
+    for case, rows in table.items():
+        parts.append(
+            f'<div style="margin-top:6px;padding-top:4px;border-top:1px solid {markup.RULE}">'
+            f"<b>{markup.text(case)}</b></div>"
+        )
+        for row in rows:
+            width = f"{max(row.share, 0.005) if row.share else 0:.1%}"
+            bar = f'<div style="height:10px;width:{width};background-color:{_color(row.timed)}">'
+            cells = row.cells | {"verdict": verdicts.badge(row.cells["verdict"])}
+            name = markup.text(_name(row.timed))
+            parts.append(line(name, f"{bar}</div>", [cells[heading] for heading in headings]))
+            if row.timed.error:
+                parts.append(f'<div style="color:{RED}">{markup.text(row.timed.error)}</div>')
+    legend = f'<div style="{markup.MUTED};margin-top:8px">{_legend(record, headings)}</div>'
+    return markup.frame("report", *parts, legend)
+
+
+def summary(record: Record, margin: float = MARGIN) -> Group:
+    headings, cases = _table(record, margin)
+    parts: list[Any] = [
+        Text.assemble(
+            (record.name, "bold"), f": {record.error or record.status} · {_subtitle(record)}"
+        )
+    ]
+    longest = max((len(_name(row.timed)) for rows in cases.values() for row in rows), default=0)
+    for case, rows in cases.items():
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        table.add_column(min_width=min(longest, 34), overflow="fold")
+        table.add_column("time", width=10)
+        for heading in headings:
+            table.add_column(
+                heading, justify="left" if heading == "verdict" else "right", no_wrap=True
+            )
+        for row in rows:
+            bar = Text("█" * math.ceil(10 * row.share), _color(row.timed))
+            shown: dict[str, Any] = {**row.cells, "verdict": verdicts.colored(row.cells["verdict"])}
+            table.add_row(_name(row.timed), bar, *(shown[heading] for heading in headings))
+        errors = [Text(f"{r.timed.name}: {r.timed.error}", "red") for r in rows if r.timed.error]
+        parts += ["", *([Text(case, "bold")] if case else []), table, *errors]
+    return Group(*parts, "", _legend(record, headings))
+
+
+def bundle(record: Record, margin: float = MARGIN) -> dict[str, str]:
+    plain = terminal.plain_text(summary(record, margin), WIDTH)
+    return {"text/html": html(record, margin), "text/plain": plain}
+
+
+def print_summary(record: Record, margin: float = MARGIN) -> None:
+    terminal.console(width=WIDTH).print(summary(record, margin))
+
+
+class BenchmarkView:
+    """A listener that shows each case as it starts, and so never draws between timed rounds."""
+
+    interval = math.inf
+
+    def __init__(self, in_notebook: bool) -> None:
+        self._handle: Any = None
+        if in_notebook:
+            from IPython.display import display
+
+            self._handle = display({"text/plain": "Starting…"}, raw=True, display_id=True)
+
+    def update(self, record: Record) -> None:
+        if self._handle is not None:
+            self._handle.update(bundle(record), raw=True)
+        elif record.activity:
+            terminal.console(sys.stderr).print(f"{record.activity}…")
+
+    def close(self, record: Record) -> None:
+        if self._handle is not None:
+            self.update(record)
+        else:
+            print_summary(record)

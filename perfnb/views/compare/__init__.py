@@ -1,0 +1,1 @@
+"""The comparison of runs, and the picker that chooses them."""

@@ -1,0 +1,1 @@
+"""Views that update while a job runs."""

@@ -1,0 +1,176 @@
+"""The report's findings, tables, icicle chart and step timeline.
+
+All but the timeline is plain HTML. Where scripts may run, explorer.js sorts, filters and zooms.
+"""
+
+from __future__ import annotations
+
+import base64
+import html
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+
+from perfnb.analysis.thinning import Sums
+from perfnb.records.record import STEP_PHASES, Record
+from perfnb.views import units
+from perfnb.views.charts import GREEN, ORANGE, PHASE_COLORS
+from perfnb.views.markup import MUTED, RULE, text
+from perfnb.views.report import text as diagnosis
+
+_SCRIPT = (Path(__file__).parents[1] / "static" / "explorer.js").read_text(encoding="utf-8")
+_TIMELINE_BARS = 4096
+_ICICLE_ROW, _ICICLE_LEAST, _ICICLE_BLOCKS = 21, 0.0005, 600
+_MONO = "font-family:ui-monospace,monospace;font-size:11.5px"
+_TINT = "rgba(133,139,148,0.12)"
+_CELL = f"padding:2px 8px;border-bottom:1px solid {RULE};white-space:nowrap"
+
+
+def _with_code(message: str) -> str:
+    return re.sub("`([^`]+)`", rf'<b style="{_MONO}">\1</b>', text(message))
+
+
+def findings(record: Record) -> str:
+    cards = [
+        f'<div class="perfnb-finding" style="margin:0 0 8px;padding:6px 10px;border-left:3px solid '
+        f'{ORANGE};background-color:{_TINT}"><b style="color:{ORANGE};margin-right:6px">'
+        f"{text(finding.kind)}</b> {_with_code(finding.message)}"
+        f'<span style="{MUTED}">{diagnosis.gain(finding)}</span>'
+        f'<div style="{_MONO};white-space:pre-wrap;margin-top:4px">{text(finding.fix)}</div></div>'
+        for finding in record.findings
+    ]
+    if verdict := diagnosis.verdict(record):
+        color = GREEN if verdict.startswith("Nothing") else RULE
+        cards.append(
+            f'<div style="margin:0 0 8px;padding:6px 10px;border-left:3px solid {color};'
+            f'background-color:{_TINT}">{_with_code(verdict)}</div>'
+        )
+    return "".join(cards)
+
+
+def render(record: Record) -> str:
+    """Unfolded for a profile, which is asked for to see these."""
+    unfolded = bool(record.config.get("profile"))
+    parts = [_fold("Steps", _timeline(record), unfolded)] if len(record.steps) > 1 else []
+    for listing in diagnosis.listings(record):
+        above = {"modules": _icicle(record), "ops": _FILTER}.get(listing.key, "")
+        is_open = unfolded and (listing.key != "lines" or not record.modules)
+        parts.append(_fold(listing.title, above + _table(listing), is_open))
+    if not parts:
+        return ""
+    script = f"<script>{_SCRIPT}</script>"
+    return f'<div class="perfnb-explorer" style="margin-top:6px">{"".join(parts)}{script}</div>'
+
+
+_FILTER = (
+    f'<div data-filter style="display:none;margin-bottom:4px;{MUTED}">Mean of at least '
+    '<input type="number" min="0" value="0" style="width:64px;color:inherit;'
+    f'background-color:transparent;border:1px solid {RULE}"> µs</div>'
+)
+
+
+def _fold(title: str, body: str, is_open: bool) -> str:
+    return (
+        f'<details{" open" * is_open} style="margin-top:6px"><summary style="cursor:pointer;'
+        f'margin-bottom:4px"><b>{text(title)}</b></summary>{body}</details>'
+    )
+
+
+def _table(listing: diagnosis.Listing) -> str:
+    def cell(tag: str, column: int, content: str, more: str = "", style: str = "") -> str:
+        side = "left" if column < listing.texts else "right"
+        return f'<{tag} style="{_CELL};text-align:{side};{style}"{more}>{content}</{tag}>'
+
+    head = "".join(cell("th", at, h, style=MUTED) for at, h in enumerate(listing.headings))
+    rows = []
+    for row in listing.rows:
+        cells = [
+            cell(
+                "td",
+                at,
+                text(shown),
+                "" if value is None else f' data-value="{value:.4g}"',
+                f"padding-left:{8 + 12 * row.depth}px" if at == 0 else _clipped(value),
+            )
+            for at, (shown, value) in enumerate(row.cells)
+        ]
+        rows.append(f'<tr style="background-color:transparent">{"".join(cells)}</tr>')
+    return (
+        f'<div style="max-height:250px;overflow:auto"><table data-table="{listing.key}" style="'
+        'width:100%;margin:0;table-layout:auto;border-collapse:collapse;font-size:12px;color:inherit">'
+        f"<thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table></div>"
+    )
+
+
+def _clipped(value: float | None) -> str:
+    return "max-width:340px;overflow:hidden;text-overflow:ellipsis" if value is None else ""
+
+
+def _icicle(record: Record) -> str:
+    """Each module under its caller, as wide as its time. Floats, which no sanitiser strips."""
+    total = sum(m["forward"] + m["backward"] for m in record.modules if m["depth"] == 0)
+    if not total:
+        return ""
+    widths = sorted(((m["forward"] + m["backward"]) / total for m in record.modules), reverse=True)
+    least = max([_ICICLE_LEAST, *widths[_ICICLE_BLOCKS : _ICICLE_BLOCKS + 1]])
+    blamed = {finding.where for finding in record.findings}
+    starts, ends, rows = {0: 0.0}, dict[int, float](), dict[int, str]()
+    for module in record.modules:
+        depth, seconds = module["depth"], module["forward"] + module["backward"]
+        left, width = starts[depth], seconds / total
+        starts[depth], starts[depth + 1] = left + width, left
+        if width < least:
+            continue
+        gap, split = max(0, left - ends.get(depth, 0)), f"{module['forward'] / seconds:.0%}"
+        tip = (
+            f"{module['path']} ({module['type']}): forward {units.duration(module['forward'])}, "
+            f"backward {units.duration(module['backward'])}"
+        )
+        label = f"{module['path']} · {units.duration(seconds)}"
+        color = ORANGE if module["path"] in blamed else PHASE_COLORS["backward"]
+        rows[depth] = rows.get(depth, "") + (
+            f'<div data-span="{left:.6f} {width:.6f}" title="{html.escape(tip)}" style="float:left;'
+            f"margin-left:{gap * 99.9:.3f}%;width:{width * 99.9:.3f}%;"
+            f'height:{_ICICLE_ROW - 1}px;overflow:hidden"><div style="margin-right:1px;height:100%;'
+            f'overflow:hidden;background-color:{color}"><div style="float:left;width:{split};'
+            f'margin-right:-{split};height:100%;background-color:{_forward_color(color)}"></div>'
+            '<div style="padding:2px 5px;white-space:nowrap;color:#fff;font-size:11px">'
+            f"{text(label)}</div></div></div>"
+        )
+        ends[depth] = left + width
+    lines = "".join(f'<div style="height:{_ICICLE_ROW}px">{rows[d]}</div>' for d in sorted(rows))
+    legend = " ".join(
+        f'<span style="color:{PHASE_COLORS[p]}">●</span> {p}' for p in ("forward", "backward")
+    )
+    return (
+        f'<div data-icicle>{lines}</div><div style="{MUTED};font-size:11px;margin:2px 0 6px">'
+        f"{legend} · the median of the sampled steps; own time leaves out a module's children</div>"
+    )
+
+
+def _forward_color(backward: str) -> str:
+    return "#c96f15" if backward == ORANGE else PHASE_COLORS["forward"]
+
+
+def _timeline(record: Record) -> str:
+    """A bar per step or, in a long run, per stretch of steps, with a mark at its slowest."""
+    sums = Sums(STEP_PHASES, _TIMELINE_BARS)
+    for _, rows in record.steps.chunks():
+        sums.extend(rows)
+    width, slowest = int(sums["rows"][0]), np.zeros(len(sums["rows"]))
+    for start, rows in record.steps.chunks():
+        np.maximum.at(slowest, (start + np.arange(len(rows["wall"]))) // width, rows["wall"])
+    bars = np.column_stack([*(sums[phase] / sums["rows"] for phase in STEP_PHASES), slowest])
+    about = {
+        "phases": {phase: PHASE_COLORS[phase] for phase in STEP_PHASES},
+        "width": width,
+        "steps": len(record.steps),
+        "sampled": record.sampled,
+        "bars": base64.b64encode(bars.astype("<f4").tobytes()).decode(),
+    }
+    return (
+        f'<div data-timeline="{html.escape(json.dumps(about))}" style="{MUTED}">'
+        "Trust this notebook to see the timeline.</div>"
+    )

@@ -1,0 +1,28 @@
+"""A run's report as a page of its own, which needs no network."""
+
+from __future__ import annotations
+
+import html
+
+from perfnb.analysis.compare.rounds import is_benchmark
+from perfnb.analysis.compare.tune_result import Tuning, is_tuning
+from perfnb.records.record import Record
+from perfnb.views.bench import results, tune_summary
+from perfnb.views.report import html as report
+
+_OPENING = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="perfnb">'
+)
+
+
+def render(record: Record) -> str:
+    if is_tuning(record):
+        body = tune_summary.bundle(Tuning(record))["text/html"]
+    else:
+        body = results.html(record) if is_benchmark(record) else report.render(record)
+    return (
+        f'{_OPENING}<meta name="viewport" content="width=device-width">'
+        '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
+        f"<title>{html.escape(record.name)} · perfnb</title>"
+        f'<body style="max-width:1110px;margin:24px auto">{body}</body></html>'
+    )

@@ -1,0 +1,178 @@
+"""`tune`'s decisions, on a fake clock and a job whose speed under each option is known."""
+
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from perfnb.analysis.compare.tune_result import Outcome, Tuning
+from perfnb.api import tune as api
+from perfnb.records.diagnosis import Finding
+from perfnb.records.record import Record
+from perfnb.training.job import make_job
+from perfnb.training.settings import Settings
+from perfnb.trials import interleaving
+from perfnb.trials.isolation import OutOfTime
+from perfnb.trials.state import State
+from perfnb.tuning import changes
+from perfnb.tuning.search import Budget, Search
+from perfnb.tuning.trial import Measure, Window, measure
+from perfnb.views.bench import tune_summary as view
+from tests.support.jobs import FakeClock
+
+STOCK = {"prefetch": False, "cache": False, "kernels": False}
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    monkeypatch.setattr(interleaving, "random", SimpleNamespace(Random=lambda: random.Random(0)))
+    monkeypatch.setattr(changes, "_cores", lambda: 4)
+    monkeypatch.setattr(changes.heap, "possible", lambda: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+
+
+def job(data=None, step=None, accumulate=1):
+    settings = Settings(
+        None, 10**9, None, None, None, accumulate, "float32", 0, False, False, False, False, 10,
+        "auto", {},
+    )  # fmt: skip
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.MaxPool2d(2))
+    data = data or DataLoader(TensorDataset(torch.ones(100, 1, 2, 2)))
+    rest = dict.fromkeys(("val", "loss", "optimizer", "scheduler"))
+    return make_job(settings, model, data, step=step, device="cpu", **rest)
+
+
+class Bench:
+    """A step computes for `step` over the `gains` in use, and waits for `load` over the workers."""
+
+    loading_calls_a_model, epoch_steps = False, 100
+
+    def __init__(
+        self, gains=(), step=0.02, load=0.0, noise=0.002, effect=None, findings=(), seed=0
+    ):
+        self.job, self.state, self.findings = job(), State(), list(findings)
+        self.clock, self.random, self.log = FakeClock(), random.Random(seed), []
+        self.gains, self.step, self.load, self.noise = dict(gains), step, load, noise
+        self.effect = effect or (lambda options: None)
+
+    def guide(self, options, deadline):
+        return self.measure(options, deadline)
+
+    def first_baseline(self, options, guide, deadline):
+        return self.measure(options, deadline)
+
+    def losses(self, options, **_):
+        return [self.effect(options) or 2.3]
+
+    def measure(self, options, deadline, stretch=1):
+        self.log.append(dict(options))
+        step, load = self.step, self.load / (options.get("workers") or 1)
+        for key, gain in self.gains.items():
+            step /= gain if options.get(key) else 1
+        wait = max(0, load - step) if options["prefetch"] or options.get("workers") else load
+        seconds = (step + wait) * self.random.lognormvariate(0, self.noise)
+        took = 0.1 + max(0.3 * stretch, 5 * seconds)
+        self.clock.advance(min(took, max(0, deadline - self.clock.now)))
+        if self.clock.now >= deadline:
+            raise OutOfTime
+        shares = {"data": wait / (step + wait), "optimizer": 0.2}
+        return Measure(seconds, 1, shares, [self.effect(options) or 2.3], 0, took)
+
+
+def tuned(bench, budget=60, held=(), asked=()):
+    outcome, record = Outcome(dict(STOCK)), Record("fake", status="finished")
+    allowed = Budget(bench.clock.now, budget, lambda *_: None, bench.clock)
+    search = Search(bench, changes.Changes(bench, held, asked), outcome, allowed)
+    search.run()
+    assert bench.clock.now - allowed.began <= budget
+    record.config = {"candidates": [], "device": "cpu", "budget": budget}
+    api._conclude(record, search, outcome)
+    record.config = json.loads(json.dumps(record.config, allow_nan=False))
+    return Tuning(record)
+
+
+def test_what_helps_is_kept_and_the_gains_multiply():
+    result = tuned(Bench({"cache": 2, "fused": 1.2, "channels_last": 0.7, "threads": 0.6}))
+    assert result.options == {**STOCK, "cache": True, "fused": True}
+    assert result.speedup == pytest.approx(2.4, rel=0.03)
+    table = result.table
+    assert table.index[table.kept].tolist() == ["heap retention", "fused optimizer"]
+    assert table.speedup["fused optimizer"] == pytest.approx(1.2, rel=0.05)
+    assert table.verdict[["channels-last", "prefetch", "bfloat16"]].tolist() == [
+        "slower",
+        "skipped",
+        "skipped",
+    ]
+
+
+def test_noise_alone_is_seldom_taken_for_a_gain():
+    results = [tuned(Bench(noise=0.15, seed=seed)) for seed in range(40)]
+    assert sum(result._outcome.winner is not None for result in results) > 4
+    empty = [result for result in results if result.speedup == 1]
+    assert len(empty) >= 38 and all(r.options == STOCK and not r.table.kept.any() for r in empty)
+    assert any("Nothing helps" in view.html(result) for result in empty)
+
+
+def test_workers_are_added_until_the_wait_is_gone():
+    result = tuned(Bench(step=0.005, load=0.075))
+    assert result.options["workers"] == 16 and result.speedup == pytest.approx(16, rel=0.05)
+
+
+def test_findings_come_first_and_python_bound_loading_gets_no_more_workers_than_cores():
+    findings = [Finding("gc", "", 0.5, "", ""), Finding("input", "", 0.3, "", "", "python")]
+    bench = Bench({"freeze_gc": 2}, load=0.3, findings=findings)
+    assert tuned(bench).table.index[0] == "gc.freeze"
+    assert max(options.get("workers", 0) for options in bench.log) == 4
+
+
+def test_another_loss_or_an_error_rules_a_change_out_however_fast():
+    def effect(options):
+        if options.get("channels_last"):
+            raise RuntimeError("view size is not compatible")
+        return 2.31 if options.get("fused") else None
+
+    result = tuned(Bench({"fused": 3, "cache": 1.5}, effect=effect))
+    assert result.options == {**STOCK, "cache": True}
+    assert result.table.verdict[["fused optimizer", "channels-last"]].tolist() == [
+        "rejected",
+        "failed",
+    ]
+    assert "2.31 for 2.3" in result.table.note["fused optimizer"]
+
+
+def test_held_settings_are_not_varied_and_those_on_request_are_marked():
+    bench = Bench({"cache": 2, "precision": 1.5, "compile": 1.5})
+    result = tuned(bench, held=["cache"], asked=["precision", "compile"])
+    assert result.options == {**STOCK, "precision": "bfloat16", "compile": True}
+    assert "changes the numbers" in result.table.note["bfloat16"]
+    assert "start-up" in result.table.note["torch.compile"]
+    assert "autocast" in result.code and not any(options["cache"] for options in bench.log)
+
+
+@pytest.mark.parametrize(("step", "answer"), [(0.6, "faster"), (5, "so far"), (20, "No answer")])
+def test_slow_steps_keep_to_the_budget_and_say_what_is_missing(step, answer):
+    assert answer in view.html(tuned(Bench({"cache": 2.5, "kernels": 2}, step=step)))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("seconds", [5, 70, 200])
+def test_a_trial_of_any_length_carries_its_share_of_an_epochs_start(seconds, accumulate):
+    clock = FakeClock()
+
+    class SlowToStart:
+        def __iter__(self):
+            clock.advance(20)
+            return iter([torch.ones(4, 1, 2, 2)] * 40)
+
+    def step(model, batch):
+        clock.advance(1)
+        return model(batch).sum()
+
+    made = job(SlowToStart(), step, accumulate)
+    found, _ = measure(made, Window(2, 3, seconds), 40 // accumulate, 10**6, clock=clock)
+    assert found.seconds == pytest.approx((20 + 40) / 160)
+    assert found.shares["data"] == pytest.approx(1 / 3)
