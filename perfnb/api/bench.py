@@ -133,7 +133,7 @@ def _check_callables(callables: Mapping[Any, Any]) -> None:
 
 
 def _recorder(name: str, config: dict[str, Any], device: torch.device) -> Recorder:
-    record = Record(name, config=config)
+    record = Record(name, kind="bench", config=config)
     record.environment = {**describe_machine(), **describe_device(device)}
     recorder = Recorder(record)
     recorder.listen(StoreWriter(store.home()))

@@ -9,7 +9,7 @@ import pandas as pd
 
 from perfnb.analysis.compare import rounds
 from perfnb.analysis.compare.comparison import Comparison
-from perfnb.analysis.compare.tune_result import Tuning, is_tuning
+from perfnb.analysis.compare.tune_result import Tuning
 from perfnb.errors import PerfnbError, one_of
 from perfnb.records import format, store, user_files
 from perfnb.records.exports import KINDS, tables, tensorboard, trace
@@ -56,7 +56,7 @@ def export(
     if not is_folder and by_suffix not in (None, kind):
         raise PerfnbError(f"{target} is named as {by_suffix}, not {kind}; change one of the two.")
     record = _record(ref)
-    if kind in ("tensorboard", "trace") and (is_tuning(record) or rounds.is_benchmark(record)):
+    if kind in ("tensorboard", "trace") and rounds.is_benchmark(record):
         raise PerfnbError(
             f"Run {record.id} holds timed rounds, not the steps that {kind} shows; export it as "
             "html, csv or parquet."
@@ -103,7 +103,7 @@ def _write(record: Record, target: Path, kind: str, is_folder: bool) -> Path:
 def _tables(record: Record) -> tuple[tables.Tables, str]:
     """All that the run has, and the name of the one that says most."""
     found = tables.of_run(record)
-    if is_tuning(record):
+    if record.kind == "tune":
         return found | {"changes": Tuning(record).table}, "changes"
     if not rounds.is_benchmark(record):
         return found, "steps"

@@ -59,7 +59,8 @@ def profile(
         raise PerfnbError("A run is being profiled already; remove the inner or the outer profile.")
 
     heap.prepare_baseline()
-    record = Record(name or "profile", config={"profile": True, "ops": ops, "log_every": log_every})
+    config = {"profile": True, "ops": ops, "log_every": log_every}
+    record = Record(name or "profile", kind="profile", config=config)
     recorder = Recorder(record)
     record.environment = {**describe_machine(), **describe_device(torch.device("cpu"))}
     launch = under_torchrun("profile")

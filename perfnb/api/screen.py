@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.analysis.compare.rounds import is_benchmark
-from perfnb.analysis.compare.tune_result import Tuning, is_tuning
+from perfnb.analysis.compare.tune_result import Tuning
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
@@ -56,7 +56,7 @@ def show(record: Record) -> None:
     from perfnb.views.bench import results
     from perfnb.views.report import html
 
-    if is_tuning(record):
+    if record.kind == "tune":
         show_tuning(Tuning(record))
     elif notebook() is not None:
         from IPython.display import display

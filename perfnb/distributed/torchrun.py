@@ -108,7 +108,7 @@ class Launch:
         shown = record
         if self.rank == 0:
             self._store.set("open", "")
-            shown = Record(record.name, record.id, record.started)
+            shown = Record(record.name, record.id, record.started, kind=record.kind)
             enlist(record)
             gathering = Gathering(shown, self.size, listeners(), lead=record)
             gathering.update()

@@ -41,6 +41,8 @@ class Finding:
     """For `input`: `blocked`, `python` or `native`, where that could be told."""
     gain: float = 1.0
     """The most that the fix could speed the whole run up by."""
+    speedups: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The keywords of `perfnb.train` that apply the fix, if it is one of perfnb's speed-ups."""
 
 
 @dataclass(frozen=True)

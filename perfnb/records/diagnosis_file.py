@@ -45,4 +45,4 @@ def decode(data: bytes, record: Record) -> None:
 
 
 def _known(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: values[field.name] for field in fields(kind)}
+    return {field.name: values[field.name] for field in fields(kind) if field.name in values}

@@ -46,6 +46,7 @@ SCHEMAS = {
 }
 _PLAIN_FIELDS = {
     "name": str,
+    "kind": str,
     "status": str,
     "error": str | None,
     "config": dict,
@@ -127,6 +128,8 @@ def read_header(folder: Path) -> dict[str, Any]:
                 f"The run in {folder} has format {header['format']}, and this perfnb reads up to "
                 f"{VERSION}; upgrade perfnb to open it."
             )
+        if "kind" not in header:
+            header["kind"] = _kind_of_old_run(header["config"])
         for name, kind in {**_PLAIN_FIELDS, "best": dict, "throughput": float | None}.items():
             if not isinstance(header[name], kind):
                 raise TypeError(f"{name} is {header[name]!r}")
@@ -141,6 +144,12 @@ def read_header(folder: Path) -> dict[str, Any]:
                 header["notes"]["store"] = _CUT_SHORT
         mask_header(header)
     return header
+
+
+def _kind_of_old_run(config: dict[str, Any]) -> str:
+    """Derive the kind of a run that was stored before run.json stated it."""
+    marks = {"tuning": "tune", "suite": "bench", "profile": "profile"}
+    return next((kind for key, kind in marks.items() if key in config), "train")
 
 
 def _status_without_last_header(folder: Path, header: dict[str, Any]) -> str:

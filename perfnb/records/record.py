@@ -8,12 +8,14 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from perfnb.records.best import Bests
 from perfnb.records.diagnosis import Finding, Stack
 from perfnb.records.masking.text import mask_label
 from perfnb.records.rows import Rows
+
+Kind = Literal["train", "profile", "bench", "tune"]
 
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
 PHASES = ("setup", "data", "forward", "backward", "optimizer", "validation", "other", "perfnb")
@@ -62,6 +64,7 @@ class Record:
     name: str
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    kind: Kind = field(default="train", kw_only=True)
     status: str = "running"
     error: str | None = None
     config: dict[str, Any] = field(default_factory=dict)

@@ -18,7 +18,7 @@ from perfnb.records.diagnosis import (
     functions,
 )
 from perfnb.records.ranks import RANK_COLUMNS, own_seconds
-from perfnb.records.record import KERNEL_COLUMNS, STAGE_COLUMNS, Record
+from perfnb.records.record import KERNEL_COLUMNS, STAGE_COLUMNS, Kind, Record
 
 
 class Run:
@@ -42,6 +42,11 @@ class Run:
     @property
     def name(self) -> str:
         return self._record.name
+
+    @property
+    def kind(self) -> Kind:
+        """The function that made the run: `train`, `profile`, `bench` or `tune`."""
+        return self._record.kind
 
     @property
     def started(self) -> datetime:

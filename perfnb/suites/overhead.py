@@ -63,7 +63,7 @@ class _Profile:
 
     def __init__(self, home: Path) -> None:
         self._watched, self._since = 0.0, time.perf_counter()
-        self.recorder = Recorder(Record("overhead", config={"profile": True}), self._clock)
+        self.recorder = Recorder(Record("overhead", kind="profile"), self._clock)
         self.recorder.listen(StoreWriter(home))
         self.observation = Observation(self.recorder, log_every=10)
 

@@ -48,7 +48,7 @@ def position(record: Record) -> str:
         f"{len(record.steps):,}{out_of(record.planned_steps)} steps",
         units.duration(record.wall),
     ]
-    if record.config.get("profile") and not record.steps:
+    if record.kind == "profile" and not record.steps:
         parts[:2] = ["no optimizer step" + " yet" * (record.status == "running")]
     if (left := progress.seconds_left(record)) is not None:
         parts.append(f"about {units.duration(max(1, left))} left")

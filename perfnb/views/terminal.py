@@ -98,7 +98,7 @@ def _diagnosis(record: Record) -> Iterator[Any]:
         yield Padding(Text(finding.fix, "cyan"), (0, 0, 1, 4), expand=False)
     if verdict := diagnosis.verdict(record):
         yield from (Text(verdict, "bold"), "")
-    for listing in diagnosis.listings(record) if record.config.get("profile") else ():
+    for listing in diagnosis.listings(record) if record.kind == "profile" else ():
         table = Table(box=None, pad_edge=False, header_style="dim", title_justify="left")
         table.title, table.title_style = listing.title, "bold"
         for heading in listing.headings[: listing.texts]:

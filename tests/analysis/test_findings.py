@@ -59,7 +59,7 @@ MODEL = line("loss = net(x)", 3), line("return self.body(x)", 9, "Net.forward")
 def made_up(*stacks, steps=1000, pauses=(), device="cpu", facts=(), **each):
     """Steps of 10 ms in the model. `pauses` adds seconds to a step's phase."""
     each = dict.fromkeys(STEP_PHASES, 0) | {"forward": 0.004, "backward": 0.006} | each
-    record = Record("made up", config={"profile": True}, environment={"device": device})
+    record = Record("made up", kind="profile", environment={"device": device})
     for step in range(steps):
         row = [each[phase] + dict(pauses).get((step, phase), 0) for phase in STEP_PHASES]
         record.add_step(1, 8, *row)
@@ -320,7 +320,7 @@ def test_under_train_slow_loading_gets_the_flag_and_its_gain(
     device, frames, state, flag, keyword, gain
 ):
     record = made_up(Stack("data", frames, 20, states={state: 9}), data=0.02, device=device)
-    record.config = {}
+    record.kind = "train"
     (found,) = diagnose(record)
     assert flag in found.message and gain in found.message and "earlier" in found.message
     assert f"perfnb.train(..., {keyword})" in found.fix

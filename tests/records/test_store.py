@@ -33,7 +33,7 @@ def edit_header(folder, **changes):
 def assert_same_run(a, b):
     for table in ("steps", "metrics", "epochs", "best", "gauges"):
         pd.testing.assert_frame_equal(getattr(a, table), getattr(b, table), check_exact=True)
-    for field in ("id", "name", "status", "started", "config", "environment", "notes", "wall"):
+    for field in "id name kind status started config environment notes wall".split():
         assert getattr(a, field) == getattr(b, field)
     assert a.breakdown.equals(b.breakdown) and a.throughput == pytest.approx(b.throughput)
 
@@ -82,6 +82,14 @@ def test_a_benchmark_a_sweep_and_a_tuning_of_format_1_open_whole(home):
     tuning = Tuning(perfnb.load("tuned")._record)
     assert (tuning.speedup, tuning.options["threads"]) == (pytest.approx(2.357744), 1)
     assert (len(tuning.table), tuning.table.query("kept").index.tolist()) == (10, ["threads=1"])
+
+
+def test_a_run_of_format_1_gets_its_kind_from_its_config(home):
+    here = Path(__file__).parent
+    for runs in (here / "format-1", here / "format-1-trials", here.parent / "analysis/recorded"):
+        shutil.copytree(runs, home, dirs_exist_ok=True)
+    refs = "format 1", "batch_size=16", "garbage", "callables", "tuned"
+    assert [perfnb.load(r).kind for r in refs] == ["train", "train", "profile", "bench", "tune"]
 
 
 def test_references(home):

@@ -125,7 +125,7 @@ def test_a_budget_that_hurts_one_case_shows_in_compare():
     for name, slowdown in (("roomy", 1), ("tight", 2)):
         for run in range(3):
             config = {"suite": "ingest", "repeats": 1, "candidates": []}
-            record = Record(name, status="finished", config=config)
+            record = Record(name, kind="bench", status="finished", config=config)
             for case, seconds in (("small", slowdown), ("large", 1)):
                 entry = {"case": case, "name": suite.OURS, "role": "candidate", "bytes": 0}
                 config["candidates"].append(

@@ -30,8 +30,15 @@ def _record(name, status, config, environment=()):
     started = datetime(2025, 1, 1, tzinfo=UTC) + timedelta(minutes=next(_ticks))
     machine = {"cpu": "one", "cores": 2, "device": "cpu", "threads": 2, **dict(environment)}
     error = "ValueError: mine" if status == "failed" else None
+    kind = "profile" if config.get("profile") else "train"
     return Record(
-        name, started=started, status=status, error=error, config=config, environment=machine
+        name,
+        started=started,
+        kind=kind,
+        status=status,
+        error=error,
+        config=config,
+        environment=machine,
     )
 
 
@@ -98,6 +105,7 @@ def benchmark(name, cases, *, suite="callables", status="finished", errors=(), r
     longest = max(len(times) for members in cases.values() for times in members.values())
     config = {"suite": suite, "repeats": repeats or longest, "candidates": []}
     made = _record(name, status, config)
+    made.kind = "bench"
     for case, members in cases.items():
         for at, (candidate, times) in enumerate(members.items()):
             role = "candidate" if at else "baseline"

@@ -25,6 +25,7 @@ _LOSS = re.compile(r"train/loss(_\d+)?|val/loss")
 class Digest:
     id: str
     name: str
+    kind: str
     status: str
     error: str | None
     started: datetime
@@ -67,6 +68,7 @@ def digest(record: Record) -> Digest:
     found = Digest(
         record.id,
         record.name,
+        record.kind,
         record.status,
         record.error,
         record.started,

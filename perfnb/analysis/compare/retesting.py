@@ -51,7 +51,7 @@ def advice(groups: list[Group]) -> str:
 
 def _sweep(runs: list[Digest]) -> str | None:
     """The sweep that repeats these runs, where they differ only in one of `train`'s flags."""
-    if any(run.config.keys() & {"profile", "ranks"} or "plain" not in run.config for run in runs):
+    if any(run.kind != "train" or "ranks" in run.config or "plain" not in run.config for run in runs):
         return None
     implied = _SET_BY_PLAIN if any(run.config["plain"] for run in runs) else ()
     varied = [key for key in differing(runs, "config") if key not in (*HARMLESS, *implied)]

@@ -36,7 +36,7 @@ class Evidence:
         self.on_device = device != "cpu"
         self.on_cuda = not (device.isalpha() and device.islower())
         """CUDA devices have product names. Only their runs hold the device's own timeline."""
-        self.in_train = not record.config.get("profile")
+        self.in_train = record.kind != "profile"
         # A profile with no step is one of plain code; a `train` with none has failed.
         too_few = (0, 1) if self.in_train else (1,)
         self.is_enough = self.loop >= MIN_SECONDS and len(record.steps) not in too_few

@@ -54,7 +54,7 @@ def _bad_losses(record: Record, seen: dict[str, Any]) -> Iterator[tuple[str, str
         )
     if first:
         when = f"at step {first['step']:,}"
-        if not record.steps and record.config.get("profile") and not seen.get("scaled"):
+        if not record.steps and record.kind == "profile" and not seen.get("scaled"):
             when = f"in backward pass {first['count']:,}"
         yield "train/loss", _message("loss", first["is_nan"], when, lasts=bool(streak))
     for name in sorted(filter(_LOSS.fullmatch, record.metric_names)):

@@ -43,6 +43,8 @@ def of_run(record: Record) -> Tables:
 
 def _encodable(value: Any) -> Any:
     """A file's name that is not UTF-8 leaves surrogates in a path or an error."""
+    if isinstance(value, dict):
+        return json.dumps(value)
     return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 

@@ -78,5 +78,6 @@ def show(
 def _row(header: dict[str, Any]) -> dict[str, str]:
     config = header["config"]
     about = [config.get("model"), config.get("data")]
-    what = f"bench {config['suite']}" if "suite" in config else " on ".join(filter(None, about))
+    is_timed = header["kind"] in ("bench", "tune")
+    what = f"bench {config['suite']}" if is_timed else " on ".join(filter(None, about))
     return listing.cells(store.summary(header)) | {"what": what}

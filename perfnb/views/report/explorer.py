@@ -52,7 +52,7 @@ def findings(record: Record) -> str:
 
 def render(record: Record) -> str:
     """Unfolded for a profile, which is asked for to see these."""
-    unfolded = bool(record.config.get("profile"))
+    unfolded = record.kind == "profile"
     parts = [_fold("Steps", _timeline(record), unfolded)] if len(record.steps) > 1 else []
     for listing in diagnosis.listings(record):
         above = {"modules": _icicle(record), "ops": _FILTER}.get(listing.key, "")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 
 from perfnb.analysis.compare.rounds import is_benchmark
-from perfnb.analysis.compare.tune_result import Tuning, is_tuning
+from perfnb.analysis.compare.tune_result import Tuning
 from perfnb.records.record import Record
 from perfnb.views.bench import results, tune_summary
 from perfnb.views.report import html as report
@@ -16,7 +16,7 @@ _OPENING = (
 
 
 def render(record: Record) -> str:
-    if is_tuning(record):
+    if record.kind == "tune":
         body = tune_summary.bundle(Tuning(record))["text/html"]
     else:
         body = results.html(record) if is_benchmark(record) else report.render(record)
