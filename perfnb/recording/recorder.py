@@ -54,6 +54,34 @@ class Recorder:
     def listen(self, listener: Listener) -> None:
         self._due[listener] = self._next_due = -math.inf
 
+    def describe(
+        self,
+        *,
+        name: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        environment: Mapping[str, Any] | None = None,
+        directions: Mapping[str, str] | None = None,
+        planned_steps: int | None = None,
+        planned_epochs: int | None = None,
+    ) -> None:
+        """Say what the run is. Mappings are merged in, and None leaves a field as it is."""
+        record = self.record
+        record.name = name or record.name
+        record.config.update(config or {})
+        record.environment.update(environment or {})
+        record.bests.directions.update(directions or {})
+        if planned_steps is not None:
+            record.planned_steps = planned_steps
+        if planned_epochs is not None:
+            record.planned_epochs = planned_epochs
+
+    def note(self, topic: str, text: str) -> None:
+        """Set the report's note on a topic."""
+        self.record.notes[topic] = text
+
+    def add_metric(self, name: str, value: float, step: int, epoch: int, whole_phase: bool) -> None:
+        self.record.add_metric(name, value, step, epoch, whole_phase)
+
     def announce(self, activity: str) -> None:
         """Tell every listener at once what the set-up is busy with, unless that is old news."""
         self.record.activity = activity
