@@ -16,8 +16,8 @@ from perfnb.analysis.compare import gate
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.analysis.compare.digest import Digest, digest
 from perfnb.analysis.compare.rounds import is_benchmark
-from perfnb.analysis.compare.statistics import MARGIN
 from perfnb.analysis.compare.study import Study, groups_of
+from perfnb.analysis.compare.verdict import MARGIN
 from perfnb.api import screen
 from perfnb.errors import PerfnbError
 from perfnb.records import format, store, user_files

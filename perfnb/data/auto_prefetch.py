@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from perfnb.analysis.compare.verdict import wins_short_trial
 from perfnb.data.arrays import ArrayBatches
 
 WATCHED = 3
@@ -22,7 +23,6 @@ TRIAL = 10
 _SETTLE = 3
 _NEGLIGIBLE_SHARE = 0.03
 _NEGLIGIBLE_SECONDS = 100e-6
-_REQUIRED_GAIN = 1.05
 
 
 def is_safe_on_a_thread(source: Any) -> bool:
@@ -72,7 +72,7 @@ def decide() -> Generator[bool, Timing, Choice]:
     inline = yield from _cycle(False)
     gain = inline / threaded
     return Choice(
-        gain >= _REQUIRED_GAIN, f"{cost}, and a thread ran at {gain:.2f}× in a short trial"
+        wins_short_trial(gain), f"{cost}, and a thread ran at {gain:.2f}× in a short trial"
     )
 
 

@@ -7,8 +7,10 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from perfnb.analysis.compare.statistics import Verdict, judge
-from perfnb.analysis.compare.tune_result import BASELINE, HOPELESS, TUNED, Attempt, Outcome
+from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Attempt, Outcome, Tuning
+from perfnb.speedups import registry
+from perfnb.recording.recorder import Recorder
+from perfnb.analysis.compare.verdict import MOST_ROUNDS, Verdict, judge_rounds
 from perfnb.errors import PerfnbError
 from perfnb.recording.timeline import Clock
 from perfnb.trials.interleaving import Report, Trials, describe
@@ -16,10 +18,9 @@ from perfnb.trials.isolation import OutOfTime
 from perfnb.tuning.changes import Change, Changes, Proposal
 from perfnb.tuning.loss_check import LossCheck
 from perfnb.tuning.trial import Measure
-from perfnb.tuning.workbench import Options, Workbench
+from perfnb.tuning.workbench import Choice, Workbench
+from perfnb.speedups.base import Profile
 
-_WORTHWHILE = 1.03
-_MOST_ROUNDS = 10
 _CONFIRMING_ROUNDS = 4
 _RETRY_GAIN = 1.3
 """A change that did not help is tried again once the step has become this much faster."""
@@ -52,7 +53,7 @@ class Search:
         """Each side's seconds per sample before the confirmation."""
         self._bench, self._changes, self._outcome, self._budget = bench, changes, outcome, budget
         self._clock = budget.clock
-        self._options: Options = dict(outcome.baseline)
+        self._options: Choice = dict(outcome.baseline)
         self._gain = 1.0
         self._tried_at: dict[str, float] = {}
         """The gain so far when a change was tried; infinite if it is not to be tried again."""
@@ -77,6 +78,20 @@ class Search:
         if self._options != outcome.baseline:
             self._confirm()
 
+    def conclude(self, recorder: Recorder) -> None:
+        """Record the outcome so far: the attempts, the confirmation's rounds, and the code."""
+        outcome, config = self._outcome, self._outcome.as_config(self._budget.seconds)
+        for side, first in self.warm_up.items():
+            role = "baseline" if side == BASELINE else "candidate"
+            config["candidates"].append({"case": "call", "name": side, "role": role, "bytes": 0})
+            rounds = self.confirmation.times[side]
+            config["repeats"] = len(rounds)
+            for turn, seconds in enumerate([first, *rounds]):
+                recorder.add_metric(f"call | {side}", seconds * outcome.samples, turn, 1, False)
+        recorder.describe(config=config)
+        outcome.code = registry.code(self._changes.target, Tuning(recorder.record)._changed)
+        recorder.describe(config={"tuning": outcome.encode()})
+
     def _spare(self) -> float:
         """The seconds until the search must give way to the confirmation."""
         needed = _CONFIRMING_ROUNDS * (self._baseline.took + self._best.took)
@@ -84,10 +99,12 @@ class Search:
         return self._budget.end - min(max(needed, seconds / 4), seconds / 2.5) - self._clock()
 
     def _proposals(self) -> dict[str, Proposal]:
-        found = self._changes.propose(self._options, self._best)
+        bench, now = self._bench, self._best
+        about = bench.findings, bench.epoch_steps, bench.loading_calls_a_model
+        found = self._changes.propose(Profile(now.step, now.shares, self._options, *about))
         attempts = self._outcome.attempts.values()
         if any(a.verdict == "rejected" and "workers" in a.options for a in attempts):
-            found.update(workers=[], fewer=[])  # any other number would be rejected too
+            found.update(workers=[], last=[])  # any other number would be rejected too
         return found
 
     def _pending(self) -> list[Change]:
@@ -118,7 +135,7 @@ class Search:
             attempts[change.name] = Attempt(change.options, "rejected", why, found.speedup, runs=1)
             return
         with suppress(OutOfTime):
-            while not trials.errors and not _settled(trials):
+            while not trials.errors and not _judged(trials).is_settled:
                 # What a first trial spends on compiling is cached for the next.
                 cost = self._best.took + min(latest[TUNED].took, 2 * self._best.took)
                 if self._clock() + cost > min(deadline, began + allowance):
@@ -130,10 +147,11 @@ class Search:
         if error is not None and (TUNED not in latest or not isinstance(error, OutOfTime)):
             attempts[change.name] = _failure(change, error)
             return
-        found, helps = _judged(trials), _helps(trials)
+        found = _judged(trials)
+        helps = found.is_promising
         notes = [change.caveat] if change.caveat else []
         if found.runs == 1:
-            notes.append("too slow to repeat" if _settled(trials) else "no budget for more rounds")
+            notes.append("too slow to repeat" if found.is_settled else "no budget for more rounds")
         attempts[change.name] = Attempt(
             change.options, found.verdict, "; ".join(notes), found.speedup, found.low, found.high
         )
@@ -164,8 +182,8 @@ class Search:
         sides = {BASELINE: self._outcome.baseline, TUNED: self._options}
         self._outcome.winner, self.warm_up[TUNED] = dict(self._options), self._best.seconds
         left, cost = 0.9 * (end - self._clock()), self._baseline.took + self._best.took
-        stretch = min(3, max(1, left / (_MOST_ROUNDS * cost)))
-        rounds = min(_MOST_ROUNDS, max(2, int(left / min(cost * stretch, 2 * cost))))
+        stretch = min(3, max(1, left / (MOST_ROUNDS * cost)))
+        rounds = min(MOST_ROUNDS, max(2, int(left / min(cost * stretch, 2 * cost))))
         with suppress(OutOfTime):
             for turn in range(1, rounds + 1):
                 self._budget.say(f"confirming, round {turn} of {rounds}")
@@ -182,26 +200,4 @@ def _failure(change: Change, error: Exception) -> Attempt:
 
 
 def _judged(trials: Trials) -> Verdict:
-    return judge(trials.times[BASELINE], {TUNED: trials.times[TUNED]}, paired=True)[TUNED]
-
-
-def _gains(trials: Trials) -> list[float]:
-    pairs = zip(trials.times[BASELINE], trials.times[TUNED], strict=True)
-    return [before / after for before, after in pairs if not math.isnan(after)]
-
-
-def _settled(trials: Trials) -> bool:
-    found = _judged(trials)
-    if found.runs < 3:
-        return max(_gains(trials)) < HOPELESS
-    proven = found.low > 1 and found.speedup >= _WORTHWHILE
-    return proven or found.high < _WORTHWHILE + 0.02 or found.runs >= _MOST_ROUNDS
-
-
-def _helps(trials: Trials) -> bool:
-    """Proof is the confirmation's job. Here a clear lead will do, where time allowed no more."""
-    found, gains = _judged(trials), _gains(trials)
-    if found.low > 1:
-        return found.speedup >= _WORTHWHILE
-    wins = sum(gain > 1 for gain in gains) / len(gains)
-    return wins >= 2 / 3 and found.speedup >= 1 + 0.15 / math.sqrt(len(gains))
+    return judge_rounds(trials.times[BASELINE], trials.times[TUNED])

@@ -6,7 +6,7 @@ import math
 
 from rich.text import Text
 
-from perfnb.analysis.compare.statistics import Verdict
+from perfnb.analysis.compare.verdict import Verdict
 from perfnb.views import markup, units
 from perfnb.views.charts import BLUE, GREEN, GREY, ORANGE, RED
 

@@ -7,7 +7,8 @@ from numba import config
 
 import perfnb
 from perfnb.__main__ import main
-from perfnb.analysis.compare.comparison import Comparison, interval, verdict
+from perfnb.analysis.compare.comparison import Comparison
+from perfnb.analysis.compare.verdict import judge_rounds, word_for
 from perfnb.recording.recorder import Recorder
 from perfnb.records.record import Record
 from perfnb.suites import kernels, memory
@@ -37,7 +38,9 @@ def test_known_times_give_known_figures_and_warm_up_stays_apart():
 
         return timing.Candidate(name, role, 1000, call)
 
-    record = Record("known", config={"suite": "kernels", "repeats": 6, "candidates": []})
+    record = Record(
+        "known", kind="bench", config={"suite": "kernels", "repeats": 6, "candidates": []}
+    )
     candidates = [
         candidate("slow torch", "baseline", 8),
         candidate("fast torch", "baseline", 4),
@@ -59,7 +62,9 @@ def test_known_times_give_known_figures_and_warm_up_stays_apart():
 
 def test_intervals_cover_the_truth_as_often_as_they_say():
     generator = np.random.default_rng(0)
-    found = [interval(generator.normal(np.log(1.3), 0.1, 6)) for _ in range(2000)]
+    found = [
+        judge_rounds(generator.lognormal(np.log(1.3), 0.1, 6), [1] * 6).row[:3] for _ in range(2000)
+    ]
     assert 0.935 < np.mean([low < 1.3 < high for _, low, high in found]) < 0.965
 
 
@@ -68,7 +73,7 @@ def test_intervals_cover_the_truth_as_often_as_they_say():
     [(0.99, 1.01, "equivalent"), (0.9, 1.2, "inconclusive"), (np.nan, np.nan, "untested")],
 )
 def test_verdicts(low, high, word):
-    assert verdict(low, high) == word
+    assert word_for(low, high) == word
 
 
 @pytest.mark.parametrize("case", kernels.CASES, ids=lambda case: case.label)

@@ -41,8 +41,8 @@ def every_change_doubles_the_speed(monkeypatch):
         return dataclasses.replace(found, seconds=seconds, samples=1, shares=shares), record
 
     monkeypatch.setattr(workbench, "measure", measure)
-    monkeypatch.setattr(search, "_MOST_ROUNDS", 2)
-    monkeypatch.setattr(search, "_settled", lambda trials: True)
+    monkeypatch.setattr(search, "MOST_ROUNDS", 2)
+    monkeypatch.setattr(search.Verdict, "is_settled", True)
 
 
 def tune(*args, **options):

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import astuple
 
 import pandas as pd
 
 from perfnb.analysis.compare import rounds
-from perfnb.analysis.compare.rounds import is_benchmark
-from perfnb.analysis.compare.statistics import FAILED, MARGIN, Verdict, interval, typical, verdict
+from perfnb.analysis.compare.statistics import typical
 from perfnb.analysis.compare.study import Study
+from perfnb.analysis.compare.verdict import FAILED, MARGIN, Verdict
 from perfnb.analysis.compare.warnings import cautions
 from perfnb.analysis.compare.winner import winner
 from perfnb.records.record import Record
-
-__all__ = ["Comparison", "interval", "is_benchmark", "verdict"]
 
 _CASE_COLUMNS = "case candidate median spread warm_up bandwidth of_copy speedup low high".split()
 _ACROSS_COLUMNS = "case candidate name baseline time speedup low high runs verdict".split()
@@ -45,7 +42,7 @@ class Comparison:
         rows = self._verdicts()
         columns = ["speedup", "low", "high", "runs", "verdict"]
         index = pd.Index(list(rows), name="name")
-        return pd.DataFrame([astuple(row) for row in rows.values()], index, columns)
+        return pd.DataFrame([found.row for found in rows.values()], index, columns)
 
     @property
     def cases(self) -> pd.DataFrame:
@@ -59,7 +56,7 @@ class Comparison:
         study, rows = self._source, []
         for (series, group), found in study.case_verdicts.items():
             times = (typical(study.times(side, series)) for side in (study.baseline, group))
-            rows.append((*series, group.name, *times, *astuple(found)))
+            rows.append((*series, group.name, *times, *found.row))
         return pd.DataFrame(rows, columns=_ACROSS_COLUMNS)
 
     @property
@@ -98,7 +95,7 @@ def _own_cases(record: Record, margin: float) -> pd.DataFrame:
         for timed in members:
             speed = timed.nbytes / timed.median if timed.nbytes else math.nan
             timing = timed.median, timed.percentile(75) - timed.percentile(25), timed.warm_up
-            gain = astuple(verdicts.get(timed, FAILED))[:3]
+            gain = verdicts.get(timed, FAILED).row[:3]
             rows.append((case, timed.name, *timing, speed, speed / copy, *gain))
     loaders = pd.DataFrame([timed.ingest for members in cases.values() for timed in members])
     return pd.DataFrame(rows, columns=_CASE_COLUMNS).join(loaders)

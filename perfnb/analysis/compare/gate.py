@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from perfnb.analysis.compare import rounds, warnings
 from perfnb.analysis.compare.comparison import Comparison
-from perfnb.analysis.compare.statistics import Verdict
 from perfnb.analysis.compare.study import Study
+from perfnb.analysis.compare.verdict import Verdict
 from perfnb.errors import PerfnbError
 from perfnb.records.record import Record
 
@@ -40,7 +40,7 @@ def enforce(result: Comparison, limit: float) -> None:
                 f"tell a change from noise. {more}; five or more are best."
             )
     name, worst = min(verdicts.items(), key=lambda item: item[1].low)
-    if worst.low * (1 + limit) < 1:
+    if not worst.is_within(limit):
         raise PerfnbError(
             f"Too noisy to pass. {name} takes {1 / worst.speedup:.3g}× the baseline's time, and "
             f"perhaps up to {1 / worst.low if worst.low else math.inf:.3g}×, where the limit is "
@@ -49,7 +49,7 @@ def enforce(result: Comparison, limit: float) -> None:
 
 
 def _raise_regression(verdicts: Mapping[str, Verdict], limit: float) -> None:
-    slower = {name: found for name, found in verdicts.items() if found.high * (1 + limit) < 1}
+    slower = {name: found for name, found in verdicts.items() if found.is_over(limit)}
     if slower:
         name, worst = min(slower.items(), key=lambda item: item[1].speedup)
         more = f", and {len(slower) - 1} more are over it" if len(slower) > 1 else ""

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from perfnb.analysis.compare import statistics
-from perfnb.analysis.compare.statistics import Verdict
+from perfnb.analysis.compare.verdict import UNTESTED, Verdict, judge_each, of_baseline
 from perfnb.records.record import Record
 from perfnb.records.rows import Floats
 
@@ -58,7 +57,7 @@ Cases = dict[str, list[Timed]]
 
 
 def is_benchmark(record: Record) -> bool:
-    return "suite" in record.config
+    return record.kind in ("bench", "tune")
 
 
 def read_cases(record: Record) -> Cases:
@@ -111,7 +110,7 @@ def by_case(cases: Cases, margin: float) -> dict[Timed, Verdict]:
         members = (timed for members in cases.values() for timed in members if timed.role == role)
         pairs = {t: (against[t.case].times, t.times) for t in members if t is not against[t.case]}
         found |= _judged(pairs, margin)
-    return found | {timed: statistics.of_baseline(timed.times) for timed in against.values()}
+    return found | {timed: of_baseline(timed.times) for timed in against.values()}
 
 
 def overall(record: Record, cases: Cases, margin: float) -> dict[str, Verdict]:
@@ -134,18 +133,18 @@ def overall(record: Record, cases: Cases, margin: float) -> dict[str, Verdict]:
     first = (
         "torch" if record.config["suite"] in AGAINST_TORCH else next(iter(against.values())).name
     )
-    own = statistics.of_baseline(over_cases([timed.times for timed in against.values()]))
-    verdicts = statistics.judge_each(pairs, paired=True, margin=margin)
+    own = of_baseline(over_cases([timed.times for timed in against.values()]))
+    verdicts = judge_each(pairs, paired=True, margin=margin)
     return {first: own} | {n: _checked(v, named[n]) for n, v in verdicts.items()}
 
 
 def _judged(pairs: dict[Timed, tuple[Floats, Floats]], margin: float) -> dict[Timed, Verdict]:
-    verdicts = statistics.judge_each(pairs, paired=True, margin=margin)
+    verdicts = judge_each(pairs, paired=True, margin=margin)
     return {timed: _checked(verdict, [timed]) for timed, verdict in verdicts.items()}
 
 
 def _checked(verdict: Verdict, members: list[Timed]) -> Verdict:
     """A candidate that has no times because it never had its turn did not fail."""
     if verdict.verdict == "failed" and not any(timed.error for timed in members):
-        return Verdict(math.nan, math.nan, math.nan, 0, "untested")
+        return UNTESTED
     return verdict

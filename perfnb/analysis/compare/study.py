@@ -9,10 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
-from perfnb.analysis.compare import caveats, rounds, same_loss, statistics
+from perfnb.analysis.compare import caveats, rounds, same_loss, statistics, verdict
 from perfnb.analysis.compare.caveats import Caveat
 from perfnb.analysis.compare.digest import Digest
-from perfnb.analysis.compare.statistics import Verdict
+from perfnb.analysis.compare.verdict import Verdict
 from perfnb.errors import PerfnbError
 from perfnb.records.rows import Floats
 
@@ -106,10 +106,10 @@ class Study:
             self._caveats[base, group] = found
         return self._caveats.get((base, group), [])
 
-    def _qualified(self, verdict: Verdict, group: Group) -> Verdict:
-        if verdict.verdict == "failed" or not (found := self.caveats(group)):
-            return verdict
-        return replace(verdict, verdict=f"{verdict.verdict}, {found[0].label}")
+    def _qualified(self, judged: Verdict, group: Group) -> Verdict:
+        if judged.verdict == "failed" or not (found := self.caveats(group)):
+            return judged
+        return replace(judged, verdict=f"{judged.verdict}, {found[0].label}")
 
     @cached_property
     def unit(self) -> str:
@@ -187,9 +187,9 @@ class Study:
         """By group, the baseline first."""
         base = self.times(self.baseline)
         others = {group.name: self.times(group) for group in self.others}
-        judged = statistics.judge(base, others, paired=self.paired, margin=self.margin)
+        judged = verdict.judge(base, others, paired=self.paired, margin=self.margin)
         qualified = {g.name: self._qualified(judged[g.name], g) for g in self.others}
-        return {self.baseline.name: statistics.of_baseline(base), **qualified}
+        return {self.baseline.name: verdict.of_baseline(base), **qualified}
 
     @cached_property
     def case_verdicts(self) -> dict[tuple[Series, Group], Verdict]:
@@ -199,8 +199,8 @@ class Study:
             for series in self.series
             for group in self.others
         }
-        judged = statistics.judge_each(pairs, paired=False, margin=self.margin)
-        return {key: self._qualified(verdict, key[1]) for key, verdict in judged.items()}
+        judged = verdict.judge_each(pairs, paired=False, margin=self.margin)
+        return {key: self._qualified(found, key[1]) for key, found in judged.items()}
 
     def looks_slower(self, series: Series, group: Group) -> bool:
         """Whether an untested case is worth a test: most of its rounds are beyond the margin."""
@@ -211,4 +211,4 @@ class Study:
             np.concatenate([self._timings[run][series] for run in side.counted])
             for side in (self.baseline, group)
         )
-        return bool(np.nanpercentile(after, 25) > np.nanpercentile(before, 75) * (1 + self.margin))
+        return verdict.looks_slower(before, after, self.margin)

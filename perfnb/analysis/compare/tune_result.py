@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import pandas as pd
 
-from perfnb.analysis.compare.statistics import Verdict, judge, typical
+from perfnb.analysis.compare.statistics import typical
+from perfnb.analysis.compare.verdict import Verdict, judge_rounds
 from perfnb.records.record import Record
 from perfnb.records.rows import Floats
 
 BASELINE, TUNED = "baseline", "tuned"
-HOPELESS = 0.5
-"""A change that runs at less than this speed gets no more rounds."""
 _COLUMNS = ["speedup", "low", "high", "runs", "verdict", "kept", "note"]
-_PLAIN_GAIN = 1.25
-"""With too few rounds for proof, a winner stands only if it wins each of them by this much."""
-_FEW_ROUNDS = 3
 
 
 @dataclass
@@ -45,9 +41,8 @@ class Outcome:
     findings: list[str] = field(default_factory=list)
     samples: float = 1.0
     """In a step."""
-    has_state: bool = False
-    """Whether the optimizer has stepped before."""
-    persistent_workers: bool = False
+    code: str = ""
+    """What to paste for `options`. Format 1 runs lack it, and get it when they are shown."""
     out_of_time: bool = False
     """Whether the budget was too small even for the baseline."""
 
@@ -60,14 +55,16 @@ class Outcome:
                     del attempt[name]
         return found
 
+    def as_config(self, budget: float) -> dict[str, Any]:
+        """A tune run is stored as a benchmark whose call is one step. This has no rounds yet."""
+        about = {"suite": "tune", "budget": float(budget), "repeats": 0, "candidates": []}
+        return {**about, "tuning": self.encode()}
+
     @classmethod
     def decode(cls, found: dict[str, Any]) -> Outcome:
         attempts = {name: Attempt(**attempt) for name, attempt in found["attempts"].items()}
-        return cls(**{**found, "attempts": attempts})
-
-
-def is_tuning(record: Record) -> bool:
-    return "tuning" in record.config
+        known = {f.name: found[f.name] for f in fields(cls) if f.name in found}
+        return cls(**{**known, "attempts": attempts})
 
 
 class Tuning:
@@ -114,10 +111,13 @@ class Tuning:
 
     @property
     def code(self) -> str:
-        """To paste above a loop over `loader` that trains `model` with `optimizer`."""
-        outcome, device = self._outcome, self._record.config["device"]
-        changed = {k: v for k, v in self.options.items() if v != outcome.baseline.get(k)}
-        return _code(changed, device, outcome.has_state, outcome.persistent_workers)
+        """Plain code to paste above your own loop, with your variables' names."""
+        return self._outcome.code
+
+    @property
+    def _changed(self) -> dict[str, Any]:
+        baseline = self._outcome.baseline
+        return {k: v for k, v in self.options.items() if v is not False and v != baseline.get(k)}
 
     def _rounds(self, side: str) -> Floats:
         """Seconds per step in each round of the confirmation."""
@@ -130,59 +130,8 @@ class Tuning:
 
     @property
     def _confirmation(self) -> Verdict:
-        return judge(self._rounds(BASELINE), {TUNED: self._rounds(TUNED)}, paired=True)[TUNED]
+        return judge_rounds(self._rounds(BASELINE), self._rounds(TUNED))
 
     @property
     def _holds(self) -> bool:
-        found = self._confirmation
-        if found.verdict == "faster" or not 0 < found.runs <= _FEW_ROUNDS:
-            return found.verdict == "faster"
-        return bool((self._rounds(BASELINE) / self._rounds(TUNED)).min() >= _PLAIN_GAIN)
-
-
-def _code(changed: dict[str, Any], device: str, has_state: bool, persistent: bool = False) -> str:
-    if not changed:
-        return "# Nothing to change.\n"
-    lines = []
-    if "threads" in changed:
-        lines.append(f"torch.set_num_threads({changed['threads']})")
-    if workers := changed.get("workers"):
-        lines.append(f"loader.num_workers = {workers}  # or make the DataLoader with these")
-        lines.append("loader.prefetch_factor = loader.prefetch_factor or 2")
-        lines += ["loader._iterator = None  # ends its persistent workers"] * persistent
-    elif workers == 0:
-        lines.append("loader.num_workers, loader.timeout = 0, 0  # or make the DataLoader so")
-    if changed.get("prefetch"):
-        target = "" if device == "cpu" else f", device={device!r}"
-        lines.append("# Loading then runs on a thread, so it must share no state with the step.")
-        lines.append(f"loader = perfnb.prefetch(loader, depth={changed['prefetch']}{target})")
-    if "channels_last" in changed:
-        lines.append("model.to(memory_format=torch.channels_last)")
-        # Without this, a fused optimizer would pair the wrong elements, and say nothing.
-        lines += [
-            "for weight, state in optimizer.state.items():  # laid out like the weights",
-            "    for key, value in state.items():",
-            "        if weight.ndim == 4 and getattr(value, 'shape', None) == weight.shape:",
-            "            state[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value)",
-        ] * (has_state or "fused" in changed)
-    if "fused" in changed:
-        lines.append("for group in optimizer.param_groups:  # or make it with fused=True")
-        lines.append("    group.update(fused=True, foreach=None)")
-        if device != "cpu":
-            lines.append("optimizer.load_state_dict(optimizer.state_dict())  # moves step counts")
-    if changed.get("kernels"):
-        lines.append(f"model = perfnb.accelerate(model, kernels={changed['kernels']!r})")
-    if "compile" in changed:
-        lines.append("model = torch.compile(model)  # the first steps will be slow")
-    if "freeze_gc" in changed:
-        lines.append("gc.freeze()")
-    if changed.get("cache"):
-        lines.append("heap = contextlib.ExitStack()  # heap.close() gives the memory back")
-        lines.append("heap.enter_context(perfnb.retain_heap())")
-    if "precision" in changed:
-        kind = device.partition(":")[0]
-        lines.append("# bfloat16 changes the numbers. In the loop, compute the output and the loss")
-        lines.append(f"# under `with torch.autocast({kind!r}, torch.bfloat16):`, but not backward.")
-    text = "\n".join(lines)
-    imports = [name for name in ("contextlib", "gc", "perfnb", "torch") if f"{name}." in text]
-    return "".join(f"import {name}\n" for name in imports) + "\n" * bool(imports) + text + "\n"
+        return self._confirmation.holds

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from perfnb.analysis.compare import rounds
 from perfnb.analysis.compare.rounds import Timed
-from perfnb.analysis.compare.statistics import FAILED, MARGIN, Verdict
+from perfnb.analysis.compare.verdict import FAILED, MARGIN, Verdict
 from perfnb.records.record import Record
 from perfnb.views import headlines, markup, terminal, units, verdicts
 from perfnb.views.charts import BLUE, GREEN, GREY, PURPLE, RED

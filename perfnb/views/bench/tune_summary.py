@@ -10,7 +10,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from perfnb.analysis.compare.tune_result import BASELINE, HOPELESS, TUNED, Tuning
+from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Tuning
+from perfnb.analysis.compare.verdict import HOPELESS
 from perfnb.views import headlines, markup, terminal, units
 from perfnb.views.charts import GREEN, GREY, ORANGE, RED
 

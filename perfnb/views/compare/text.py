@@ -14,8 +14,9 @@ from rich.text import Text
 from perfnb.analysis.compare import differences
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.analysis.compare.digest import PERCENTS
-from perfnb.analysis.compare.statistics import Verdict, typical
+from perfnb.analysis.compare.statistics import typical
 from perfnb.analysis.compare.study import Group, Study
+from perfnb.analysis.compare.verdict import Verdict
 from perfnb.analysis.compare.warnings import cautions
 from perfnb.analysis.compare.winner import winner
 from perfnb.records.record import PHASES, Record

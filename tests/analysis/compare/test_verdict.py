@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from perfnb.analysis.compare.statistics import judge
+from perfnb.analysis.compare.verdict import judge, judge_rounds
 
 NAN = math.nan
 OLD, NEW = [10.2, 9.9, 10.4, 10.0, 9.7], [8.1, 8.3, 8.9, 7.8, 8.0]
@@ -106,3 +106,22 @@ def test_many_candidates_raise_no_more_false_alarms_than_one(paired):
         covered.append(better.low < 1.2 < better.high)
         alarms.append(any(v.verdict in ("faster", "slower") for v in found.values()))
     assert 0.01 < np.mean(alarms) < 0.06 and np.mean(covered) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("gains", "settled", "promising", "holds"),
+    [
+        ([], False, False, False),
+        ([0.4], True, False, False),
+        ([1.1], False, False, False),
+        ([1.2], False, True, False),
+        ([1.3, 2.5], False, True, True),  # unproven, but a plain gain in each round
+        ([1.3, 2.5, 1.3, 9], False, True, False),  # enough rounds, so it needs proof
+        ([1.2, 1.21, 1.19], True, True, True),
+        ([1.025, 1.026, 1.024], True, False, True),  # proven, but too small to keep
+        ([0.8, 1.25] * 5, True, False, False),
+    ],
+)
+def test_the_decisions_of_a_search(gains, settled, promising, holds):
+    found = judge_rounds(gains, [1] * len(gains))
+    assert (found.is_settled, found.is_promising, found.holds) == (settled, promising, holds)
