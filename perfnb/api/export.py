@@ -10,6 +10,7 @@ import pandas as pd
 from perfnb.analysis.compare import rounds
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.analysis.compare.tune_result import Tuning
+from perfnb.api import screen
 from perfnb.errors import PerfnbError, one_of
 from perfnb.records import format, store, user_files
 from perfnb.records.exports import KINDS, tables, tensorboard, trace
@@ -94,7 +95,8 @@ def _write(record: Record, target: Path, kind: str, is_folder: bool) -> Path:
     if kind == "html":
         from perfnb.views.report import page
 
-        return user_files.write_page(file, page.render(record))
+        tuning = screen.stored_tuning(record) if record.kind == "tune" else None
+        return user_files.write_page(file, page.render(record, tuning))
     pieces = map(str.encode, trace.encode(record))
     user_files.write({file: lambda stream: stream.writelines(pieces)})
     return file

@@ -57,7 +57,7 @@ def show(record: Record) -> None:
     from perfnb.views.report import html
 
     if record.kind == "tune":
-        show_tuning(Tuning(record))
+        show_tuning(stored_tuning(record))
     elif notebook() is not None:
         from IPython.display import display
 
@@ -79,6 +79,20 @@ def show_comparison(result: Comparison) -> None:
         from perfnb.views.compare import text
 
         text.print_summary(result)
+
+
+def stored_tuning(record: Record) -> Tuning:
+    """Format 1 stored no code to paste, so that is written now, with the usual names."""
+    result = Tuning(record)
+    if result._holds and not result.code:
+        import torch
+
+        from perfnb.speedups import registry
+        from perfnb.speedups.target import Target
+
+        target = Target(device=torch.device(record.config["device"]))
+        result._outcome.code = registry.code(target, result._changed)
+    return result
 
 
 def show_tuning(result: Tuning) -> None:

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.api.compare import compare
 from perfnb.api.progress import progress
-from perfnb.errors import whole_number
+from perfnb.options import TrainOptions
 from perfnb.records.run import Run
-from perfnb.trials.copies import Keywords
 from perfnb.trials.sweep import Sweep, combinations
 
 REPEATS = 5
 
 
-def run_sweep(
-    keywords: Keywords, values: Any, repeats: int | None, name: str | None, display: bool
-) -> Comparison:
-    repeats = REPEATS if repeats is None else whole_number("repeats", repeats)
-    candidates = combinations(keywords, values, name)
+def run_sweep(options: TrainOptions) -> Comparison:
+    name, display = options.name, options.display
+    candidates = combinations(options.job(), options.sweep, name)
     with progress(name or "sweep", display) as report:
-        sweep = Sweep(candidates, repeats, report)
+        sweep = Sweep(candidates, options.repeats or REPEATS, report)
         try:
             sweep.run()
         except KeyboardInterrupt as interrupt:

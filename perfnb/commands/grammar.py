@@ -7,8 +7,7 @@ from perfnb.commands.bench import BENCH
 from perfnb.commands.compare import COMPARE
 from perfnb.commands.export import EXPORT
 from perfnb.commands.profile import PROFILE
-from perfnb.commands.train import TRAIN
-from perfnb.commands.tune import TUNE
+from perfnb.commands.train import TRAIN, TUNE
 
 COMMANDS = {
     "train": TRAIN,

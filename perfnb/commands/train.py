@@ -1,4 +1,4 @@
-"""The arguments of `train`."""
+"""The commands `train` and `tune`, whose flags are made from `options.py`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,6 @@ from typing import Any
 
 import perfnb
 from perfnb.commands.arguments import (
-    DEVICE,
-    DISPLAY,
-    NAME,
-    PRECISION,
     WHOLE,
     Argument,
     Command,
@@ -25,6 +21,7 @@ from perfnb.commands.arguments import (
 from perfnb.commands.objects import resolve
 from perfnb.commands.words import Word
 from perfnb.errors import PerfnbError, nearest
+from perfnb.options import About, Options, TrainOptions, TuneOptions, described
 
 
 def _directions(word: str, namespace: Namespace) -> Any:
@@ -47,11 +44,11 @@ def _sweep(word: str, namespace: Namespace) -> Any:
     words = [value.strip() for value in values.removeprefix("[").removesuffix("]").split(",")]
     if not all(words):
         raise Unreadable("a setting and its values, such as prefetch=off,2,8")
-    settings, key = {argument.keyword: argument for argument in JOB}, flag.replace("-", "_")
+    settings, key = described(Options), flag.replace("-", "_")
     if key not in settings:
         hint = nearest(flag, (name.replace("_", "-") for name in settings))
         raise PerfnbError(f"{flag!r} cannot be swept; name one of train's settings.{hint}")
-    return {key: [settings[key].read(value, namespace) for value in words]}
+    return {key: [argument(key, settings[key]).read(value, namespace) for value in words]}
 
 
 def _call(keywords: dict[str, Any]) -> Any:
@@ -63,85 +60,53 @@ def _call(keywords: dict[str, Any]) -> Any:
     return perfnb.train(**keywords)
 
 
-TENSORBOARD = Argument("tensorboard", "DIR", text, "also write TensorBoard logs to this folder")
 _DATA = object_or("digits", path=True)
+_READERS = {
+    "DATA": _DATA,
+    "DATA|off": truth_or(_DATA, ""),
+    "N": WHOLE,
+    "NUMBER": number(float, "a number"),
+    "SECONDS": number(float, "seconds"),
+    "PAIRS": _directions,
+    "FLAG=A,B": _sweep,
+    "auto|off|N": truth_or(number(int, "auto, off or a depth"), "", "auto"),
+}
+"""By an option's `metavar`."""
 
-JOB = (
-    Argument(
-        "model",
-        "MODEL",
-        object_or("convnet", "mlp", "resnet18", "resnet50"),
-        "your nn.Module, or convnet (default), mlp, resnet18 or resnet50",
-        positional=True,
-    ),
-    Argument(
-        "data",
-        "DATA",
-        _DATA,
-        "your loader or Dataset, digits (default), or a path: images, shards, IDX or .npz",
-        positional=True,
-    ),
-    Argument("val", "DATA", truth_or(_DATA, ""), "validation data, or off", negatable=True),
-    Argument("loss", "OBJECT", object_or(), "loss(output, target); cross-entropy by default"),
-    Argument(
-        "optimizer",
-        "OBJECT",
-        object_or("adam", "adamw", "sgd"),
-        "yours, adam, adamw or sgd; else Adam, with cosine decay for a built-in model",
-    ),
-    Argument("scheduler", "OBJECT", object_or(), "a learning-rate scheduler"),
-    Argument("step", "OBJECT", object_or(), "step(model, batch) that returns the loss"),
-    Argument("epochs", "N", WHOLE, "passes over the data: 1, or 10 on the digits"),
-    Argument("steps", "N", WHOLE, "stop after this many optimizer steps"),
-    Argument("batch_size", "N", WHOLE, "for a Dataset, a path or the digits: 128; image files 32"),
-    Argument("image_size", "N", WHOLE, "scale images to N×N: the digits 32, image files 224"),
-    switch("augment", "random crops and flips, for a path of images: off"),
-    Argument("lr", "RATE", number(float, "a number"), "learning rate: 0.001"),
-    Argument("accumulate", "N", WHOLE, "batches per optimizer step: 1"),
-    PRECISION,
-    DEVICE,
-    Argument("seed", "N", WHOLE, "seed torch, NumPy and random"),
-    Argument(
-        "prefetch",
-        "auto|off|N",
-        truth_or(number(int, "auto, off or a depth"), "", "auto"),
-        "load batches ahead on a thread: auto",
-        negatable=True,
-    ),
-    switch("cache", "reuse buffers and retain the heap: on"),
-    switch("kernels", "Numba kernels: auto", truth_or(None, "auto, on or off", "auto")),
-    switch("plain", "stock PyTorch: no prefetch, cache or kernels"),
-    Argument("workers", "N", WHOLE, "loader processes or image threads; with --ray, ranks"),
-    Argument("threads", "N", WHOLE, "torch's CPU threads"),
-    switch("channels_last", "convolutions' weights in channels-last: off"),
-    switch("fused", "torch's fused Adam, AdamW or SGD: off"),
-    switch("freeze_gc", "keep the garbage collector off existing objects: off"),
-    switch("compile", "torch.compile, in place of the kernels: off"),
-    Argument("log_every", "N", WHOLE, "steps between metric points: 10"),
-    Argument("scheduler_interval", "WHEN", text, "auto (default), step or epoch"),
-    Argument("directions", "PAIRS", _directions, "which way is best, such as f1=max,error=min"),
-)
-"""What describes a job, for `train` and `tune` alike."""
 
-_TRAIN = (
-    *JOB,
-    Argument(
-        "sweep",
-        "FLAG=A,B",
-        _sweep,
-        "compare these values of a flag on copies of the model; repeat it to combine flags",
-        many=True,
-    ),
-    Argument("repeats", "N", WHOLE, "runs of each combination in a sweep: 5"),
-    Argument("ray", "ADDRESS", text, "train on a running Ray cluster, such as auto"),
-    TENSORBOARD,
-    NAME,
-    DISPLAY,
-)
+def argument(keyword: str, about: About) -> Argument:
+    """The flag, or the positional argument, for one of the options."""
+    words = tuple(choice for choice in about.choices if isinstance(choice, str))
+    if about.metavar == "on|off":
+        read = truth_or(None, ", ".join([*words, "on or off"]), *words)
+        return switch(keyword, about.help, read)
+    is_object = about.metavar in ("MODEL", "OBJECT")
+    return Argument(
+        keyword,
+        about.metavar,
+        object_or(*about.built_in) if is_object else _READERS.get(about.metavar, text),
+        about.help,
+        positional=keyword in ("model", "data"),
+        negatable="off" in about.metavar,
+        many=keyword == "sweep",
+        choices=words or about.built_in * (not is_object),
+    )
 
+
+def _arguments(kind: type) -> tuple[Argument, ...]:
+    return tuple(argument(*option) for option in described(kind).items())
+
+
+TENSORBOARD = argument("tensorboard", described(TrainOptions)["tensorboard"])
 TRAIN = Command(
     "train a model under a live view, and store the run",
-    _TRAIN,
-    epilog="Give your own objects as {objects}.",
+    _arguments(TrainOptions),
+    epilog="Give your own objects as {objects}. Repeat --sweep to combine flags.",
     call=_call,
+)
+TUNE = Command(
+    "try speed-ups on copies of a model, and say which help",
+    _arguments(TuneOptions),
+    epilog="A speed-up that you set is held at that value, but --precision and --compile ask for "
+    "a trial. Give your own objects as {objects}.",
 )

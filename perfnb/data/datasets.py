@@ -43,7 +43,7 @@ def loader_for(dataset: Any, batch_size: int, shuffle: bool, cached: bool) -> Da
         raise PerfnbError(
             f"{type(dataset).__name__} has no __len__; add one, or make it an IterableDataset."
         )
-    collate_fn = _collate_into_cache if cached else None
+    collate_fn = collate_into_cache if cached else None
     return DataLoader(
         dataset, batch_size, shuffle and not is_stream(dataset), collate_fn=collate_fn
     )
@@ -61,7 +61,7 @@ def with_workers(loader: DataLoader[Any], workers: int) -> DataLoader[Any]:
     return other
 
 
-def _collate_into_cache(samples: list[Any]) -> Any:
+def collate_into_cache(samples: list[Any]) -> Any:
     return collate(samples, collate_fn_map={**default_collate_fn_map, Tensor: _stack})
 
 

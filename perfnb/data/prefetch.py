@@ -77,6 +77,8 @@ def prefetch(
     and the loop draw from a global random generator, their draws interleave by chance.
     """
     check_source("iterable", iterable)
+    if isinstance(iterable, Prefetcher) and iterable._only_stage is None:
+        iterable = iterable._source  # so that `loader = prefetch(loader)` can run twice
     return Prefetcher(
         iterable,
         whole_number("depth", depth),

@@ -25,7 +25,7 @@ _WHOLE_SAMPLERS = (
     data.WeightedRandomSampler,
 )
 _DEPTH = 4
-"""Of objects within objects."""
+"""How deep to look into nested objects."""
 
 
 def is_indexed(source: Any) -> bool:
@@ -36,8 +36,8 @@ def is_indexed(source: Any) -> bool:
     )
 
 
-def fingerprint(source: Any) -> str | None:
-    """The same on ranks that hold the same data, and None where it cannot be looked into."""
+def fingerprint(source: Any, workers: int | None = None) -> str | None:
+    """Hash the data, to compare it between ranks. Return None if it cannot be inspected."""
     if isinstance(source, Images):
         return _digest(source.identity())
     if isinstance(source, ArrayBatches):
@@ -50,7 +50,7 @@ def fingerprint(source: Any) -> str | None:
     sampler = getattr(source.batch_sampler, "sampler", source.sampler)
     if not is_batched_by_torch or type(sampler) not in _WHOLE_SAMPLERS:
         return None
-    items = _of_items(source)
+    items = _of_items(source if workers is None else with_workers(source, workers))
     chosen = torch.tensor(sorted(map(int, getattr(sampler, "indices", ()))))
     return None if None in items else _digest([len(source), len(source.dataset), chosen, items])
 
@@ -60,8 +60,8 @@ def _spread(items: Any) -> list[int]:
 
 
 def _of_items(loader: DataLoader[Any]) -> list[str | None]:
-    """In a worker if the loader has any: a file that a Dataset opened here would be shared by all
-    its later workers, which would then read each other's places."""
+    """Hash a few items, in a worker if the loader has any."""
+    # A file that the Dataset opened here would be shared by later workers, whose seeks would race.
     probe = with_workers(loader, min(1, loader.num_workers))
     vars(probe).update(
         sampler=_spread(loader.dataset),
@@ -82,7 +82,7 @@ def _digest(tree: Any) -> str | None:
 
 
 def _add(tree: Any, found: Any, depth: int) -> bool:
-    """False if a part of it cannot be looked into."""
+    """Add `tree` to the hash. Return False if a part of it cannot be inspected."""
     for leaf in leaves(tree):
         if isinstance(leaf, torch.Tensor):
             leaf = leaf.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()

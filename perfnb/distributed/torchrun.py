@@ -14,6 +14,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,20 +22,21 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from perfnb.distributed.collectives import RankLost, Ranks, backend_for
-from perfnb.distributed.gathering import Gathering
-from perfnb.distributed.messages import Sender, enlist
-from perfnb.distributed.sharding import Sharing
+from perfnb.distributed.collector import Collector
+from perfnb.distributed.messages import Sender, make_rank_record
+from perfnb.distributed.sharding import Sharding
 from perfnb.distributed.termination import Termination
-from perfnb.distributed.waits import Waits
+from perfnb.distributed.wait_timing import WaitTimer
 from perfnb.memory.streams import checked_device
+from perfnb.options import Options
 from perfnb.recording.recorder import Listener, Recorder
 from perfnb.records import store
 from perfnb.records.record import Record
 from perfnb.records.writer import StoreWriter
-from perfnb.training.job import Job, job_from
+from perfnb.training.job import Job, make_job
 
-_PATIENCE = {"finished": 30.0, "interrupted": 3.0, "failed": 1.0}
-"""Seconds that rank 0 waits for the others to end, by how it has ended itself."""
+_WAIT_SECONDS = {"finished": 30.0, "interrupted": 3.0, "failed": 1.0}
+"""Seconds that rank 0 waits for the others to end, by its own status."""
 
 _MEETING_SECONDS = 30
 
@@ -42,7 +44,7 @@ _begun: Counter[str] = Counter()
 
 
 class Launch:
-    """Ranks are paired by how many runs of a `kind` each has begun."""
+    """One run under torchrun. The Nth run of a `kind` on each rank belongs to the same whole."""
 
     def __init__(self, kind: str) -> None:
         _begun[kind] += 1
@@ -53,9 +55,9 @@ class Launch:
         self._taken = [0] * self.size
 
     @contextmanager
-    def job(self, keywords: dict[str, Any], record: Record) -> Iterator[Job]:
+    def job(self, options: Options, record: Record) -> Iterator[Job]:
         """This rank's part of the job that `train`'s keywords describe."""
-        model, device = keywords["model"], keywords["device"]
+        model, device = options.model, options.device
         if isinstance(model, DistributedDataParallel):
             model = model.module
         if str(device) == "cuda" or (str(device) == "auto" and torch.cuda.is_available()):
@@ -63,14 +65,14 @@ class Launch:
         device = checked_device(device)
         with self._group(backend_for(device.type)) as group:
             ranks = Ranks(group, record)
-            sharing = Sharing(ranks, is_copy=False)
-            job = job_from(keywords | {"model": model, "device": device}, sharing)
-            sharing.join(job, record)
+            sharding = Sharding(ranks, same_data=False, workers=options.workers)
+            job = make_job(replace(options, model=model, device=device), sharding)
+            sharding.join(job, record)
             yield job
-            sharing.leave()
+            sharding.leave()
 
     def _meet(self) -> None:
-        """A rank may be long in coming, but the wait for it should not be a silent one."""
+        """Wait for all ranks to call `train`, and warn if one is late."""
         self._store.set(f"here/{self.rank}", "")
         deadline = time.monotonic() + _MEETING_SECONDS
         for rank in range(self.size):
@@ -96,7 +98,7 @@ class Launch:
             yield group
         finally:
             dist.destroy_process_group(group)
-            sys.excepthook = hook  # each start wraps it, and adds a prefix to every line
+            sys.excepthook = hook  # torch wraps it at each start, adding a line prefix
 
     @contextmanager
     def recording(
@@ -109,10 +111,10 @@ class Launch:
         if self.rank == 0:
             self._store.set("open", "")
             shown = Record(record.name, record.id, record.started, kind=record.kind)
-            enlist(record)
-            gathering = Gathering(shown, self.size, listeners(), lead=record)
-            gathering.update()
-            recorder.listen(_Lead(gathering, self))
+            make_rank_record(record)
+            collector = Collector(shown, self.size, listeners(), lead=record)
+            collector.update()
+            recorder.listen(_Lead(collector, self))
         else:
             recorder.listen(_Follower(record, self))
         with ExitStack() as stack:
@@ -122,10 +124,10 @@ class Launch:
             yield shown
 
     def timing_waits(self, recorder: Recorder) -> AbstractContextManager[None]:
-        return Waits(recorder).timed()
+        return WaitTimer(recorder).timed()
 
     def post(self, message: bytes) -> None:
-        with suppress(dist.DistError):  # the store's host is gone; training need not be
+        with suppress(dist.DistError):  # training can go on without the store's host
             self._store.set(f"{self.rank}/{self._posted}", message)
         self._posted += 1
 
@@ -154,9 +156,9 @@ class _Follower(Sender):
         self._launch = launch
 
     def close(self, record: Record) -> None:
-        is_heard = self._launch.is_open()
+        is_collected = self._launch.is_open()
         self.update(record)
-        if not is_heard and record.status == "finished":  # rank 0 is not being profiled
+        if not is_collected and record.status == "finished":  # rank 0 is not being profiled
             record.id = secrets.token_hex(4)
             StoreWriter(store.home()).close(record)
 
@@ -166,36 +168,36 @@ class _Lead:
 
     interval = 0.5
 
-    def __init__(self, gathering: Gathering, launch: Launch) -> None:
-        self._gathering, self._launch = gathering, launch
+    def __init__(self, collector: Collector, launch: Launch) -> None:
+        self._collector, self._launch = collector, launch
 
     def update(self, record: Record) -> None:
-        self._gathering.take(self._launch.mail())
-        self._gathering.update()
+        self._collector.take(self._launch.mail())
+        self._collector.update()
 
     def close(self, record: Record) -> None:
-        gathering, deadline = self._gathering, time.monotonic() + _PATIENCE[record.status]
+        collector, deadline = self._collector, time.monotonic() + _WAIT_SECONDS[record.status]
         try:
-            gathering.take(self._launch.mail())
-            while gathering.unfinished() and time.monotonic() < deadline:
+            collector.take(self._launch.mail())
+            while collector.unfinished() and time.monotonic() < deadline:
                 time.sleep(0.02)
-                gathering.take(self._launch.mail())
+                collector.take(self._launch.mail())
             self._launch.shut()
-            gathering.take(self._launch.mail())
+            collector.take(self._launch.mail())
         finally:
-            gathering.close(*_outcome(gathering))
+            collector.close(*_outcome(collector))
 
 
-def _outcome(gathering: Gathering) -> tuple[str, str | None]:
-    """The status and the error of the whole run: of the rank that was the cause, if one was."""
-    ranks = gathering.whole.ranks
+def _outcome(collector: Collector) -> tuple[str, str | None]:
+    """Return the whole run's status and error, taken from the rank that failed first."""
+    ranks = collector.whole.ranks
     failed = [(rank, own.error or "") for rank, own in enumerate(ranks) if own.status == "failed"]
     causes = [(rank, error) for rank, error in failed if not _is_consequence(error)]
     if causes:
         return "failed", f"Rank {causes[0][0]}: {causes[0][1]}"
     if any(own.status == "interrupted" for own in ranks):
         return "interrupted", None
-    if failed and (silent := gathering.unfinished()):
+    if failed and (silent := collector.unfinished()):
         return "failed", f"Rank {silent[0]} died without a word; torchrun's output says how."
     return ("failed", failed[0][1].partition(": ")[2]) if failed else ("finished", None)
 

@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 
 def available_cores(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
@@ -23,6 +25,12 @@ def available_cores(
             if quota > 0:
                 quotas.append(math.ceil(quota / period))
     return min(quotas)
+
+
+def physical_cores() -> int:
+    """The available cores, not counting hyper-threads."""
+    usable = available_cores()
+    return min(usable, psutil.cpu_count(logical=False) or usable)
 
 
 def control_groups(controller: str, root: Path, membership: Path) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""`train`'s `data` and `val`, where they are image files or loaders of them."""
+"""Turns `train`'s `data` and `val` into loaders, when they are image paths or `perfnb.images`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from perfnb.data.arrays import HELD_OUT
-from perfnb.data.files import has_idx_files
-from perfnb.data.images import bit_depth, class_names, layout, options
+from perfnb.data.array_files import has_idx_files
+from perfnb.data.arrays import split_rows
+from perfnb.data.images import bit_depth, class_names, discovery
+from perfnb.data.images import options as image_options
 from perfnb.data.images.catalog import Catalog
-from perfnb.data.images.epochs import Progress
-from perfnb.data.images.loader import Images
+from perfnb.data.images.loader import Images, Progress
+from perfnb.data.user_messages import warn
 from perfnb.errors import PerfnbError
+from perfnb.options import Options
 from perfnb.training.normalisation import Stated, stated
-from perfnb.training.settings import Settings
 
 BATCH_SIZE = 32
 
@@ -27,25 +28,25 @@ def is_image_path(source: str | Path | None) -> bool:
     if source is None or source == "digits":
         return False
     path = Path(source).expanduser()
-    return path.exists() and not has_idx_files(path) and layout.holds_images(path)
+    return path.exists() and not has_idx_files(path) and discovery.holds_images(path)
 
 
-def opened(data: Any, val: Any, settings: Settings, model: Any = None) -> tuple[Images, Any]:
+def opened(data: Any, val: Any, options: Options, model: Any = None) -> tuple[Images, Any]:
     """`val` is None for none, True for the path's own part, another path, or batches."""
     if isinstance(val, str | Path) and not isinstance(data, Images) and _is_same(data, val):
         val = True
     part = _validation_images(val) if isinstance(val, str | Path) else None
     if isinstance(data, Images):
-        _check_own(data, part is not None, settings)
+        _check_own(data, part is not None, options)
         _warn_of_other_normalisation(data, model)
         train = data
     else:
-        splits = layout.open_splits(data, with_val=val is True)
+        splits = discovery.open_splits(data, with_val=val is True)
         path, whole = os.fspath(data), splits.train
-        if val is True:
-            whole, part = (whole, splits.val) if splits.val else _split(path, whole)
-        train = _loader(path, whole, part, settings, stated(model))
-    train = adopted(train, settings, reports=True)
+        if val is True and not (part := splits.val):
+            whole, part = map(whole.take, split_rows(path, len(whole), "image"))
+        train = _loader(path, whole, part, options, stated(model))
+    train = adopted(train, options, reports=True)
     is_held_out = val is True
     if part is not None:
         path = train.path if is_held_out else os.fspath(val)
@@ -66,30 +67,30 @@ def _is_same(one: str | Path, other: str | Path) -> bool:
 def _validation_images(path: str | Path) -> Catalog:
     if not is_image_path(path):
         raise PerfnbError(f"val is {path}, which holds no images; give a path like data's.")
-    splits = layout.open_splits(path)
+    splits = discovery.open_splits(path)
     return splits.val or splits.train
 
 
 def _loader(
-    path: str, part: Catalog, val: Catalog | None, settings: Settings, own: Stated | None
+    path: str, part: Catalog, val: Catalog | None, options: Options, own: Stated | None
 ) -> Images:
-    recipe = options.recipe(settings.image_size or options.IMAGE_SIZE)
+    recipe = image_options.recipe(options.image_size or image_options.IMAGE_SIZE)
     levels = bit_depth.levels(path, (part, val), recipe.max_pixels)
-    recipe = replace(recipe, augment=settings.augment, levels=levels)
+    recipe = replace(recipe, augment=options.augment, levels=levels)
     if own is not None:
         recipe = replace(recipe, mean=own.mean, std=own.std)
-    sizes = options.workers("auto"), options.max_bytes(None)
-    batch_size = settings.batch_size or BATCH_SIZE
-    options.check_fits(min(batch_size, len(part)), recipe)
+    sizes = image_options.workers("auto"), image_options.max_bytes(None)
+    batch_size = options.batch_size or BATCH_SIZE
+    image_options.check_fits(min(batch_size, len(part)), recipe)
     source = None if own is None else own.source
     return Images(path, part, recipe, batch_size, True, None, *sizes, stated_by=source)
 
 
-def _check_own(data: Images, has_val_path: bool, settings: Settings) -> None:
+def _check_own(data: Images, has_val_path: bool, options: Options) -> None:
     for name, given, own in (
-        ("batch_size", settings.batch_size, data.batch_size),
-        ("image_size", settings.image_size, data.recipe.image_size),
-        ("augment", settings.augment or None, data.train and data.recipe.augment),
+        ("batch_size", options.batch_size, data.batch_size),
+        ("image_size", options.image_size, data.recipe.image_size),
+        ("augment", options.augment or None, data.train and data.recipe.augment),
     ):
         if given not in (None, own):
             raise PerfnbError(f"data has its own {name}; give it to perfnb.images alone.")
@@ -101,13 +102,13 @@ def _check_own(data: Images, has_val_path: bool, settings: Settings) -> None:
 
 
 def _warn_of_other_normalisation(data: Images, model: Any) -> None:
-    """A loader keeps its settings, but ImageNet's numbers may only be its default."""
+    """Warn if the loader has the default ImageNet mean and std, and the model states others."""
     recipe = data.recipe
-    if recipe.tensor_shape or (recipe.mean, recipe.std) != (options.MEAN, options.STD):
+    if recipe.tensor_shape or (recipe.mean, recipe.std) != (image_options.MEAN, image_options.STD):
         return
-    with suppress(PerfnbError):  # the model is unclear, and the loader settles it
+    with suppress(PerfnbError):  # the model is ambiguous, so the loader's values stand
         if (own := stated(model)) and not np.allclose(own[:2], (recipe.mean, recipe.std)):
-            layout.warn(
+            warn(
                 f"data uses ImageNet's mean and std, but the model states others. "
                 f"To use those, give perfnb.images {_keywords(own.mean, own.std)}."
             )
@@ -137,22 +138,13 @@ def _check_pair(train: Images, val: Images) -> None:
         )
 
 
-def adopted(loader: Images, settings: Settings, reports: bool) -> Images:
-    """A copy that loads as `settings` say. The user's own still counts epochs and skipped files."""
+def adopted(loader: Images, options: Options, reports: bool) -> Images:
+    """A copy that loads as `options` say. The user's own still counts epochs and skipped files."""
     own = replace(loader, reports=reports)
-    if settings.plain:
+    if options.plain:
         own.recipe, own.workers = replace(own.recipe, stock=True), 0
-    if settings.workers is not None:
-        own.workers = options.workers(settings.workers)
-    if own.given_seed is None and settings.seed is not None:
-        own.given_seed, own.progress = settings.seed, Progress(skipped=own.progress.skipped)
+    if options.workers is not None:
+        own.workers = image_options.workers(options.workers)
+    if own.given_seed is None and options.seed is not None:
+        own.given_seed, own.progress = options.seed, Progress(skipped=own.progress.skipped)
     return own
-
-
-def _split(path: str, whole: Catalog) -> tuple[Catalog, Catalog]:
-    """The same split in every run, whatever its seed, so that runs can be compared."""
-    if len(whole) < 2:
-        raise PerfnbError(f"{path} has one image, too few to hold any out; pass val=False.")
-    order = np.random.RandomState(0).permutation(len(whole))
-    cut = max(1, round(HELD_OUT * len(whole)))
-    return whole.take(order[cut:]), whole.take(order[:cut])

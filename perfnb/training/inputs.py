@@ -11,12 +11,12 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from perfnb.data.arrays import ArrayBatches, array_batches
-from perfnb.data.datasets import is_dataset, is_stream, loader_for, shape_and_classes, with_workers
+from perfnb.data.datasets import is_dataset, loader_for, shape_and_classes
 from perfnb.data.images.loader import Images
 from perfnb.data.iterables import check_source, length
 from perfnb.errors import PerfnbError
+from perfnb.options import Options
 from perfnb.training import image_inputs
-from perfnb.training.settings import Settings
 
 DEFAULT_BATCH_SIZE = 128
 
@@ -28,9 +28,8 @@ class Inputs:
     classes: int | None = None
 
     @property
-    def arrays(self) -> list[ArrayBatches]:
-        """The sources that perfnb itself assembles from arrays."""
-        return [part for part in (self.train, self.val) if isinstance(part, ArrayBatches)]
+    def loaders(self) -> list[Iterable[Any]]:
+        return [self.train] if self.val is None else [self.train, self.val]
 
     def shape_and_classes(self) -> tuple[tuple[int, ...], int]:
         if isinstance(self.train, Images):
@@ -53,15 +52,6 @@ def _stored(source: Any) -> str | Path | None:
     return source if isinstance(source, str) else None
 
 
-def why_no_workers(source: Any) -> str | None:
-    dataset = source.dataset if isinstance(source, DataLoader) else source
-    if is_stream(dataset):
-        return "the number of workers changes what an IterableDataset gives"
-    if not (isinstance(source, DataLoader | Images) or is_dataset(source)):
-        return "the data is not a Dataset or a DataLoader"
-    return None
-
-
 def _check_not_a_table(name: str, source: Any) -> None:
     """These can be iterated, but give rows, keys or column names, and not batches."""
     if isinstance(source, Mapping):
@@ -74,43 +64,40 @@ def _check_not_a_table(name: str, source: Any) -> None:
         )
 
 
-def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool, model: Any) -> Inputs:
-    val = None if val is True else val
-    batch_size = settings.batch_size or DEFAULT_BATCH_SIZE
+def open_inputs(options: Options, as_classes: bool, model: Any) -> Inputs:
+    data, val = options.data, None if options.val is True else options.val
+    batch_size = options.batch_size or DEFAULT_BATCH_SIZE
 
     def batches(name: str, source: Any, shuffle: bool) -> Iterable[Any]:
         if length(source) == 0:
             raise PerfnbError(f"{name} is empty; check its path, its filters and drop_last.")
         if isinstance(source, Images):
-            return image_inputs.adopted(source, settings, reports=name == "data")
+            return image_inputs.adopted(source, options, reports=name == "data")
         _check_not_a_table(name, source)
         if is_dataset(source):  # a worker's batches cannot come from this process's cache
-            cached = settings.cache and not settings.workers
+            cached = bool(options.cache) and not options.workers
             source = loader_for(source, batch_size, shuffle, cached)
-        if settings.workers is not None and why_no_workers(source) is None:
-            source = with_workers(source, settings.workers)
-        check_source(name, source)
+        if options.workers is None or not isinstance(source, DataLoader):
+            check_source(name, source)
         return source
 
     data_path, val_path = _stored(data), _stored(val)
     of_images = isinstance(data, Images) or image_inputs.is_image_path(data_path)
-    if settings.workers and not of_images and (why := why_no_workers(data)):
-        raise PerfnbError(f"workers cannot be set, since {why}; leave it out, or use prefetch.")
-    if settings.augment and not of_images:
+    if options.augment and not of_images:
         raise PerfnbError("augment applies to image files; augment in your own Dataset.")
     own_val = None
     if val is not None and val is not False and val_path is None:
         own_val = batches("val", val, shuffle=False)
     if of_images:
         wanted = True if val is None else own_val if val_path is None else val_path
-        train_images, val_source = image_inputs.opened(data, wanted, settings, model)
+        train_images, val_source = image_inputs.opened(data, wanted, options, model)
         return Inputs(train_images, val_source, len(train_images.classes))
     if data_path is not None:
         if image_inputs.is_image_path(val_path):
             raise PerfnbError("val holds image files, and data does not; give two of one kind.")
         held_out = val is None if val_path is None else val_path
         train, split, classes = array_batches(
-            data_path, held_out, batch_size, settings.image_size, as_classes
+            data_path, held_out, batch_size, options.image_size, as_classes
         )
         return Inputs(train, split if own_val is None else own_val, classes)
     if val_path is not None:
@@ -118,8 +105,8 @@ def open_inputs(data: Any, val: Any, settings: Settings, as_classes: bool, model
             "val is a name or path, which is normalised like the training file, and data is not "
             "one; pass val as a Dataset or DataLoader too."
         )
-    if settings.image_size is not None:
+    if options.image_size is not None:
         raise PerfnbError("image_size applies to digits and to files; resize in your own Dataset.")
-    if settings.batch_size is not None and not any(map(is_dataset, (data, val))):
+    if options.batch_size is not None and not any(map(is_dataset, (data, val))):
         raise PerfnbError("data is already in batches; leave batch_size out, or pass its Dataset.")
     return Inputs(batches("data", data, shuffle=True), own_val)

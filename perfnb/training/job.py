@@ -1,11 +1,11 @@
-"""Puts a job together from `train`'s arguments. Mistakes that can be seen ahead are met here."""
+"""Builds a job from `train`'s options, and refuses the mistakes that show before training."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +20,14 @@ from perfnb.data.randomness import seed_everything
 from perfnb.errors import PerfnbError
 from perfnb.fusion.module_alias import original_of
 from perfnb.memory.streams import checked_device
-from perfnb.training import models, speedups
+from perfnb.options import OBJECTS, Options, described
+from perfnb.speedups.registry import SPEEDUPS
+from perfnb.speedups.target import Target
+from perfnb.training import models
 from perfnb.training.inputs import Inputs, open_inputs
 from perfnb.training.objective import Objective
 from perfnb.training.optimizing import Schedule, cosine_decay, make_optimizer
 from perfnb.training.rank_group import RankGroup
-from perfnb.training.settings import Settings
 
 DIGITS_EPOCHS = 10
 
@@ -39,7 +41,7 @@ def _alone(inputs: Inputs) -> tuple[Inputs, int | None]:
 
 @dataclass
 class Job:
-    settings: Settings
+    options: Options
     model: nn.Module
     inputs: Inputs
     objective: Objective
@@ -47,10 +49,13 @@ class Job:
     schedule: Schedule
     device: torch.device
     epochs: int | None
-    """None: as many as `settings.steps` takes."""
+    """None: as many as `options.steps` takes."""
     planned_steps: int | None
     config: dict[str, Any]
     ranks: RankGroup | None = None
+
+    def target(self) -> Target:
+        return Target([self.model], [self.optimizer], self.inputs.loaders, self.device)
 
     def move_to(self, device: torch.device) -> None:
         self.device, self.config["device"] = device, str(device)
@@ -62,26 +67,11 @@ class Job:
             self.objective.loss.to(device)
 
 
-def job_from(keywords: Mapping[str, Any], share: Share = _alone) -> Job:
-    """From all of `train`'s keywords."""
-    objects = ("model", "data", "val", "loss", "optimizer", "scheduler", "step", "device")
-    given = {name: keywords[name] for name in objects}
-    return make_job(Settings.among(keywords), **given, share=share)
-
-
-def make_job(
-    settings: Settings,
-    model: Any,
-    data: Any,
-    *,
-    val: Any,
-    loss: Any,
-    optimizer: Any,
-    scheduler: Any,
-    step: Any,
-    device: Any,
-    share: Share = _alone,
-) -> Job:
+def make_job(options: Options, share: Share = _alone) -> Job:
+    asked, options = options.given(), options.only(options.speedups())
+    model, data, val, loss, optimizer, scheduler, step, device = (
+        getattr(options, name) for name in OBJECTS
+    )
     built_in = model if isinstance(model, str) else None
     if built_in is not None:
         models.check_name(built_in)
@@ -92,11 +82,11 @@ def make_job(
         model = original_of(model)  # `kernels` decides, also for a model from `accelerate`
     objective = Objective(loss, step, model)
     device = device_for(model, device)
-    if settings.seed is not None:
-        seed_everything(settings.seed)
+    if options.seed is not None:
+        seed_everything(options.seed)
 
     as_classes = built_in is not None or loss is step is None
-    inputs = open_inputs(data, val, settings, as_classes, None if built_in else model)
+    inputs = open_inputs(options, as_classes, None if built_in else model)
     default_epochs = DIGITS_EPOCHS if isinstance(data, str) and data == "digits" else 1
     if built_in is not None:
         model = models.build(built_in, *inputs.shape_and_classes()).to(device)
@@ -104,25 +94,25 @@ def make_job(
             _avoid_lone_samples(built_in, inputs.train)
     about_data = _describe(inputs.train)
     inputs, batches = share(inputs)
-    epochs, planned_steps = _plan(inputs, batches, settings, default_epochs)
+    epochs, planned_steps = _plan(inputs, batches, options, default_epochs)
 
     default_schedule = built_in is not None and optimizer is None and scheduler is None
-    made = make_optimizer(optimizer, scheduler, model, settings.lr)
+    made = make_optimizer(optimizer, scheduler, model, options.lr)
     if default_schedule and planned_steps is not None:
         schedule = cosine_decay(made, planned_steps)
     else:
         passes = epochs or (
-            batches and math.ceil(settings.accumulate * (planned_steps or 0) / batches)
+            batches and math.ceil(options.accumulate * (planned_steps or 0) / batches)
         )
-        schedule = Schedule(scheduler, made, settings.scheduler_interval, passes)
-    if settings.fused and (why := speedups.why_not_fused(made)):
-        raise PerfnbError(f"The optimizer cannot be fused ({why}); leave fused out.")
+        schedule = Schedule(scheduler, made, options.scheduler_interval, passes)
+    options = _without_obstacles(options, asked, Target([model], [made], inputs.loaders, device))
+    options = dataclasses.replace(options, **dict.fromkeys(OBJECTS))  # a job may be pickled
 
     group = made.param_groups[0]  # a scheduler has already changed "lr", and noted what it was
     base_lr = group.get("max_lr", group.get("initial_lr", group.get("lr")))
     default_loss = "the model's own" if objective.has_own_loss else "cross_entropy"
     config = {
-        **dataclasses.asdict(settings),
+        **{name: getattr(options, name) for name in described(Options) if name not in OBJECTS},
         "model": built_in or label(model),
         "parameters": sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p)),
         "data": label(data),
@@ -141,10 +131,21 @@ def make_job(
         **about_data,
     }
     job = Job(
-        settings, model, inputs, objective, made, schedule, device, epochs, planned_steps, config
+        options, model, inputs, objective, made, schedule, device, epochs, planned_steps, config
     )
     job.move_to(device)
     return job
+
+
+def _without_obstacles(options: Options, asked: Collection[str], target: Target) -> Options:
+    """A default that does not fit the job is left out. One that the user asked for is refused."""
+    chosen = options.speedups()
+    for name, value in list(chosen.items()):
+        if why := SPEEDUPS[name].obstacle(target, value):
+            if name in asked:
+                raise PerfnbError(f"{name} cannot be set, since {why}; leave it out.")
+            del chosen[name]
+    return options.only(chosen)
 
 
 def _avoid_lone_samples(name: str, source: Any) -> None:
@@ -169,10 +170,10 @@ def device_for(model: Any, device: Any) -> torch.device:
 
 
 def _plan(
-    inputs: Inputs, batches: int | None, settings: Settings, default_epochs: int
+    inputs: Inputs, batches: int | None, options: Options, default_epochs: int
 ) -> tuple[int | None, int | None]:
     """The number of epochs and of optimizer steps, each None if it cannot be known ahead."""
-    epochs, steps = settings.epochs, settings.steps
+    epochs, steps = options.epochs, options.steps
     if is_one_shot(inputs.train):
         if epochs not in (None, 1):
             raise PerfnbError(
@@ -183,7 +184,7 @@ def _plan(
     elif epochs is None and steps is None:
         epochs = default_epochs
     if batches:
-        per_epoch = math.ceil(batches / settings.accumulate)
+        per_epoch = math.ceil(batches / options.accumulate)
         if epochs is not None:
             steps = min(steps or epochs * per_epoch, epochs * per_epoch)
     if is_one_shot(inputs.val) and epochs != 1:

@@ -1,4 +1,4 @@
-"""Puts a job on the kernels, and writes what they did into its record."""
+"""Records which kernels ran, and what compiling them cost."""
 
 from __future__ import annotations
 
@@ -9,12 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
-
-from perfnb.fusion.planning import accelerated
 from perfnb.kernels.usage import Use
 from perfnb.recording.recorder import Recorder
-from perfnb.training.job import Job
 
 
 def _compile_counts() -> tuple[int, int]:
@@ -29,19 +25,9 @@ class KernelLog:
         self._recorder = recorder
         self._thread = threading.current_thread()
         self._counts_before = _compile_counts()
-        self._report = ""
+        self._added = ""
         self._seconds = 0.0
         self._depth = 0
-
-    def apply(self, job: Job) -> nn.Module:
-        """The module to call in place of `job.model`."""
-        model, self._report = job.model, "Off."
-        if job.settings.kernels is not False:
-            model, self._report = accelerated(model, forced=job.settings.kernels is True)
-            for batches in job.inputs.arrays:
-                batches.use_kernel = True
-        self._note()
-        return model
 
     def count(self, use: Use) -> None:
         calls = self._recorder.record.kernels
@@ -71,11 +57,12 @@ class KernelLog:
         compiled, loaded = (
             a - b for a, b in zip(_compile_counts(), self._counts_before, strict=True)
         )
-        note = self._report
+        note = report = self._recorder.record.notes.get("kernels", "Off.").removesuffix(self._added)
         if note == "Off." and (compiled or loaded):
-            note = "Off, but for the image loader's."
+            note = report = "Off, but for the image loader's."
         if compiled:
             note += f" Setting up took {self._seconds:.1f} s; the compiled code is now cached."
         elif loaded:
             note += f" Loaded from the disk cache; setting up took {self._seconds:.1f} s."
-        self._recorder.record.notes["kernels"] = note
+        self._added = note.removeprefix(report)
+        self._recorder.note("kernels", note)

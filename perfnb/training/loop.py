@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
 
 from perfnb.data.feed import Feed
 from perfnb.data.trees import main_input
 from perfnb.errors import PerfnbError
 from perfnb.recording.recorder import Recorder
 from perfnb.recording.user_metrics import collecting
+from perfnb.speedups.target import Target
 from perfnb.training.job import Job
 from perfnb.training.meters import Meters
 from perfnb.training.modes import Modes, set_modes
@@ -24,7 +24,7 @@ class Loop:
     def __init__(
         self,
         job: Job,
-        model: nn.Module,
+        target: Target,
         train: Feed,
         val: Feed | None,
         recorder: Recorder,
@@ -33,7 +33,8 @@ class Loop:
         self._frozen = frozen
         self._elements = self._samples = 0
         self._job = job
-        self._model = model
+        self._model = target.replacements.get(id(job.model), job.model)
+        self._dtype = target.autocast
         self._train, self._val = train, val
         self._recorder = recorder
         self._switch = recorder.timeline.switch
@@ -43,7 +44,7 @@ class Loop:
         self._ranks = job.ranks
 
     def run(self) -> None:
-        job, limit = self._job, self._job.settings.steps
+        job, limit = self._job, self._job.options.steps
         job.optimizer.zero_grad()
         with collecting() as self._inbox, torch.enable_grad():
             for self._epoch in itertools.count(1):
@@ -69,9 +70,9 @@ class Loop:
         return loss
 
     def _train_epoch(self) -> dict[str, float]:
-        settings, switch = self._job.settings, self._switch
-        accumulate, meters = settings.accumulate, Meters()
-        limit = None if settings.steps is None else (settings.steps - self._steps_done) * accumulate
+        options, switch = self._job.options, self._switch
+        accumulate, meters = options.accumulate, Meters()
+        limit = None if options.steps is None else (options.steps - self._steps_done) * accumulate
         steps_before = self._steps_done
         batches = samples = full = 0  # of the step being accumulated
         switch("other")
@@ -110,7 +111,7 @@ class Loop:
             raise self._no_batches("data")
         self._log_window(meters, at_end=True)
         length, self._epoch_steps = self._epoch_steps, self._steps_done - steps_before
-        if self._steps_done == settings.steps and self._epoch_steps < length:
+        if self._steps_done == options.steps and self._epoch_steps < length:
             return meters.phase_means()  # part of an epoch, whose mean must not compete for best
         return self._log(meters.phase_means(), whole_phase=True)
 
@@ -165,9 +166,9 @@ class Loop:
             config["input_size"] = self._elements / self._samples
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        if self._job.settings.precision == "float32":
+        if self._dtype is None:
             return nullcontext()
-        return torch.autocast(self._job.device.type, torch.bfloat16)
+        return torch.autocast(self._job.device.type, self._dtype)
 
     def _measure(
         self, meters: Meters, prefix: str, loss: torch.Tensor, size: int, scores: Any, targets: Any
@@ -184,7 +185,7 @@ class Loop:
 
     def _log_window(self, meters: Meters, at_end: bool) -> None:
         """Every `log_every` steps, and at an epoch's last step if that was not one of them."""
-        on_the_beat = (self._steps_done - 1) % self._job.settings.log_every == 0
+        on_the_beat = (self._steps_done - 1) % self._job.options.log_every == 0
         if on_the_beat != at_end:
             values = meters.window_means()
             if self._lr is not None:

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
 from perfnb.errors import PerfnbError, nearest
+from perfnb.options import MODELS
 
-NAMES = ("convnet", "mlp", "resnet18", "resnet50")
+Block = Callable[[int, int], nn.Module]
+
 MAX_CLASSES = 100_000
 
 
 def check_name(name: str) -> None:
-    if name not in NAMES:
+    if name not in MODELS:
         raise PerfnbError(
-            f"There is no built-in model {name!r}; use {', '.join(NAMES)} or an nn.Module."
-            + nearest(name, NAMES)
+            f"There is no built-in model {name!r}; use {', '.join(MODELS)} or an nn.Module."
+            + nearest(name, MODELS)
         )
 
 
 def build(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
-    """The model `name` for inputs of `shape`, which leaves out the batch."""
+    """Build the model `name` for inputs of `shape`, which excludes the batch dimension."""
     if not 2 <= classes <= MAX_CLASSES:
         raise PerfnbError(
             f"The highest label is {classes - 1}, and built-in models take 2 to {MAX_CLASSES:,} "
@@ -36,8 +38,9 @@ def build(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
             f"{name} needs C×H×W images of at least 8×8, and these inputs are {shape}; "
             "use mlp, or a larger image_size."
         )
-    builders = {"convnet": _convnet, "resnet18": _resnet18, "resnet50": _resnet50}
-    return builders[name](shape[0], classes)
+    if name == "convnet":
+        return _convnet(shape[0], classes)
+    return _resnet(shape[0], *_RESNETS[name], classes)
 
 
 def _mlp(features: int, classes: int) -> nn.Module:
@@ -84,37 +87,30 @@ class _Residual(nn.Module):
         return (self.body(x) + self.shortcut(x)).relu_()
 
 
-def _resnet(channels: int, blocks: Iterable[nn.Module], features: int, classes: int) -> nn.Module:
+def _basic_block(before: int, after: int) -> nn.Module:
+    return _Residual((before, after, 3, after // before), (after, after, 3, 1))
+
+
+def _bottleneck(before: int, after: int) -> nn.Module:
+    """The stride is on the 3×3 convolution, as in torchvision."""
+    inner, stride = after // 4, 2 if after == 2 * before else 1
+    return _Residual((before, inner, 1, 1), (inner, inner, 3, stride), (inner, after, 1, 1))
+
+
+_RESNETS: dict[str, tuple[Block, Sequence[int]]] = {
+    "resnet18": (_basic_block, (64, 64, 64, 128, 128, 256, 256, 512, 512)),
+    "resnet50": (_bottleneck, (64, *[256] * 3, *[512] * 4, *[1024] * 6, *[2048] * 3)),
+}
+
+
+def _resnet(channels: int, block: Block, widths: Sequence[int], classes: int) -> nn.Module:
     return nn.Sequential(
         _conv(channels, 64, 7, 2),
         nn.BatchNorm2d(64),
         nn.ReLU(inplace=True),
         nn.MaxPool2d(3, 2, 1),
-        *blocks,
+        *itertools.starmap(block, itertools.pairwise(widths)),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(features, classes),
+        nn.Linear(widths[-1], classes),
     )
-
-
-def _resnet18(channels: int, classes: int) -> nn.Module:
-    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
-    blocks = (
-        _Residual((before, after, 3, after // before), (after, after, 3, 1))
-        for before, after in itertools.pairwise(widths)
-    )
-    return _resnet(channels, blocks, 512, classes)
-
-
-def _resnet50(channels: int, classes: int) -> nn.Module:
-    """With the stride on the 3×3 convolutions, as in torchvision."""
-    widths = (64, *[256] * 3, *[512] * 4, *[1024] * 6, *[2048] * 3)
-    blocks = (
-        _Residual(
-            (before, after // 4, 1, 1),
-            (after // 4, after // 4, 3, 2 if after == 2 * before else 1),
-            (after // 4, after, 1, 1),
-        )
-        for before, after in itertools.pairwise(widths)
-    )
-    return _resnet(channels, blocks, 2048, classes)

@@ -13,11 +13,11 @@ import numpy as np
 from torch import nn
 
 from perfnb.data.images import options
-from perfnb.data.images.layout import warn
+from perfnb.data.user_messages import warn
 from perfnb.errors import PerfnbError
 
 _CONFIGS = ("pretrained_cfg", "default_cfg", "preprocess_cfg")
-"""Those of timm, of its older versions, and of OpenCLIP."""
+"""The config attributes of timm, of its older versions, and of OpenCLIP."""
 _PROCESSOR = "preprocessor_config.json"
 _REMEDY = "pass data as perfnb.images(path, mean=..., std=...), on the scale of 0 to 255."
 
@@ -30,7 +30,7 @@ class Stated(NamedTuple):
 
 
 def stated(model: Any) -> Stated | None:
-    """By the model itself or else by its parts, such as a backbone under a new head."""
+    """Return the mean and std stated by the model, or by a part of it such as a backbone."""
     if not isinstance(model, nn.Module):
         return None
     found = list(_outermost(model))
@@ -73,7 +73,7 @@ def _own(module: nn.Module) -> Iterator[Stated]:
 
 
 def _scaled(mean: Any, std: Any, source: str, unit: float | None = None) -> Stated:
-    """`unit` is what 1 stands for on the scale of 0 to 255."""
+    """Scale a mean and std to 0 to 255. Without the factor `unit`, their size decides."""
     means = options.channels(f"The mean in {source}", mean)
     stds = options.channels(f"The std in {source}", std)
     if min(stds) <= 0:
@@ -89,7 +89,7 @@ def _checkpoint(module: nn.Module) -> str:
 
 
 def _processor_config(module: nn.Module) -> dict[str, Any]:
-    """Hugging Face keeps the numbers in a file beside the weights. Nothing is downloaded."""
+    """Read the Hugging Face processor config beside the weights. Nothing is downloaded."""
     if not (name := _checkpoint(module)):
         return {}
     path, hub = Path(name, _PROCESSOR), sys.modules.get("huggingface_hub")

@@ -1,4 +1,4 @@
-"""From a batch to its loss."""
+"""Computes the loss of a batch."""
 
 from __future__ import annotations
 
@@ -59,12 +59,8 @@ class Objective:
             output = model(**batch)
             loss = output.get("loss") if isinstance(output, Mapping) else output
             loss = loss[0] if isinstance(loss, tuple) else loss
-            return (
-                _checked(loss),
-                sample_count(batch),
-                getattr(output, "logits", None),
-                batch["labels"],
-            )
+            scores, targets = getattr(output, "logits", None), batch["labels"]
+            return _checked(loss), sample_count(batch), scores, targets
         else:
             raise PerfnbError(
                 f"A batch is a {type(batch).__name__}, not an (input, target) pair; pass "
@@ -104,7 +100,7 @@ def _checked(loss: Any) -> Tensor:
 
 
 def _samples(batch: Any, targets: Any) -> int:
-    """The first array's length, unless the targets show that the input is packed or time-first."""
+    """Count the batch's samples. The targets decide if the input is packed or time-first."""
     count = sample_count(batch)
     if isinstance(targets, Tensor) and len(targets) != count:
         inputs = batch[0]

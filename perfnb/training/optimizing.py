@@ -1,4 +1,4 @@
-"""The optimizer and its schedule, from what the user gave."""
+"""Builds the optimizer and its learning-rate schedule from `train`'s arguments."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SPANS: dict[type, Callable[[Any], float]] = {
     # By step, a gamma of 0.98 would take the rate to nothing within a few hundred batches.
     lr_scheduler.ExponentialLR: lambda s: 0 if s.gamma <= 0.98 else math.inf,
 }
-"""The calls that each of torch's decays takes. One that fits in the run's epochs counts epochs."""
+"""How many calls each decay lasts. One that fits in the run's epochs is stepped per epoch."""
 
 
 def make_optimizer(given: Any, scheduler: Any, model: nn.Module, lr: float | None) -> Optimizer:
@@ -64,10 +64,7 @@ def make_optimizer(given: Any, scheduler: Any, model: nn.Module, lr: float | Non
 
 
 class Schedule:
-    """Steps a scheduler after each optimizer step or after each epoch.
-
-    `epochs` is how many the run will have, if that is known.
-    """
+    """Steps a scheduler after each step or each epoch. `epochs` is the run's length, if known."""
 
     def __init__(
         self, scheduler: Any, optimizer: Optimizer, interval: str, epochs: int | None = None

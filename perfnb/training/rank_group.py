@@ -21,4 +21,4 @@ class RankGroup(Protocol):
     def align_buffers(self, model: nn.Module) -> None: ...
 
     def mean(self, own: float | None, phase: str) -> float | None:
-        """Of a `Mean` on each rank that has samples; None if none has."""
+        """Average the ranks' `Mean` values by sample count, or return None if there are none."""

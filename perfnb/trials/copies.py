@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import inspect
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,16 +22,14 @@ from perfnb.data.images.loader import Images
 from perfnb.data.iterables import is_one_shot
 from perfnb.errors import PerfnbError
 from perfnb.fusion.module_alias import original_of
+from perfnb.options import OBJECTS, Options
 from perfnb.training.job import device_for
 from perfnb.trials.state import State
 
-Keywords = Mapping[str, Any]
-"""All of `train`'s keywords that describe the job."""
 
-
-def refuse_one_shot(keywords: Keywords, *names: str) -> None:
+def refuse_one_shot(options: Options, *names: str) -> None:
     for name in names:
-        if is_one_shot(keywords[name]) or _wraps_a_generator(keywords[name]):
+        if is_one_shot(source := getattr(options, name)) or _wraps_a_generator(source):
             raise PerfnbError(
                 f"{name} is a one-shot iterator, and every trial has to start it afresh; pass a "
                 "DataLoader, a Dataset or a list."
@@ -46,60 +45,60 @@ def _wraps_a_generator(source: Any) -> bool:
     )
 
 
-def starting_state(*jobs: Keywords) -> State:
-    if any(device_for(job["model"], job["device"]).type == "cuda" for job in jobs):
+def starting_state(*jobs: Options) -> State:
+    if any(device_for(job.model, job.device).type == "cuda" for job in jobs):
         torch.cuda.init()  # its random streams can be saved only once they exist
     names = ("data", "val", "step", "loss", "model")
-    return State(*(job[name] for name in names for job in jobs))
+    return State(*(getattr(job, name) for name in names for job in jobs))
 
 
 @contextmanager
-def copies(keywords: Keywords, original: Keywords | None = None) -> Iterator[dict[str, Any]]:
-    """The same keywords, with copies of the model and of all that refers to it.
+def copies(options: Options, original: Options | None = None) -> Iterator[Options]:
+    """The same options, with copies of the model and of all that refers to it.
 
-    `original` are the user's keywords, where `keywords` hold copies already.
+    `original` are the user's options, where `options` hold copies already.
     """
     with ExitStack() as stack:
-        found = _copied(keywords)
-        _protect(original or keywords, stack)
+        found = _copied(options)
+        _protect(original or options, stack)
         # A scheduler looks for its mark on the optimizer's `step`, which a copy does not have.
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
         yield found
 
 
-def _copied(keywords: Keywords) -> dict[str, Any]:
-    found, memo = dict(keywords), dict[int, Any]()
-    scheduler = keywords["scheduler"]
+def _copied(options: Options) -> Options:
+    found, memo = {name: getattr(options, name) for name in OBJECTS}, dict[int, Any]()
+    scheduler = options.scheduler
     try:
-        if isinstance(model := keywords["model"], nn.Module):
+        if isinstance(model := options.model, nn.Module):
             found["model"] = memo[id(model)] = _copy_module(original_of(model), memo)
-        for optimizer in (keywords["optimizer"], getattr(scheduler, "optimizer", None)):
+        for optimizer in (options.optimizer, getattr(scheduler, "optimizer", None)):
             if isinstance(optimizer, Optimizer) and id(optimizer) not in memo:
                 # Its own __getstate__ drops a subclass's attributes; a patched `step` is bound.
                 own = memo[id(optimizer)] = object.__new__(type(optimizer))
                 attributes = {k: v for k, v in vars(optimizer).items() if k != "step"}
                 vars(own).update(copy.deepcopy(attributes, memo))
-        found["optimizer"] = memo.get(id(keywords["optimizer"]), keywords["optimizer"])
+        found["optimizer"] = memo.get(id(options.optimizer), options.optimizer)
         if not callable(scheduler):
             found["scheduler"] = copy.deepcopy(scheduler, memo)
         for name in ("loss", "step"):
-            if isinstance(getattr(keywords[name], "__self__", keywords[name]), nn.Module):
-                found[name] = copy.deepcopy(keywords[name], memo)
+            if isinstance(getattr(found[name], "__self__", found[name]), nn.Module):
+                found[name] = copy.deepcopy(found[name], memo)
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise PerfnbError(
             f"Trials train copies of the model and optimizer, and copy.deepcopy failed ({error}); "
             "remove that attribute, or define __deepcopy__."
         ) from None
     for name in ("data", "val"):
-        source = keywords[name]
+        source = found[name]
         if isinstance(source, DataLoader) and source.persistent_workers:
             found[name] = with_workers(source, source.num_workers)
         elif isinstance(source, ArrayBatches):
             found[name] = copy.copy(source)
         elif isinstance(source, Images):
             found[name] = source.copy()
-    return found
+    return dataclasses.replace(options, **found)
 
 
 def _copy_module(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -110,9 +109,9 @@ def _copy_module(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def _protect(keywords: Keywords, stack: ExitStack) -> None:
+def _protect(options: Options, stack: ExitStack) -> None:
     """A function cannot be copied, and may hold on to the user's own parameters."""
-    if not isinstance(model := keywords["model"], nn.Module):
+    if not isinstance(model := options.model, nn.Module):
         return
 
     def refuse(_: Tensor) -> None:
@@ -124,7 +123,7 @@ def _protect(keywords: Keywords, stack: ExitStack) -> None:
     def put_back(buffer: Tensor, value: Tensor) -> None:
         buffer.data.copy_(value)
 
-    groups = getattr(keywords["optimizer"], "param_groups", ())
+    groups = getattr(options.optimizer, "param_groups", ())
     for parameter in {*model.parameters(), *(p for group in groups for p in group["params"])}:
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
             stack.enter_context(parameter.register_hook(refuse))

@@ -10,7 +10,7 @@ from torch.backends import cudnn, mkldnn
 
 from perfnb.data.randomness import random_state, set_random_state
 from perfnb.recording.interrupts import interrupts_deferred
-from perfnb.training.speedups import anything_frozen
+from perfnb.speedups.freeze_gc import anything_frozen
 from perfnb.trials.random_streams import Access, attribute, private_streams
 
 

@@ -13,40 +13,40 @@ from typing import Any
 
 from perfnb.errors import PerfnbError, nearest
 from perfnb.memory import heap
+from perfnb.options import Options, described
 from perfnb.recording.recorder import Recorder
 from perfnb.records import format, store
 from perfnb.records.record import Record
 from perfnb.records.writer import StoreWriter
 from perfnb.training import session
-from perfnb.training.job import device_for, job_from, label
-from perfnb.training.settings import Settings
-from perfnb.trials.copies import Keywords, copies, refuse_one_shot, starting_state
+from perfnb.training.job import device_for, label, make_job
+from perfnb.trials.copies import copies, refuse_one_shot, starting_state
 from perfnb.trials.interleaving import Report, Trials, describe
 from perfnb.trials.isolation import Isolation
 
 _WARM_UP_STEPS = 2
 
 
-def combinations(keywords: Keywords, sweep: Any, prefix: str | None) -> dict[str, Keywords]:
-    """Each candidate's keywords, by its name. The first values make the baseline."""
+def combinations(options: Options, sweep: Any, prefix: str | None) -> dict[str, Options]:
+    """Each candidate's options, by its name. The first values make the baseline."""
     if not isinstance(sweep, Mapping) or not sweep:
         raise PerfnbError(f"sweep is {sweep!r:.40}; give a dict such as {{'prefetch': [0, 2]}}.")
-    axes = [_axis(str(key), values, keywords) for key, values in sweep.items()]
-    found: dict[str, Keywords] = {}
+    axes = [_axis(str(key), values) for key, values in sweep.items()]
+    found: dict[str, Options] = {}
     for picks in itertools.product(*axes):
         name = " ".join([*([prefix] if prefix else []), *(word for word, _, _ in picks)])
         store.check_name(name)
-        found[name] = {**keywords, **{key: value for _, key, value in picks}}
-        Settings.among(found[name])
+        found[name] = dataclasses.replace(options, **{key: value for _, key, value in picks})
+        found[name].speedups()  # refuses those that exclude each other
         refuse_one_shot(found[name], "data", "val")
     return found
 
 
-def _axis(given: str, values: Any, keywords: Keywords) -> list[tuple[str, str, Any]]:
+def _axis(given: str, values: Any) -> list[tuple[str, str, Any]]:
     key = given.replace("-", "_")
-    if key not in keywords:
+    if key not in (known := described(Options)):
         raise PerfnbError(
-            f"{given!r} cannot be swept; name one of train's settings.{nearest(key, keywords)}"
+            f"{given!r} cannot be swept; name one of train's settings.{nearest(key, known)}"
         )
     is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
     values = list(values) if is_list else []
@@ -65,7 +65,7 @@ def _word(value: Any) -> str:
 
 
 class Sweep:
-    def __init__(self, candidates: dict[str, Keywords], repeats: int, report: Report) -> None:
+    def __init__(self, candidates: dict[str, Options], repeats: int, report: Report) -> None:
         self.records: dict[str, list[Record]] = {name: [] for name in candidates}
         self._candidates, self._repeats, self._report = candidates, repeats, report
         self._group = secrets.token_hex(4)
@@ -91,20 +91,18 @@ class Sweep:
 
     def _isolate(self) -> None:
         """Only a sweep of runs with and without a retained heap needs processes of its own."""
-        stock = [
-            n for n, keywords in self._candidates.items() if not Settings.among(keywords).cache
-        ]
+        stock = [n for n, options in self._candidates.items() if "cache" not in options.speedups()]
         if len(stock) in (0, len(self._candidates)):
             return
-        keywords = self._candidates[stock[0]]
-        device = device_for(keywords["model"], keywords["device"])
+        options = self._candidates[stock[0]]
+        device = device_for(options.model, options.device)
         if device.type != "cpu":
             return
         self._report(0, "warming up")
         self._isolation, began = Isolation(device), time.perf_counter()
         if self._tried(stock[:1]).running:
             seconds = 3 * (time.perf_counter() - began) + 5
-            self._isolation.prove(partial(_first_steps, keywords), seconds)
+            self._isolation.prove(partial(_first_steps, options), seconds)
 
     def _warm_up(self) -> None:
         for name in self._candidates:
@@ -143,18 +141,18 @@ class Sweep:
         return 1 / record.throughput if record.throughput else float("nan")
 
 
-def _first_steps(keywords: Keywords) -> float:
-    with copies({**keywords, "steps": _WARM_UP_STEPS}) as own:
-        job, recorder = job_from(own), Recorder(Record("warm-up"))
+def _first_steps(options: Options) -> float:
+    with copies(dataclasses.replace(options, steps=_WARM_UP_STEPS)) as own:
+        job, recorder = make_job(own), Recorder(Record("warm-up"))
         job.inputs = dataclasses.replace(job.inputs, val=None)
         session.run(job, recorder)
     return recorder.record.wall
 
 
-def _stored_run(keywords: Keywords, record: Record) -> Record:
-    with copies(keywords) as own:
+def _stored_run(options: Options, record: Record) -> Record:
+    with copies(options) as own:
         recorder = Recorder(record)
-        job = job_from(own)
+        job = make_job(own)
         job.config.update(record.config)
         session.describe(job, recorder)
         recorder.listen(StoreWriter(store.home()))

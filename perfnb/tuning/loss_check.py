@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from perfnb.tuning.changes import ROUNDING, SAME, Change
-from perfnb.tuning.workbench import Options, Workbench
+from perfnb.speedups.base import Effect
+from perfnb.tuning.changes import Change
+from perfnb.tuning.workbench import Choice, Workbench
 
 Losses = list[float]
 
+SAME, ROUNDING, COARSE = 1e-5, 1e-3, 5e-2
+"""How far a change's losses may be from those without it, as a share of the largest."""
 _MARGIN = 4
 """A change may differ by this many times as much as a trial that changes nothing."""
 _FLOAT32_NUDGE = 1e-6
-_NO_ARITHMETIC = {"cache", "freeze_gc"}
 _UNCHECKED = "the loss differs from run to run, so it cannot be checked"
 
 
@@ -41,26 +43,31 @@ def _noise(first: Losses, second: Losses) -> list[float]:
 
 
 class LossCheck:
-    """`first` and `second` come from two trials of the baseline."""
+    """Compares losses. `first` and `second`, from two trials of the baseline, show their noise."""
 
     def __init__(self, bench: Workbench, first: Losses, second: Losses) -> None:
         self._bench = bench
         self._noise = _noise(first, second)
         self._on_kept_batches = not self._noise
         self._calibrated = not self._on_kept_batches
+        rounding = ROUNDING if bench.job.device.type == "cpu" else 10 * ROUNDING  # cuDNN's TF32
+        self._tolerances = {Effect.EXACT: SAME, Effect.LOADING: SAME, Effect.ROUNDING: rounding}
         self._horizons: dict[float, int] = {}
 
     def objection(
-        self, change: Change, before: Options, ours: Losses, theirs: Losses, deadline: float
+        self, change: Change, before: Choice, ours: Losses, theirs: Losses, deadline: float
     ) -> str | None:
         """`theirs` are the losses under `before`, and `ours` those with the change on top."""
-        workers = change.options.get("workers")
+        allowed, workers = (
+            self._tolerances.get(change.effect, COARSE),
+            change.options.get("workers"),
+        )
         anyway = "" if workers is None else f"; if other draws will do, set workers={workers}"
         losses = partial(
             self._bench.losses, count=len(theirs), deadline=deadline, kept=self._on_kept_batches
         )
         if self._on_kept_batches:
-            if change.options.keys() <= _NO_ARITHMETIC:
+            if change.effect is Effect.EXACT:
                 return None
             if workers is not None:
                 return _UNCHECKED + anyway
@@ -72,17 +79,17 @@ class LossCheck:
                 return f"{_UNCHECKED}; seed what the step draws from"
             ours = losses({**before, **change.options})
         found = gaps(ours, theirs)[: len(self._noise)]
-        tolerance = max(change.tolerance, _MARGIN * max(self._noise))
+        tolerance = max(allowed, _MARGIN * max(self._noise))
         if (agreeing := _leading(found, tolerance)) == len(found):
             return None
-        if agreeing and change.tolerance > SAME:
+        if agreeing and allowed > SAME:
             # A deep network can turn a difference of rounding into a tenth of the loss in five
-            # steps. Losses count only for as long as weights nudged by that much leave them alone.
-            if change.tolerance not in self._horizons:
-                nudge = _FLOAT32_NUDGE if change.tolerance <= ROUNDING else change.tolerance / 10
+            # steps. So we rerun with slightly perturbed weights, and compare until that diverges.
+            if allowed not in self._horizons:
+                nudge = _FLOAT32_NUDGE if allowed <= ROUNDING else allowed / 10
                 control = gaps(losses(before, nudge=nudge), theirs)
-                self._horizons[change.tolerance] = _leading(control, tolerance / _MARGIN)
-            if agreeing >= self._horizons[change.tolerance]:
+                self._horizons[allowed] = _leading(control, tolerance / _MARGIN)
+            if agreeing >= self._horizons[allowed]:
                 return None
         why = "" if workers is None else ", as when the dataset draws random numbers"
         pair = f"{ours[agreeing]:.6g} for {theirs[agreeing]:.6g}"

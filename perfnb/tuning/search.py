@@ -8,18 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Attempt, Outcome, Tuning
-from perfnb.speedups import registry
-from perfnb.recording.recorder import Recorder
 from perfnb.analysis.compare.verdict import MOST_ROUNDS, Verdict, judge_rounds
 from perfnb.errors import PerfnbError
+from perfnb.recording.recorder import Recorder
 from perfnb.recording.timeline import Clock
+from perfnb.speedups import registry
+from perfnb.speedups.base import Profile
 from perfnb.trials.interleaving import Report, Trials, describe
 from perfnb.trials.isolation import OutOfTime
 from perfnb.tuning.changes import Change, Changes, Proposal
 from perfnb.tuning.loss_check import LossCheck
 from perfnb.tuning.trial import Measure
 from perfnb.tuning.workbench import Choice, Workbench
-from perfnb.speedups.base import Profile
 
 _CONFIRMING_ROUNDS = 4
 _RETRY_GAIN = 1.3

@@ -66,11 +66,11 @@ class _Stopwatch:
         self.ignore_index = job.objective.ignore_index
         self.losses: list[Tensor] = []
         self.first_timed: int | None = None
-        self._objective, self._accumulate = job.objective, job.settings.accumulate
+        self._objective, self._accumulate = job.objective, job.options.accumulate
         self._window, self._deadline, self._clock = window, deadline, clock
         self._batches = 0
         self._since = math.inf
-        self._sizes: set[int] | None = set() if job.settings.compile else None
+        self._sizes: set[int] | None = set() if job.options.compile else None
 
     def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, int, None, None]:
         steps, within = divmod(self._batches, self._accumulate)

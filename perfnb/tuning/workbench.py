@@ -9,8 +9,9 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,15 +22,17 @@ from perfnb.data.datasets import is_dataset
 from perfnb.data.images.loader import Images
 from perfnb.data.iterables import length
 from perfnb.data.trees import leaves, map_tensors
+from perfnb.options import Options
 from perfnb.records.diagnosis import Finding
 from perfnb.records.record import Record
-from perfnb.training.job import job_from
-from perfnb.trials.copies import Keywords, copies, starting_state
+from perfnb.training.job import make_job
+from perfnb.trials.copies import copies, starting_state
 from perfnb.trials.isolation import Isolation, OutOfTime
 from perfnb.trials.state import State
 from perfnb.tuning.trial import LOSSES, Measure, Window, measure
 
-Options = Mapping[str, Any]
+Choice = Mapping[str, Any]
+"""Values of speed-ups, by name."""
 
 _ENDLESS = 10**9
 _WATCHED = 4
@@ -88,30 +91,30 @@ class _Watched:
 
 
 class Workbench:
-    """`job` is built once, from copies, and is itself only ever copied."""
+    """Runs trials. `job` is built once from copies of the user's objects, and is never trained."""
 
-    def __init__(self, keywords: Keywords, state: State, budget: float) -> None:
-        with copies(keywords) as own:
-            self.job = job = job_from(own)
+    def __init__(self, options: Options, state: State, budget: float) -> None:
+        with copies(options) as own:
+            self.job = job = make_job(own)
         state.restore()
         is_opened = isinstance(job.inputs.train, ArrayBatches | Images)
-        data = job.inputs.train if is_opened else keywords["data"]
+        data = job.inputs.train if is_opened else options.data
         is_batched = data is job.inputs.train or not is_dataset(data)
-        self._user = keywords
-        self._keywords = {
-            **own,
+        self._user = options
+        self._options = dataclasses.replace(
+            own,
             # No scheduler and no validation: a trial runs on past the job's last step.
             **dict.fromkeys(("scheduler", "lr", "epochs", "image_size")),
-            "model": job.model,
-            "optimizer": job.optimizer,
-            "data": data,
-            "batch_size": None if is_batched else keywords["batch_size"],
-            "val": False,
-            "steps": _ENDLESS,
-        }
+            model=job.model,
+            optimizer=job.optimizer,
+            data=data,
+            batch_size=None if is_batched else options.batch_size,
+            val=False,
+            steps=_ENDLESS,
+        )
         batches = length(job.inputs.train)
-        self.epoch_steps = batches and math.ceil(batches / job.settings.accumulate)
-        self.state = starting_state(self._keywords)
+        self.epoch_steps = batches and math.ceil(batches / job.options.accumulate)
+        self.state = starting_state(self._options)
         self.isolation = Isolation(job.device)
         self.seconds = min(0.5, max(0.04, budget / 240))
         """How long a trial is timed for, in the search."""
@@ -121,12 +124,15 @@ class Workbench:
         self._least = 3
         self._batches: list[Any] = []
 
-    def guide(self, options: Options, deadline: float) -> Measure:
-        """The first run. It is made here, so that the user's own errors arrive as they are."""
+    def _copies(self, options: Choice) -> AbstractContextManager[Options]:
+        return copies(dataclasses.replace(self._options, **options), self._user)
+
+    def guide(self, options: Choice, deadline: float) -> Measure:
+        """Profile the job once, in this process, so that the user's own errors are raised as is."""
         began, window = time.perf_counter(), Window(1, _WATCHED - 1, 4 * self.seconds)
         try:
-            with copies({**self._keywords, **options, "cache": False}, self._user) as own:
-                job = job_from(own)
+            with self._copies({**options, "cache": False}) as own:
+                job = make_job(own)
                 source = _Watched(job.inputs.train)
                 job.inputs = dataclasses.replace(job.inputs, train=source)
                 found, record = measure(job, window, self.epoch_steps, deadline, diagnose=True)
@@ -141,8 +147,8 @@ class Workbench:
         gc.collect()  # or a collection could fall due at the same point of every trial
         return dataclasses.replace(found, took=time.perf_counter() - began)
 
-    def first_baseline(self, options: Options, guide: Measure, deadline: float) -> Measure:
-        """It also shows whether this job runs in a forked process."""
+    def first_baseline(self, options: Choice, guide: Measure, deadline: float) -> Measure:
+        """Time the baseline, and find out whether this job can run in a forked process."""
         began = time.perf_counter()
         work = partial(self._trial, options, self._window(options, 1), deadline)
         found = self.isolation.prove(work, min(2 * guide.took + 2, deadline - began))
@@ -153,17 +159,17 @@ class Workbench:
             raise OutOfTime
         return self.measure(options, deadline)
 
-    def measure(self, options: Options, deadline: float, stretch: float = 1) -> Measure:
+    def measure(self, options: Choice, deadline: float, stretch: float = 1) -> Measure:
         return self._run(options, self._window(options, stretch), deadline)
 
     def losses(
-        self, options: Options, count: int, deadline: float, kept: bool, nudge: float = 0
+        self, options: Choice, count: int, deadline: float, kept: bool, nudge: float = 0
     ) -> list[float]:
-        """The first `count`, with each weight off by about the share `nudge`.
+        """The first `count` losses, after perturbing each weight by about the share `nudge`.
 
-        `kept` batches are for data that differs from pass to pass, whatever the seeds.
+        With `kept`, a saved copy of the first batches stands in for data that never repeats.
         """
-        accumulate = self.job.settings.accumulate
+        accumulate = self.job.options.accumulate
         if kept and not self._batches:
             first = itertools.islice(self.job.inputs.train, LOSSES * accumulate)
             self._batches = [map_tensors(batch, Tensor.clone) for batch in first]
@@ -173,7 +179,7 @@ class Workbench:
         window = Window(1, max(1, math.ceil(count / accumulate) - 1), 0)
         return self._run(options, window, deadline, nudge).losses
 
-    def _window(self, options: Options, stretch: float) -> Window:
+    def _window(self, options: Choice, stretch: float) -> Window:
         if self._fixed is not None:
             return dataclasses.replace(self._fixed, steps=round(self._fixed.steps * stretch))
         loader = self.job.inputs.train
@@ -181,12 +187,12 @@ class Workbench:
         workers = getattr(loader, "num_workers", 0) if workers is None else workers
         # Batches that were loaded ahead during the warm-up must not pass for speed.
         ahead = int(options["prefetch"]) + workers * (getattr(loader, "prefetch_factor", 0) or 2)
-        ahead = math.ceil(ahead / self.job.settings.accumulate)
+        ahead = math.ceil(ahead / self.job.options.accumulate)
         warm_up = 4 if options["cache"] else self._least - 1  # a retained heap grows for a while
         steps = max(self._least, 2 * ahead)
         return Window(max(warm_up, ahead), steps, self.seconds * stretch, workers or 1)
 
-    def _run(self, options: Options, window: Window, deadline: float, nudge: float = 0) -> Measure:
+    def _run(self, options: Choice, window: Window, deadline: float, nudge: float = 0) -> Measure:
         if options["kernels"]:
             _start_numba()
         began = time.perf_counter()
@@ -197,14 +203,12 @@ class Workbench:
             self.state.restore()
         return dataclasses.replace(found, took=time.perf_counter() - began)
 
-    def _trial(
-        self, options: Options, window: Window, deadline: float, nudge: float = 0
-    ) -> Measure:
+    def _trial(self, options: Choice, window: Window, deadline: float, nudge: float = 0) -> Measure:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the first run has shown them once
-            with copies({**self._keywords, **options}, self._user) as own:
+            with self._copies(options) as own:
                 if nudge:
-                    _nudge(own["model"], nudge)
+                    _nudge(cast(nn.Module, own.model), nudge)
                 if any(finding.kind == "gc" for finding in self.findings):
                     gc.collect()  # a child's first collection also copies every page it touches
-                return measure(job_from(own), window, self.epoch_steps, deadline)[0]
+                return measure(make_job(own), window, self.epoch_steps, deadline)[0]

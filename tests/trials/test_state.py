@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from perfnb.training.speedups import anything_frozen
+from perfnb.speedups.freeze_gc import anything_frozen
 from perfnb.trials.state import State
 
 RNG = np.random.default_rng(0)

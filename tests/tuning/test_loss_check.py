@@ -2,17 +2,19 @@ from math import inf, nan
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from perfnb.tuning.changes import ROUNDING, Change
+from perfnb.speedups.base import Effect
+from perfnb.tuning.changes import Change
 from perfnb.tuning.loss_check import LossCheck, gaps
 
 BASE = [2.0, 1.5, 1.2, 1.0]
-THREADS = Change("threads=1", {"threads": 1}, ROUNDING)
-WORKERS = Change("workers=2", {"workers": 2})
+THREADS = Change("threads=1", {"threads": 1}, Effect.ROUNDING)
+WORKERS = Change("workers=2", {"workers": 2}, Effect.LOADING)
 
 
 def objection(change, ours, again=BASE, nudged=BASE):
-    bench = SimpleNamespace(losses=lambda *_, nudge, **__: nudged)
+    bench = SimpleNamespace(losses=lambda *_, nudge, **__: nudged, job=torch.ones(1))
     return LossCheck(bench, again, BASE).objection(change, {}, ours, BASE, inf)
 
 

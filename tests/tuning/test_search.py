@@ -7,14 +7,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from perfnb.analysis.compare.tune_result import Outcome, Tuning
-from perfnb.api import tune as api
+from perfnb.memory import heap
+from perfnb.options import Options
+from perfnb.recording.recorder import Recorder
 from perfnb.records.diagnosis import Finding
 from perfnb.records.record import Record
 from perfnb.training.job import make_job
-from perfnb.training.settings import Settings
 from perfnb.trials import interleaving
 from perfnb.trials.isolation import OutOfTime
 from perfnb.trials.state import State
@@ -30,20 +31,17 @@ STOCK = {"prefetch": False, "cache": False, "kernels": False}
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
     monkeypatch.setattr(interleaving, "random", SimpleNamespace(Random=lambda: random.Random(0)))
-    monkeypatch.setattr(changes, "_cores", lambda: 4)
-    monkeypatch.setattr(changes.heap, "possible", lambda: True)
+    for module in ("workers", "threads"):
+        monkeypatch.setattr(f"perfnb.speedups.{module}.physical_cores", lambda: 4)
+    monkeypatch.setattr(heap, "possible", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
 
 
 def job(data=None, step=None, accumulate=1):
-    settings = Settings(
-        None, 10**9, None, None, None, accumulate, "float32", 0, False, False, False, False, 10,
-        "auto", {},
-    )  # fmt: skip
     model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.MaxPool2d(2))
-    data = data or DataLoader(TensorDataset(torch.ones(100, 1, 2, 2)))
-    rest = dict.fromkeys(("val", "loss", "optimizer", "scheduler"))
-    return make_job(settings, model, data, step=step, device="cpu", **rest)
+    data = data or DataLoader(list(torch.ones(100, 1, 2, 2)))
+    about = {"steps": 10**9, "accumulate": accumulate, "seed": 0, "plain": True}
+    return make_job(Options(model, data, step=step, device="cpu", **about))
 
 
 class Bench:
@@ -86,11 +84,10 @@ class Bench:
 def tuned(bench, budget=60, held=(), asked=()):
     outcome, record = Outcome(dict(STOCK)), Record("fake", status="finished")
     allowed = Budget(bench.clock.now, budget, lambda *_: None, bench.clock)
-    search = Search(bench, changes.Changes(bench, held, asked), outcome, allowed)
+    search = Search(bench, changes.Changes(bench.job.target(), [*held, *asked]), outcome, allowed)
     search.run()
     assert bench.clock.now - allowed.began <= budget
-    record.config = {"candidates": [], "device": "cpu", "budget": budget}
-    api._conclude(record, search, outcome)
+    search.conclude(Recorder(record))
     record.config = json.loads(json.dumps(record.config, allow_nan=False))
     return Tuning(record)
 
@@ -123,7 +120,10 @@ def test_workers_are_added_until_the_wait_is_gone():
 
 
 def test_findings_come_first_and_python_bound_loading_gets_no_more_workers_than_cores():
-    findings = [Finding("gc", "", 0.5, "", ""), Finding("input", "", 0.3, "", "", "python")]
+    findings = [
+        Finding("gc", "", 0.5, "", "", speedups={"freeze_gc": True}),
+        Finding("input", "", 0.3, "", "", "python"),
+    ]
     bench = Bench({"freeze_gc": 2}, load=0.3, findings=findings)
     assert tuned(bench).table.index[0] == "gc.freeze"
     assert max(options.get("workers", 0) for options in bench.log) == 4

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import perfnb
 from perfnb import PerfnbError
-from perfnb.analysis.compare.tune_result import Tuning, _code
+from perfnb.analysis.compare.tune_result import Tuning
 from perfnb.memory import heap
 from perfnb.probes import schedule as watching
 from perfnb.records.diagnosis import Finding
@@ -36,7 +36,7 @@ def every_change_doubles_the_speed(monkeypatch):
     def measure(job, window, *args, **keywords):
         found, record = real(job, Window(1, 4, 0), *args, **keywords)
         names = ("prefetch", "workers", "cache", "channels_last", "fused", "threads")
-        seconds = 0.5 ** sum(bool(getattr(job.settings, name)) for name in names)
+        seconds = 0.5 ** sum(bool(getattr(job.options, name)) for name in names)
         shares = {"data": 0.4, "optimizer": 0.2}
         return dataclasses.replace(found, seconds=seconds, samples=1, shares=shares), record
 
@@ -51,6 +51,7 @@ def tune(*args, **options):
 
 def only(*tried):
     held = {"prefetch": False, "cache": False, "kernels": False, "workers": 0, "fused": False}
+    held |= {"batched_fetch": False, "persistent_workers": False}
     held |= {"channels_last": False, "threads": torch.get_num_threads()}
     return {key: value for key, value in held.items() if key not in tried}
 
@@ -102,23 +103,11 @@ def test_all_is_left_as_found_and_the_result_is_stored(forks, monkeypatch, capsy
     assert config["fused"] and config["channels_last"] and config["prefetch"] == 2
 
 
-@pytest.mark.parametrize("has_state", [False, True])
-def test_the_pasted_code_trains_the_same_weights(has_state):
-    def trained(code):
-        model, loader = convnet(), images()
-        optimizer = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-4)
-        jobs.by_hand(model, loader, optimizer, epochs=int(has_state))
-        exec(code, names := {"model": model, "loader": loader, "optimizer": optimizer})
-        jobs.by_hand(names["model"], names["loader"], names["optimizer"], epochs=2)
-        if "heap" in names:
-            names["heap"].close()
-        return model
-
-    options = {"workers": 1, "prefetch": 2, "channels_last": True, "fused": True, "cache": True}
-    options |= {"kernels": "auto", "threads": torch.get_num_threads()}
-    ours, theirs = trained(_code(options, "cpu", has_state)), trained("")
-    assert not ours[0].weight.is_contiguous()
-    jobs.assert_same_weights(ours, theirs, rtol=1e-3, atol=1e-4)
+def test_the_code_uses_the_callers_names():
+    net, train_dl = convnet(), images()
+    adam = torch.optim.Adam(net.parameters())
+    code = tune(net, train_dl, optimizer=adam, **only("fused", "channels_last", "prefetch")).code
+    assert "net.to(" in code and "in adam.param_groups" in code and "prefetch(train_dl" in code
 
 
 def test_random_transforms_beside_dropout_get_no_thread_and_no_workers():
@@ -158,7 +147,10 @@ def test_only_the_first_run_is_diagnosed_and_its_findings_lead(monkeypatch):
         watched.append(watching.is_watching())
         return F.cross_entropy(model(batch[0]), batch[1])
 
-    watched, finding = [], Finding("gc", "", 0.5, "The collector pauses.", "")
+    watched, finding = (
+        [],
+        Finding("gc", "", 0.5, "The collector pauses.", "", speedups={"freeze_gc": True}),
+    )
     monkeypatch.setattr("perfnb.trials.isolation._obstacle", lambda _: "of this test")
     monkeypatch.setattr(watching, "diagnose", lambda record: [finding])
     result = tune(convnet(), images(), step=step, **only("fused"))
@@ -176,17 +168,6 @@ def test_a_findings_share_leaves_out_the_set_up():
     record.findings = [Finding("input", "", 0.1, "It waits: 10% of the run.", "")]
     (found,) = workbench._over_the_steps(record)
     assert (found.share, found.message) == (0.25, "It waits: 25% of the steps' time.")
-
-
-def test_the_pasted_code_replaces_persistent_workers():
-    loader = DataLoader(range(4), num_workers=1, persistent_workers=True, collate_fn=worker_count)
-    assert set(loader) == {1}
-    exec(_code({"workers": 2}, "cpu", False, persistent=True), {"loader": loader})
-    assert set(loader) == {2}
-
-
-def worker_count(_):
-    return torch.utils.data.get_worker_info().num_workers
 
 
 def test_data_that_never_repeats_is_checked_on_kept_batches():

@@ -8,26 +8,16 @@ from typing import Any
 from perfnb.analysis.compare.differences import HARMLESS, differing, values
 from perfnb.analysis.compare.digest import Digest
 from perfnb.analysis.compare.study import Group
+from perfnb.options import DEFAULTS, MODELS, OBJECTS, OFF, Options, described
 
 _FLAGS = {
-    "plain": False,
-    "prefetch": "auto",
-    "cache": True,
-    "kernels": "auto",
-    "precision": "float32",
-    "accumulate": 1,
-    **dict.fromkeys(("channels_last", "fused", "freeze_gc", "compile"), False),
-    "workers": None,
-    "threads": None,
-    "batch_size": None,
-    "image_size": None,
-    "epochs": None,
-    "steps": None,
-    "lr": None,
+    **{k: getattr(Options, k) for k in described(Options) if k not in (*OBJECTS, *HARMLESS)},
+    **OFF,
+    **DEFAULTS,
     "device": None,
 }
-"""The settings that a sweep can vary, with the values that go without saying."""
-_SET_BY_PLAIN = ("prefetch", "cache", "kernels")
+"""The settings that a sweep can vary, with their defaults."""
+del _FLAGS["scheduler_interval"]  # a run records what it came to, not what was given
 _OPTIMIZERS = {"Adam": None, "AdamW": "adamw", "SGD": "sgd"}
 
 
@@ -51,16 +41,18 @@ def advice(groups: list[Group]) -> str:
 
 def _sweep(runs: list[Digest]) -> str | None:
     """The sweep that repeats these runs, where they differ only in one of `train`'s flags."""
-    if any(run.kind != "train" or "ranks" in run.config or "plain" not in run.config for run in runs):
+    if any(
+        run.kind != "train" or "ranks" in run.config or "plain" not in run.config for run in runs
+    ):
         return None
-    implied = _SET_BY_PLAIN if any(run.config["plain"] for run in runs) else ()
+    implied = tuple(DEFAULTS) if any(run.config["plain"] for run in runs) else ()
     varied = [key for key in differing(runs, "config") if key not in (*HARMLESS, *implied)]
     if len(varied) != 1 or varied[0] not in _FLAGS or None in values(runs, "config", varied[0]):
         return None
     if set(differing(runs, "environment")) - {varied[0]}:
         return None  # a sweep has one version of the code, on one machine
     tuned = [run for run in runs if not run.config["plain"]]
-    if any(run.config[key] != _FLAGS[key] for run in tuned for key in implied):
+    if any(run.config.get(key, _FLAGS[key]) != _FLAGS[key] for run in tuned for key in implied):
         return None  # `plain` would override them
     choices = ",".join(map(_word, values(runs, "config", varied[0])))
     job = " ".join(_job(runs[0].config, (*varied, *implied)))
@@ -69,7 +61,7 @@ def _sweep(runs: list[Digest]) -> str | None:
 
 def _job(config: dict[str, Any], swept: tuple[str, ...]) -> list[str]:
     """`train`'s arguments. A word in capitals stands for an object of the user's."""
-    built_in = config["model"] in ("convnet", "mlp", "resnet18", "resnet50")
+    built_in = config["model"] in MODELS
     digits = config["data"] == "digits"
     from_file = digits or "mean" in config  # which only perfnb's own readers record
     own_data = "DATASET" if "batch_size" in swept else "DATA"

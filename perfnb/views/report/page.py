@@ -15,9 +15,9 @@ _OPENING = (
 )
 
 
-def render(record: Record) -> str:
-    if record.kind == "tune":
-        body = tune_summary.bundle(Tuning(record))["text/html"]
+def render(record: Record, tuning: Tuning | None = None) -> str:
+    if tuning is not None:
+        body = tune_summary.bundle(tuning)["text/html"]
     else:
         body = results.html(record) if is_benchmark(record) else report.render(record)
     return (

@@ -9,22 +9,22 @@ from torch import nn
 
 import perfnb
 from perfnb.distributed.ray import serialization
-from perfnb.training.job import job_from
+from perfnb.options import Options
+from perfnb.training.job import make_job
 from tests.support import jobs
 
 
 def job_of(model, **options):
-    keywords = perfnb.train.__kwdefaults__ | {"model": model, "data": jobs.dataset()}
-    return job_from(keywords | {"device": "cpu"} | options)
+    return make_job(Options(model, **{"data": jobs.dataset(), "device": "cpu", **options}))
 
 
 def test_the_users_own_module_travels_with_the_job(tmp_path, monkeypatch):
     (tmp_path / "my_nets.py").write_text("import torch\nclass Mine(torch.nn.Linear): pass\n")
     monkeypatch.syspath_prepend(tmp_path)
-    parcel = serialization.pack_job(job_of(importlib.import_module("my_nets").Mine(8, 7)))
+    packed = serialization.pack_job(job_of(importlib.import_module("my_nets").Mine(8, 7)))
     del sys.modules["my_nets"]
     (tmp_path / "my_nets.py").unlink()
-    arrived = serialization.unpack_job(parcel)
+    arrived = serialization.unpack_job(packed)
     assert type(arrived.model).__name__ == "Mine"
     assert arrived.optimizer.param_groups[0]["params"][0] is arrived.model.weight
 

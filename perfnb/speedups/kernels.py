@@ -1,0 +1,44 @@
+"""Run the model on perfnb's Numba kernels. `fusion/` finds where they fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from perfnb.data.arrays import ArrayBatches
+from perfnb.fusion.planning import accelerated, could_gain
+from perfnb.speedups.base import Effect, Profile, Speedup
+from perfnb.speedups.target import Target
+
+
+class Kernels(Speedup):
+    name = title = "kernels"
+    effect = Effect.ROUNDING
+    displaces = ("channels_last",)  # they choose the layout of each stretch of convolutions
+
+    def candidates(self, target: Target, profile: Profile) -> list[Any] | str:
+        crops = any(batches.inputs.ndim == 4 for batches in _arrays(target))
+        if not (crops or any(map(could_gain, target.models))):
+            return "the model has nothing that they replace"
+        return "torch.compile brings its own" if profile.options.get("compile") else ["auto"]
+
+    @contextmanager
+    def apply(self, target: Target, value: Any) -> Iterator[None]:
+        found = {id(model): accelerated(model, forced=value is True) for model in target.models}
+        target.note("kernels", " ".join(dict.fromkeys(report for _, report in found.values())))
+        with ExitStack() as stack:
+            faster = {key: module for key, (module, _) in found.items() if id(module) != key}
+            stack.enter_context(target.setting("replacements", faster))
+            for batches in _arrays(target):
+                stack.callback(setattr, batches, "use_kernel", batches.use_kernel)
+                batches.use_kernel = True
+            yield
+
+    def snippet(self, target: Target, value: Any) -> str:
+        code = f"{{model}} = perfnb.accelerate({{model}}, kernels={value!r})"
+        return target.for_each("model", code)
+
+
+def _arrays(target: Target) -> list[ArrayBatches]:
+    return [loader for loader in target.loaders if isinstance(loader, ArrayBatches)]
