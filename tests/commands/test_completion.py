@@ -57,7 +57,7 @@ def test_tab_offers_what_fits(shell, tmp_path, monkeypatch):
         ("%perfnb train --scheduler-interval ", ""): ["auto", "step", "epoch"],
         ("%perfnb train --prefetch ", ""): ["auto", "off"],
         ("%perfnb train --kernels ", "a"): ["auto"],
-        ("%perfnb train --sweep ", "batch"): ["batch-size="],
+        ("%perfnb train --sweep ", "batch"): ["batch-size=", "batched-fetch="],
         ("%perfnb bench ", "k"): ["kernels"],
         ("%perfnb bench ", "w"): ["ways"],
         ("%perfnb show ", ""): ["last", "'wide net'"],

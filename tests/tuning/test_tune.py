@@ -120,7 +120,7 @@ def test_random_transforms_beside_dropout_get_no_thread_and_no_workers():
     assert result.table.verdict["prefetch=2"] == "rejected"
     assert result.table.verdict["workers=2"] == "rejected" and result.speedup == 1
     assert "set workers=2" in result.table.note["workers=2"]
-    assert "workers=2 was faster" in view.html(result)
+    assert "was faster in one trial" in view.html(result)
 
 
 def test_a_step_that_draws_from_its_own_streams_is_checked_and_they_are_put_back():

@@ -13,7 +13,7 @@ from perfnb import PerfnbError
 from perfnb.__main__ import main
 from perfnb.analysis.compare import differences
 from perfnb.analysis.compare.curves import POINTS, SPEED, STEP_TIME
-from perfnb.analysis.compare.digest import PERCENTS, digest
+from perfnb.analysis.compare.run_summary import PERCENTS, summarize
 from perfnb.records.record import GAUGE_COLUMNS, STEP_PHASES
 from tests.support import jobs, made_up
 from tests.support.made_up import benchmark, in_turns, run
@@ -47,7 +47,7 @@ def test_one_run_a_side_is_untested_however_many_steps_and_names_the_test(capsys
     run("b", 0.5, steps=5000, prefetch=2, epochs=2)
     row = perfnb.compare("a", "b").table.loc["b"]
     assert row.speedup == pytest.approx(2) and row.verdict == "untested" and np.isnan(row.low)
-    command = "perfnb train mlp digits --batch-size 8 --epochs 2 --sweep prefetch=off,2 --repeats 5"
+    command = "perfnb train mlp digits --epochs 2 --batch-size 8 --sweep prefetch=off,2 --repeats 5"
     assert command in capsys.readouterr().out
     run("my cell", profile=True)
     assert "perfnb compare a 'my cell'" in warned("a", "my cell")
@@ -184,7 +184,7 @@ def test_a_digest_has_the_statistics_of_the_steady_steps():
     for at, phases in enumerate(np.random.default_rng(0).lognormal(-7, 1, (9000, 5)).tolist()):
         record.add_step(1 + at // 8500, 8, *phases)
     record.sampled = [5, 77]
-    found, unsteady = digest(record), record.unsteady_steps()
+    found, unsteady = summarize(record), record.unsteady_steps()
     steady = {name: np.delete(values, unsteady) for name, values in record.steps.read().items()}
     assert found.phases["step"] == pytest.approx({p: steady[p].mean() for p in STEP_PHASES})
     assert found.step_times == pytest.approx(np.percentile(steady["wall"], PERCENTS))
@@ -198,7 +198,7 @@ def test_a_long_curve_is_bounded_keeps_its_spike_and_knows_its_samples_and_time(
     paused = record.wall + 100  # as by validation, after the middle step
     for time, step in ((1.245 + 0.005 * 25_000, 24_999), (paused, 49_999)):
         record.gauges.append(time, step, *[1e6] * (len(GAUGE_COLUMNS) - 2))
-    curves = digest(record).curves
+    curves = summarize(record).curves
     loss = curves["train/loss"]
     assert len(loss.value) <= POINTS and loss.extremes[1].max() == 77
     assert loss.samples == pytest.approx(8 * (loss.step + 1))
