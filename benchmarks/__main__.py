@@ -12,7 +12,7 @@ if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {unknown.pop()!r}; use {', '.join(NAMES)}.")
 with tempfile.TemporaryDirectory() as home:
     os.environ["PERFNB_HOME"] = home
-    os.environ["PERFNB_CACHE"] = f"{home}/cache"  # so that every kernel choice is made afresh
+    os.environ["PERFNB_CACHE"] = f"{home}/cache"
     for name in sys.argv[1:] or NAMES:
         print(f"\n{name}", flush=True)
         importlib.import_module(f"benchmarks.{name}").main()

@@ -6,21 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
-from perfnb.data.files import Array, Examples, warn
+from perfnb.data.array_files import Array, Examples
+from perfnb.data.user_messages import listed, warn
 from perfnb.errors import PerfnbError
 
 IGNORED = -100
-"""The label that torch's losses skip."""
+"""The default `ignore_index` of torch's losses."""
 UNLABELLED = -1
 _FEW = 30
-"""Up to this many different labels are too few to show the shape of a measured quantity."""
+"""With this few distinct labels, their distribution cannot show that they are measurements."""
 _HUGE_ID = 100_000
 
 
 def encoded(
     source: str | Path, parts: list[Examples], as_classes: bool
 ) -> tuple[list[Examples], list[str] | None]:
-    """The labelled examples of each part and, if the labels are classes, the name of each number.
+    """Return each part's labelled examples and, if the labels are classes, the class names.
 
     Whole numbers, text and one-hot rows are classes. Without `as_classes`, only text is.
     """
@@ -61,12 +62,10 @@ def encoded(
 
 
 def only_in_validation(train: Examples, val: Examples, names: list[str]) -> str | None:
-    """A phrase that names the classes that no training example has."""
+    """Name the validation classes that have no training example, or return None."""
     unseen = np.setdiff1d(val.labels, np.append(train.labels, IGNORED))
-    listed = ", ".join(names[number] for number in unseen[:3])
-    if len(unseen) > 3:
-        listed += f" and {len(unseen) - 3:,} more"
-    return f"the class{'es' * (len(unseen) > 1)} {listed}" if len(unseen) else None
+    shown = listed([names[number] for number in unseen], 3)
+    return f"the class{'es' * (len(unseen) > 1)} {shown}" if len(unseen) else None
 
 
 def _from_text(labels: Array) -> tuple[Array, list[str]]:
@@ -84,7 +83,7 @@ def _from_numbers(source: str | Path, labels: Array) -> tuple[Array, list[str]]:
         raise _quantities(source, np.unique(labels), len(labels))
     labels = labels.astype(np.int64)
     values, counts = np.unique(labels[labels != IGNORED], return_counts=True)
-    if values.tolist() == [-1, 1]:  # binary: as a mark for unlabelled, -1 would leave one class
+    if values.tolist() == [-1, 1]:  # two classes; reading -1 as unlabelled would leave only one
         return np.where(labels == -1, 0, labels), ["-1", "1"]
     values, counts = values[values != UNLABELLED], counts[values != UNLABELLED]
     if not len(values):
@@ -111,7 +110,7 @@ def _from_numbers(source: str | Path, labels: Array) -> tuple[Array, list[str]]:
 
 
 def _look_measured(values: Array, counts: Array) -> bool:
-    """Whether sorted whole numbers, each seen so often, look like prices or ages, not classes."""
+    """Whether sorted labels with these counts look like prices or ages rather than classes."""
     different, filled = len(values), len(values) / (int(values[-1]) + 1)
     if different > 4 and filled < 0.25 and np.mean(counts == 1) > 0.4:
         return True  # They are far apart, and hardly repeat.

@@ -13,13 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from perfnb.data.array_files import Array, Examples, read_examples
 from perfnb.data.array_labels import encoded, only_in_validation
-from perfnb.data.files import Array, Examples, read_examples, warn
+from perfnb.data.user_messages import warn
 from perfnb.errors import PerfnbError
 from perfnb.kernels.crop.op import crop_boxes
 from perfnb.kernels.crop.reference import crop_with_torch
 from perfnb.memory.cache import new_tensor
-from perfnb.memory.limits import memory
+from perfnb.memory.limits import check_room
 
 DIGITS_SIZE = 32
 HELD_OUT = 0.2
@@ -28,7 +29,7 @@ _CHUNK_ELEMENTS = 1 << 19
 
 @dataclass
 class ArrayBatches:
-    """Yields (float32 inputs, labels). With a generator it shuffles and shifts, from that alone."""
+    """Yields (float32 inputs, labels). If `generator` is set, it drives shuffling and shifting."""
 
     inputs: Tensor
     labels: Tensor
@@ -42,7 +43,6 @@ class ArrayBatches:
     """A last batch below this size joins the one before."""
     rank: int = 0
     ranks: int = 1
-    """Of this many processes, this one takes every so many batches."""
     is_normalised: bool = False
     """`mean` and `std` have been applied to `inputs`, since float32 could not hold the values."""
 
@@ -66,7 +66,7 @@ class ArrayBatches:
             yield self.load(boxes[start:stop]), self.labels[boxes[start:stop, 0]]
 
     def load(self, boxes: Tensor) -> Tensor:
-        """The inputs for rows of (example, top, left, flip)."""
+        """Return the normalised inputs for `boxes`, whose rows are (example, top, left, flip)."""
         mean, std = self.mean, self.std
         if self.is_normalised:
             mean, std = torch.zeros_like(mean).float(), torch.ones_like(std).float()
@@ -125,7 +125,7 @@ def array_batches(
 def _parts(
     source: str | Path, val: str | Path | bool, as_classes: bool
 ) -> tuple[list[Examples], list[str] | None]:
-    """The training examples, then any for validation; and the names of the classes."""
+    """Return [training] or [training, validation] examples, and the class names."""
     train, held_out = read_examples(source)
     if val is False:
         held_out = None
@@ -138,7 +138,7 @@ def _parts(
     parts = [part for part in parts if part]  # competitions publish a test split without labels
     is_split_here = val is True and len(parts) == 1
     if is_split_here:
-        parts = list(_split(source, parts[0]))
+        parts = list(map(parts[0].take, split_rows(source, len(parts[0]), "example")))
     if names and (unseen := only_in_validation(parts[0], parts[-1], names)):
         if not is_split_here:
             raise PerfnbError(
@@ -149,13 +149,13 @@ def _parts(
     return parts, names
 
 
-def _split(source: str | Path, examples: Examples) -> tuple[Examples, Examples]:
-    """The same split in every run, whatever its seed, so that runs can be compared."""
-    if len(examples) < 2:
-        raise PerfnbError(f"{source} has one example, too few to hold any out; pass val=False.")
-    order = np.random.RandomState(0).permutation(len(examples))
-    cut = max(1, round(HELD_OUT * len(examples)))
-    return examples.take(order[cut:]), examples.take(order[:cut])
+def split_rows(source: str | Path, count: int, noun: str) -> tuple[Array, Array]:
+    """Pick rows for training and validation. No seed changes them, so that runs can be compared."""
+    if count < 2:
+        raise PerfnbError(f"{source} has one {noun}, too few to hold any out; pass val=False.")
+    order = np.random.RandomState(0).permutation(count)
+    cut = max(1, round(HELD_OUT * count))
+    return order[cut:], order[:cut]
 
 
 def _chunks(count: int, elements_each: int) -> Iterator[slice]:
@@ -177,16 +177,12 @@ def _span_beyond_float32(inputs: Array) -> tuple[Array, Array] | None:
 
 
 def _scaled(inputs: Array, size: int | None, span: tuple[Array, Array] | None) -> Tensor:
-    """uint8 stays uint8, and all else becomes float32. A `span` is mapped to 0..1 first."""
+    """Resize the inputs, and convert all but uint8 to float32. A `span` is mapped to 0..1 first."""
     resize = size is not None and inputs.shape[2:] != (size, size)
     shape = (*inputs.shape[:2], size or 0, size or 0) if resize else inputs.shape
     dtype = torch.uint8 if inputs.dtype == np.uint8 and span is None else torch.float32
-    needed, available = math.prod(shape) * dtype.itemsize, memory().available_bytes
-    if needed > available / 2:
-        raise PerfnbError(
-            f"The inputs would take {needed / 1e9:.1f} GB, over half of the {available / 1e9:.1f} "
-            "GB available; use a smaller image_size, or a Dataset that loads them as needed."
-        )
+    remedy = "use a smaller image_size, or a Dataset that loads them as needed"
+    check_room("The inputs", math.prod(shape) * dtype.itemsize, remedy)
     out = torch.empty(shape, dtype=dtype)
     for rows in _chunks(len(inputs), math.prod(shape[1:])):
         values = inputs[rows] if span is None else (inputs[rows] - span[0]) / span[1]

@@ -38,7 +38,7 @@ def is_safe_on_a_thread(source: Any) -> bool:
 
 
 def _is_fixed_at_the_start(sampler: Any) -> bool:
-    """Whether the order is settled by an epoch's first batch, which is always loaded inline."""
+    """Whether the sampler draws its whole order with the first batch, which is loaded inline."""
     if type(sampler) is data.BatchSampler:
         return _is_fixed_at_the_start(sampler.sampler)
     if type(sampler) is data.RandomSampler:
@@ -48,7 +48,7 @@ def _is_fixed_at_the_start(sampler: Any) -> bool:
 
 
 class Timing(NamedTuple):
-    """One batch, in seconds."""
+    """Seconds spent on one batch."""
 
     load: float
     step: float
@@ -60,7 +60,7 @@ class Choice(NamedTuple):
 
 
 def decide() -> Generator[bool, Timing, Choice]:
-    """Yields whether to load the next batch on a thread, is sent how that went, and concludes."""
+    """Yield whether to load each batch on a thread, receive its timing, and return a `Choice`."""
     watched = yield from _timed(False, WATCHED)
     load = statistics.fmean(t.load for t in watched)
     share = load / (load + statistics.median(t.step for t in watched))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from perfnb.data.user_messages import unreadable
 from perfnb.errors import PerfnbError
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -30,7 +31,7 @@ _NAME = re.compile(
 
 
 def read_idx_folder(folder: Path) -> tuple[dict[str, npt.NDArray[Any]], list[str]]:
-    """Arrays named like `train-images`, and the names of the IDX files that have no use."""
+    """Return arrays under names like `train-images`, and the IDX files that were not read."""
     files: dict[str, Path] = {}
     sets, unread = set(), []
     # torchvision keeps them in raw/, both packed and unpacked. The unpacked have shorter names.
@@ -55,7 +56,7 @@ def read_idx_folder(folder: Path) -> tuple[dict[str, npt.NDArray[Any]], list[str
 
 
 def _spelling(path: Path) -> str:
-    """The same for a packed file and its unpacked copy."""
+    """Normalise a file name, so that a gzipped file matches its unpacked copy."""
     return re.sub(r"\.gz$|[-_.]", "", path.name.lower())
 
 
@@ -71,5 +72,5 @@ def _read(path: Path) -> npt.NDArray[Any]:
         if values.size != math.prod(shape):
             raise ValueError(f"it has {values.size:,} of its {math.prod(shape):,} values")
     except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise PerfnbError(f"Cannot read {path} ({error}); download or copy it again.") from None
+        raise unreadable(path, error) from None
     return values.reshape(shape)

@@ -61,8 +61,8 @@ def _check_workers_can_import(loader: DataLoader[Any]) -> None:
     )
     if method == "fork" or hasattr(sys.modules["__main__"], "__file__"):
         return
-    finder = _CellFinder()
-    # What cannot be pickled at all is reported by the loader itself, promptly and by name.
+    finder = _CellFinder(io.BytesIO())
+    # The DataLoader gives its own clear error for objects that cannot be pickled.
     with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
         finder.dump((loader.dataset, loader.collate_fn, loader.worker_init_fn))
     if finder.found:
@@ -74,11 +74,9 @@ def _check_workers_can_import(loader: DataLoader[Any]) -> None:
 
 
 class _CellFinder(pickle.Pickler):
-    """Walks what a worker would be sent, without the bulk, for code that lives in `__main__`."""
+    """A pickler that looks for code defined in `__main__`. It skips arrays, and keeps no output."""
 
-    def __init__(self) -> None:
-        super().__init__(io.BytesIO())
-        self.found = ""
+    found = ""
 
     def persistent_id(self, obj: Any) -> str | None:
         if isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__":

@@ -1,4 +1,4 @@
-"""The global generators of torch, NumPy and `random`, taken together."""
+"""Seeds, saves and restores the global CPU generators of torch, NumPy and `random`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ def seed_everything(seed: int, cpu_only: bool = False) -> None:
 
 
 def random_state() -> tuple[Any, ...]:
-    """Of those on the CPU."""
     return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
 
 

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,8 @@ import torch
 
 from perfnb.data.transfer import Transfer
 from perfnb.data.trees import size_in_bytes
-from perfnb.recording.background import worked
+from perfnb.recording.recorder import worked
+from perfnb.recording.roles import Role, role
 
 _GRACE_SECONDS = 0.25
 
@@ -29,7 +30,6 @@ class PrefetchStats:
     producer_wait: float = 0.0
     """Seconds that the thread waited for room in the queue."""
     queued_batches: int = 0
-    """How many of the batches came through the queue."""
     _fill: float = 0.0
 
     @property
@@ -38,28 +38,30 @@ class PrefetchStats:
         return self._fill / self.queued_batches if self.queued_batches else math.nan
 
 
-def _thread_modes() -> Callable[[ExitStack], None]:
-    """Torch keeps these per thread. The result sets them up on another as they are on this one."""
-    grad, device = torch.is_grad_enabled(), torch.get_default_device()
-    casts = {
-        d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)
-    }
-
-    def enter(stack: ExitStack) -> None:
-        torch.set_grad_enabled(grad)
-        if device.type != "cpu":
-            stack.enter_context(device)
-        for kind, dtype in casts.items():
-            stack.enter_context(torch.autocast(kind, dtype))
-
-    return enter
+def _thread_modes() -> list[Any]:
+    """Return contexts that give another thread this one's grad, device and autocast modes."""
+    modes: list[Any] = [torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()]
+    if (device := torch.get_default_device()).type != "cpu":
+        modes.append(device)
+    casts = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return modes + [torch.autocast(kind, torch.get_autocast_dtype(kind)) for kind in casts]
 
 
-class Stage:
+def join_threads(threads: Sequence[threading.Thread], seconds: float | None) -> bool:
+    """Wait up to `seconds` in all, or for ever with None. Return whether every thread has ended."""
+    deadline = time.monotonic() + (seconds or 0)
+    for thread in threads:
+        # The garbage collector may close a loader on its own thread, which cannot join itself.
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(seconds and max(0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in threads)
+
+
+class Stage(Iterator[Any]):
     """Yields its source's items in order, across any number of `start` and `stop` calls.
 
-    With the thread on, at most `depth` items are loaded ahead, and those queued hold at most
-    `max_bytes`, except that one item is always let in. The source's error is raised in its turn.
+    The thread loads at most `depth` items and `max_bytes` ahead, but always at least one item. An
+    error from the source is raised after the items that came before it.
     """
 
     def __init__(
@@ -82,13 +84,11 @@ class Stage:
         self._thread: threading.Thread | None = None
         self._producing = self._stopping = self._blocked = False
 
-    def __iter__(self) -> Stage:
-        return self
-
     def __next__(self) -> Any:
         began = time.perf_counter()
         try:
-            # Read in this order: the thread queues its last item before it says it has ended.
+            # Test `_producing` first. Otherwise the thread could queue its last item and end
+            # between the tests, and the loop would skip that item.
             if self._producing or self._queue or self._end is not None:
                 sent = self._dequeue()
             else:
@@ -98,6 +98,7 @@ class Stage:
         self._stats.batches += 1
         return self._transfer.receive(sent)
 
+    @role(Role.THREAD_WAIT)
     def _dequeue(self) -> Any:
         with self._changed:
             by_bytes = self._queued_bytes / self._max_bytes if self._max_bytes else 0
@@ -134,21 +135,17 @@ class Stage:
         self._thread.start()
 
     def stop(self, wait: float | None = _GRACE_SECONDS) -> bool:
-        """Let the thread end after its current call of the source; say whether it has ended."""
+        """Ask the thread to end after the item that it is loading. Return whether it has ended."""
         with self._changed:
             self._stopping = True
             self._changed.notify_all()
-        thread = self._thread
-        if thread is None or not thread.is_alive():
-            return True
-        if thread is not threading.current_thread():  # the collector can close a loop anywhere
-            thread.join(wait)
-        return not thread.is_alive()
+        return self._thread is None or join_threads([self._thread], wait)
 
-    def _produce(self, modes: Callable[[ExitStack], None]) -> None:
+    def _produce(self, modes: list[Any]) -> None:
         try:
             with ExitStack() as stack:
-                modes(stack)
+                for mode in modes:
+                    stack.enter_context(mode)
                 while self._wait_for_turn():
                     self._enqueue(*self._load())
         except BaseException as end:  # noqa: BLE001 - the consumer raises it, StopIteration too
@@ -159,7 +156,7 @@ class Stage:
     def _wait_for_turn(self) -> bool:
         with self._changed:
             self._wait_for_room(0)
-            # Decided under the lock, so that `start` either calls the stop off or sees it done.
+            # Under the lock, or `start` could see a thread that is about to end, and start none.
             self._producing = not self._stopping
             self._changed.notify_all()
             return self._producing
@@ -199,11 +196,11 @@ def abandon(source: Any, stage: Stage) -> None:
 
 
 def reclaim(source: Any) -> None:
-    """Before a new pass: wait until no thread of an earlier one is inside `source`."""
+    """Wait for earlier passes' threads to leave `source`, so that two never read it at once."""
     for entry in list(_abandoned):
         held, stage = entry
-        # Ctrl-C kills persistent workers. Their loader says so once, to the abandoned thread, and
-        # hangs the next time, so that error has to be passed on.
+        # Ctrl-C kills persistent workers. Their loader raises only once, on the abandoned thread,
+        # and hangs on the next pass, so that error is raised here.
         persistent = getattr(held, "persistent_workers", False)
         if stage.stop(wait=None if held is source else 0) and (held is source or not persistent):
             _abandoned[:] = [other for other in _abandoned if other is not entry]

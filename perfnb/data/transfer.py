@@ -36,7 +36,7 @@ class CudaTransfer(Transfer):
 
     def send(self, batch: Any) -> Any:
         with torch.cuda.device(self.device):  # the current device is per thread
-            # Tensors that the source made on the device are the work of this thread's own stream.
+            # The source may still be writing its GPU tensors on this thread's stream.
             if any(isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in leaves(batch)):
                 self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
@@ -44,8 +44,8 @@ class CudaTransfer(Transfer):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_pinned():
-            # Taken on the side stream, so the cache holds it back until the copy from it is done.
-            strides = torch.empty_like(tensor, device="meta").stride()  # those that .to() gives
+            # Allocate on the side stream, so that the cache cannot reuse the buffer mid-copy.
+            strides = torch.empty_like(tensor, device="meta").stride()  # the strides of .to()
             staging = self._staging.empty(tensor.numel(), tensor.dtype)
             tensor = staging.as_strided(tensor.shape, strides).copy_(tensor)
         return tensor.to(self.device, non_blocking=True)
@@ -56,12 +56,10 @@ class CudaTransfer(Transfer):
         stream.wait_event(copied)
         for leaf in leaves(batch):
             if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-                # Or the side stream would reuse this memory while the step still reads it.
+                # Otherwise the side stream could reuse this memory while the step reads it.
                 leaf.record_stream(stream)
         return batch
 
 
 def transfer_to(device: torch.device | None) -> Transfer:
-    return (
-        CudaTransfer(device) if device is not None and device.type == "cuda" else Transfer(device)
-    )
+    return CudaTransfer(device) if device and device.type == "cuda" else Transfer(device)

@@ -32,7 +32,7 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 
 def map_tensors(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """The same types in the same order, with `change` applied to each tensor."""
+    """Copy the tree with `change` applied to each tensor, keeping container types and order."""
     if isinstance(tree, Tensor):
         return change(tree)
     if isinstance(tree, PackedSequence):  # its batch_sizes must stay on the CPU
@@ -67,7 +67,7 @@ def size_in_bytes(tree: Any) -> int:
 
 
 def main_input(batch: Any) -> Any:
-    """The largest array in a pair's first half, or in any other batch; None if there is none."""
+    """Return the largest array in the batch, or in the inputs of an (inputs, targets) pair."""
     inputs = batch[0] if isinstance(batch, tuple | list) and len(batch) == 2 else batch
     arrays = (
         leaf

@@ -17,14 +17,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from perfnb.errors import PerfnbError
-from perfnb.records.record import Mean, Record
+from perfnb.records.record import Mean
 from perfnb.training.job import Job
 
 _BUCKET_BYTES = 25 * 2**20
 
 
 class RankLost(PerfnbError):
-    """No mistake of the user's, but a traceback from the rank that noticed would tell nothing."""
+    """Another rank has stopped. It is shown as one line, since this rank's traceback is no help."""
 
     exit_status = 1
 
@@ -34,44 +34,44 @@ def backend_for(device_type: str) -> str:
 
 
 class Ranks:
-    """A `RankGroup`. The time that it takes is noted in the record, from the second step on."""
+    """Implements `RankGroup`, and records its time in collectives from the second step on."""
 
-    def __init__(self, group: Any, record: Record) -> None:
+    def __init__(self, group: Any) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.on_epoch: list[Callable[[int], None]] = []
         self.should_stop: Callable[[], bool] = lambda: False
-        """If it says so on any rank, all are interrupted at the same step."""
-        self._group, self._waits = group, record.waits
+        """If this returns True on any rank, all ranks are interrupted at the same step."""
+        self.add_wait: Callable[[str, float], None] = lambda phase, seconds: None
+        self._group = group
         self._warm = False
-        record.waits["backward"] = 0.0
 
     @contextmanager
-    def _together(self, phase: str | None = None) -> Iterator[None]:
+    def _collective(self, phase: str | None = None) -> Iterator[None]:
         began = time.perf_counter()
         try:
             yield
-        except RuntimeError as error:  # which is all that gloo raises
+        except RuntimeError as error:  # gloo raises nothing more specific
             if "gloo" not in str(error).lower() and not isinstance(error, dist.DistError):
                 raise
             raise RankLost("Another rank has stopped; its own output says why.") from None
         if phase is not None and self._warm:
-            self._waits[phase] = self._waits.get(phase, 0.0) + time.perf_counter() - began
+            self.add_wait(phase, time.perf_counter() - began)
 
-    def everyones(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         found = [None] * self.size
-        with self._together():
+        with self._collective():
             dist.all_gather_object(found, value, self._group)
         return found
 
-    def dealt(self, hands: list[Any] | None) -> Any:
-        """Rank 0 gives a value for each rank, and each gets its own."""
+    def scatter(self, shards: list[Any] | None) -> Any:
+        """Send one of rank 0's `shards` to each rank, and return this rank's."""
         own = [None]
-        with self._together("data"):
-            dist.scatter_object_list(own, hands, 0, self._group)
+        with self._collective("data"):
+            dist.scatter_object_list(own, shards, 0, self._group)
         return own[0]
 
     def align(self, job: Job) -> None:
-        """Start from rank 0's weights."""
+        """Check that the ranks agree on the model and run length, and copy rank 0's weights."""
         stepped = (p for group in job.optimizer.param_groups for p in group["params"])
         tensors = list(dict.fromkeys((*job.model.parameters(), *stepped, *job.model.buffers())))
         if any(map(nn.parameter.is_lazy, tensors)):
@@ -83,12 +83,12 @@ class Ranks:
             )
         for what, own in (
             ("models", [(tuple(t.shape), t.dtype) for t in tensors]),
-            ("epochs or steps", (job.epochs, job.settings.steps)),
+            ("epochs or steps", (job.epochs, job.options.steps)),
         ):
-            found = self.everyones(own)
+            found = self.all_gather(own)
             if other := next((rank for rank, v in enumerate(found) if v != found[0]), None):
                 raise PerfnbError(f"Ranks 0 and {other} have different {what}; give all the same.")
-        with self._together():
+        with self._collective():
             self._from_rank_0(tensors)
 
     def begin_epoch(self, epoch: int) -> None:
@@ -98,18 +98,18 @@ class Ranks:
     def combine(self, parameters: list[Tensor], samples: int, divisor: int) -> int:
         if any(p.grad is not None and p.grad.is_sparse for p in parameters):
             raise PerfnbError("Sparse gradients cannot be shared among ranks; pass sparse=False.")
-        if parameters[0].is_cuda:  # or the wait would be for this rank's own device
+        if parameters[0].is_cuda:  # keep this rank's own GPU work out of the measured wait
             torch.cuda.current_stream().synchronize()
         counts = torch.tensor(
             [samples, self.should_stop(), *(p.grad is not None for p in parameters)]
         )
-        with self._together("backward"):
+        with self._collective("backward"):
             dist.all_reduce(counts, group=self._group)
         total, stop, *used = counts.tolist()
         if stop:
             raise KeyboardInterrupt
         gradients = []
-        # One that no rank has used stays None, so that the optimizer skips it as it would alone.
+        # A gradient that no rank has stays None, so the optimizer skips it as in one process.
         for parameter in (p for p, count in zip(parameters, used, strict=True) if count and total):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
@@ -117,7 +117,7 @@ class Ranks:
 
         def add_up(flat: Tensor) -> None:
             flat.mul_(divisor / total)
-            with self._together("backward"):
+            with self._collective("backward"):
                 dist.all_reduce(flat, group=self._group)
 
         _in_buckets(gradients, add_up)
@@ -125,24 +125,24 @@ class Ranks:
         return int(total)
 
     def align_buffers(self, model: nn.Module) -> None:
-        with self._together("other"):
+        with self._collective("other"):
             self._from_rank_0(model.buffers())
 
     def _from_rank_0(self, tensors: Iterable[Tensor]) -> None:
-        """But for sparse and expanded ones, which cannot be written in place."""
+        """Broadcast in place, skipping sparse and expanded tensors, which cannot be written."""
         dense = (t for t in tensors if t.layout == torch.strided and 0 not in t.squeeze().stride())
         _in_buckets(dense, lambda flat: dist.broadcast(flat, 0, self._group))
 
     def mean(self, own: float | None, phase: str) -> float | None:
         sums = [own * own.samples, own.samples] if isinstance(own, Mean) else [0, 0]
         totals = torch.tensor(sums, dtype=torch.float64)
-        with self._together(phase):
+        with self._collective(phase):
             dist.all_reduce(totals, group=self._group)
         return float(totals[0] / totals[1]) if totals[1] else None
 
 
 def _in_buckets(tensors: Iterable[Tensor], change: Callable[[Tensor], Any]) -> None:
-    """Change the tensors in place, a few at a time through one flat copy."""
+    """Apply `change` in place to the tensors, flattened into buckets of one dtype and device."""
     buckets: dict[Any, list[list[Tensor]]] = {}
     room: dict[Any, int] = {}
     for tensor in tensors:

@@ -1,7 +1,7 @@
-"""Makes one run of the ranks' records, as those grow.
+"""Merges the ranks' records into one run while they grow.
 
-Times are rank 0's, since ranks keep in step. Samples are summed, and metrics are means weighted by
-the samples behind each rank's value.
+Times come from rank 0, since ranks run in lockstep. Samples are summed, and each metric is a mean
+weighted by the ranks' sample counts.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from perfnb.analysis import progress
-from perfnb.analysis.findings.ranks import of_all_ranks
+from perfnb.analysis.findings.straggler import of_all_ranks
 from perfnb.records.best import Bests
 from perfnb.records.record import STEP_PHASES, Record
 
@@ -18,7 +18,7 @@ _FROM_THE_LEAD = (
     "name kind planned_steps planned_epochs activity seconds kernels sections stages"
 ).split()
 _ABSENT_SECONDS = 5
-"""A rank that has not begun this long after rank 0 is taken not to be profiled."""
+"""A rank that has sent nothing this long after rank 0 began is treated as not profiled."""
 _AT_THE_END = "modules", "ops", "stacks", "facts"
 
 
@@ -39,7 +39,7 @@ class _Point:
 
 
 class Merger:
-    """`whole.ranks` holds a record for every rank; those not heard from have no environment."""
+    """Merges `whole.ranks` into `whole`. A rank that has not reported yet has no environment."""
 
     def __init__(self, whole: Record) -> None:
         self._whole = whole
@@ -50,7 +50,7 @@ class Merger:
         self._pending: dict[tuple[str, int, bool, int], _Point] = {}
 
     def _give_up_on_absent(self) -> None:
-        """For good, since the steps that are merged without a rank cannot take it in later."""
+        """Drop silent ranks permanently, since merged steps cannot include them later."""
         self.counted = {rank: own for rank, own in self.counted.items() if own.environment}
 
     def merge(self) -> None:
@@ -65,8 +65,7 @@ class Merger:
         whole.sampled = sorted({step for own in whole.ranks for step in own.sampled})
         if not whole.metric_names:
             whole.bests = Bests(lead.bests.directions)
-        for row in zip(*lead.gauges.read(len(whole.gauges)).values(), strict=True):
-            whole.gauges.append(*row)
+        whole.gauges.add(lead.gauges.read(len(whole.gauges)))
         if lead.steps and lead.wall > _ABSENT_SECONDS:
             self._give_up_on_absent()
         self._merge_steps(list(self.counted.values()))
@@ -77,7 +76,7 @@ class Merger:
         whole = self._whole
         self._give_up_on_absent()
         self.merge()
-        # A rank that only validates or serves has no say in how many steps there were.
+        # A rank that only validates or serves does not limit the number of steps.
         stepping = [
             own for own in self.counted.values() if own.steps and whole.status == "finished"
         ]

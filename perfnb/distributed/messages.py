@@ -1,4 +1,4 @@
-"""A rank's record travels as a series of messages, each with what is new since the last."""
+"""Sends a rank's record as a series of messages, each with what is new since the last."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import zlib
 from array import array
 from collections.abc import Callable
 from dataclasses import fields
-
-import numpy as np
 
 from perfnb.records.record import Record
 
@@ -22,42 +20,36 @@ _ALWAYS = tuple(
 )
 
 
-def enlist(record: Record) -> None:
-    """Make it a rank's record."""
+def make_rank_record(record: Record) -> None:
     record.weights = array("d")
     record.environment["host"] = socket.gethostname()
 
 
 class Sender:
-    """A listener."""
+    """A listener that posts each update of the record."""
 
     interval = 0.5
 
     def __init__(self, record: Record, post: Callable[[bytes], None]) -> None:
-        enlist(record)
+        make_rank_record(record)
         self._post = post
         self._sent = dict.fromkeys(_STREAMS, 0)
 
     def update(self, record: Record) -> None:
         assert record.weights is not None
         names = _ALWAYS if record.status == "running" else (*_ALWAYS, *_AT_THE_END)
-        # Other threads count kernel calls and stage times meanwhile.
+        # Copy the containers, since loader threads may change them while they are pickled.
         values = {name: getattr(record, name) for name in names}
         values = {name: v.copy() if type(v) in (dict, list) else v for name, v in values.items()}
         weights = record.weights[self._sent["metrics"] :]
         rows = {}
         for stream, start in self._sent.items():
-            rows[stream] = np.column_stack(list(getattr(record, stream).read(start).values()))
-            self._sent[stream] += len(rows[stream])
+            rows[stream] = getattr(record, stream).read(start)
+            self._sent[stream] += max(map(len, rows[stream].values()))
         message = values, rows, weights, record.bests.directions
         self._post(zlib.compress(pickle.dumps(message), 1))
 
     close = update
-
-
-def blank(name: str) -> Record:
-    """A rank's record before its first message."""
-    return Record(name, weights=array("d"))
 
 
 def receive(record: Record, message: bytes) -> None:
@@ -65,7 +57,7 @@ def receive(record: Record, message: bytes) -> None:
     vars(record).update(values)
     start = len(record.metrics)
     for stream, new in rows.items():
-        getattr(record, stream).extend(new)
+        getattr(record, stream).add(new)
     assert record.weights is not None
     record.weights.extend(weights)
     for mean in record.phase_means(start):

@@ -18,7 +18,7 @@ from perfnb.data.iterables import length
 from perfnb.data.randomness import random_state, seed_everything, set_random_state
 from perfnb.distributed.collectives import Ranks
 from perfnb.distributed.fingerprints import fingerprint, is_indexed
-from perfnb.records.record import Record
+from perfnb.recording.recorder import Recorder
 from perfnb.training.inputs import Inputs
 from perfnb.training.job import Job
 
@@ -61,7 +61,7 @@ class Sharding:
         most = None if None in lengths else max(lengths)
         return dataclasses.replace(inputs, train=train, val=val), most
 
-    def join(self, job: Job, record: Record) -> None:
+    def join(self, job: Job, recorder: Recorder) -> None:
         """Connect the job to the other ranks, once its inputs have been sharded."""
         job.ranks = ranks = self._ranks
         ranks.align(job)
@@ -71,7 +71,9 @@ class Sharding:
         self._reseeded = self._is_sharded and len(set(states)) == 1
         if self._reseeded and ranks.rank:
             seed_everything((int(torch.randint(2**32, ())) + ranks.rank) % 2**32)
-        record.notes["ranks"] = f"{ranks.size} processes. {_SHARDED if self._is_sharded else _OWN}"
+        recorder.note("ranks", f"{ranks.size} processes. {_SHARDED if self._is_sharded else _OWN}")
+        ranks.add_wait = recorder.add_wait
+        recorder.add_wait("backward", 0.0)
 
     def leave(self) -> None:
         """Give all ranks the same random state again, if `join` reseeded them."""
@@ -95,9 +97,8 @@ class Sharding:
         if is_indexed(source):
             name = "sampler" if source.batch_sampler is None else "batch_sampler"
             other = copy.copy(source)
-            vars(other).update(
-                {name: _ScatteredSampler(getattr(source, name), self._ranks)}, _iterator=None
-            )
+            sampler = _ScatteredSampler(getattr(source, name), self._ranks)
+            vars(other).update({name: sampler}, _iterator=None)
             return other
         return source[rank::size]
 

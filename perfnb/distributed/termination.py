@@ -1,4 +1,4 @@
-"""torchrun terminates all ranks when one dies. Here that waits until the run is stored."""
+"""Delays the SIGTERM that torchrun sends when a rank dies, until the run is stored."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from perfnb.distributed.collectives import RankLost
 
 
 class Termination:
-    """Within its block SIGTERM raises, or after `disarm` only waits; it takes effect at the end."""
+    """In this block SIGTERM raises `RankLost`, unless disarmed. The signal is resent on exit."""
 
     def __init__(self) -> None:
         self._armed, self._came = True, False
 
     def __enter__(self) -> Termination:
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # or it is the user's
+        if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # keep a user's handler
             signal.signal(signal.SIGTERM, self)
         return self
 
@@ -39,7 +39,7 @@ class Termination:
 
 
 def _forget() -> None:
-    """A pool's workers must still end when they are terminated."""
+    """Restore the default handler in a forked child, so that a pool can terminate its workers."""
     if isinstance(signal.getsignal(signal.SIGTERM), Termination):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

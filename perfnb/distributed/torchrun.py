@@ -55,7 +55,7 @@ class Launch:
         self._taken = [0] * self.size
 
     @contextmanager
-    def job(self, options: Options, record: Record) -> Iterator[Job]:
+    def job(self, options: Options, recorder: Recorder) -> Iterator[Job]:
         """This rank's part of the job that `train`'s keywords describe."""
         model, device = options.model, options.device
         if isinstance(model, DistributedDataParallel):
@@ -64,10 +64,10 @@ class Launch:
             device = f"cuda:{os.environ['LOCAL_RANK']}"  # each rank on a machine has its own
         device = checked_device(device)
         with self._group(backend_for(device.type)) as group:
-            ranks = Ranks(group, record)
+            ranks = Ranks(group)
             sharding = Sharding(ranks, same_data=False, workers=options.workers)
             job = make_job(replace(options, model=model, device=device), sharding)
-            sharding.join(job, record)
+            sharding.join(job, recorder)
             yield job
             sharding.leave()
 
@@ -106,7 +106,7 @@ class Launch:
     ) -> Iterator[Record]:
         """Run the recorder. Rank 0 gets the whole run, and any other rank its own part."""
         record = recorder.record
-        record.id = self._store.compare_set("id", "", record.id).decode()
+        recorder.describe(run_id=self._store.compare_set("id", "", record.id).decode())
         shown = record
         if self.rank == 0:
             self._store.set("open", "")
@@ -189,7 +189,7 @@ class _Lead:
 
 
 def _outcome(collector: Collector) -> tuple[str, str | None]:
-    """Return the whole run's status and error, taken from the rank that failed first."""
+    """Return the whole run's status and error, taken from the rank that caused the failure."""
     ranks = collector.whole.ranks
     failed = [(rank, own.error or "") for rank, own in enumerate(ranks) if own.status == "failed"]
     causes = [(rank, error) for rank, error in failed if not _is_consequence(error)]

@@ -1,1 +1,1 @@
-"""`accelerate`: finds the kernels' patterns in a model, and uses them where they win."""
+"""`accelerate`: rewrites a model's forward to use the fused kernels and channels-last."""

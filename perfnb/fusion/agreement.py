@@ -7,9 +7,10 @@ a private generator, so the verdict never depends on the user's data, shapes or 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,34 +22,26 @@ from perfnb.kernels.pool import op as pool_op
 from perfnb.kernels.pool.window import Pooling
 
 Op = Callable[..., Sequence[Tensor]]
+Normal = Callable[..., Tensor]
 
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 """The largest error allowed in a result, as a share of its largest value."""
 _BATCH, _CHANNELS, _SIZE = 2, 40, (29, 31)
-"""Ragged, and just large enough to run on threads, so that no second version is compiled."""
+"""Odd sizes, just large enough to run on threads, so that no serial version is compiled."""
 
 
-class _Sampler:
-    def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-
-    def images(self, size: Sequence[int], dtype: torch.dtype, packed: bool) -> Tensor:
-        """Quarters: they tie often and exactly, and rounding moves none of them across a ReLU."""
-        values = (self.normal(_BATCH, _CHANNELS, *size) * 4 + 2).round() / 4
-        return dense(values.to(dtype), packed)
+def _normal(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def _size_for(pooling: Pooling | None) -> list[int]:
-    if pooling is None:
-        return list(_SIZE)
-    kernel, dilation = (
-        (v, v) if isinstance(v, int) else (v[0], v[-1])
-        for v in (pooling.kernel_size, pooling.dilation)
-    )
-    return [size + (k - 1) * d for size, k, d in zip(_SIZE, kernel, dilation, strict=True)]
+def _images(normal: Normal, pooling: Pooling | None, dtype: torch.dtype, packed: bool) -> Tensor:
+    height, width = _SIZE
+    if pooling is not None:
+        kernel, dilation = (np.broadcast_to(v, 2) for v in (pooling.kernel_size, pooling.dilation))
+        height, width = (_SIZE + (kernel - 1) * dilation).tolist()
+    # Multiples of a quarter tie often and exactly, and rounding moves none of them across a ReLU.
+    values = (normal(_BATCH, _CHANNELS, height, width) * 4 + 2).round() / 4
+    return dense(values.to(dtype), packed)
 
 
 @cache
@@ -60,19 +53,15 @@ def batch_norm(
     relu: bool,
     pooling: Pooling | None,
 ) -> bool:
-    def side(op: Callable[..., Tensor]) -> Op:
-        def run(x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
-            mean, var = bias.detach().flip(0), weight.detach().abs() + 0.5
-            norm = norm_op.Norm(mean, var, weight, bias, training)
-            return [op(x, norm, relu, pooling), mean, var]
+    def run(op: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+        mean, var = bias.detach().flip(0), weight.detach().abs() + 0.5
+        return [op(x, norm_op.Norm(mean, var, weight, bias, training), relu, pooling), mean, var]
 
-        return run
+    def inputs(normal: Normal) -> list[Tensor]:
+        return [_images(normal, pooling, dtype, packed), normal(_CHANNELS), normal(_CHANNELS)]
 
-    def inputs(sample: _Sampler) -> list[Tensor]:
-        x = sample.images(_size_for(pooling), dtype, packed)
-        return [x, sample.normal(_CHANNELS), sample.normal(_CHANNELS)]
-
-    return _agree(side(norm_op.with_kernels), side(norm_op.with_torch), inputs, backward)
+    ours, theirs = partial(run, norm_op.with_kernels), partial(run, norm_op.with_torch)
+    return _agree(ours, theirs, inputs, backward)
 
 
 @cache
@@ -80,17 +69,17 @@ def max_pool(dtype: torch.dtype, packed: bool, backward: bool, pooling: Pooling)
     return _agree(
         lambda x: [pool_op.with_kernels(x, pooling)],
         lambda x: [pool_op.with_torch(x, pooling)],
-        lambda sample: [sample.images(_size_for(pooling), dtype, packed)],
+        lambda normal: [_images(normal, pooling, dtype, packed)],
         backward,
     )
 
 
 @cache
 def weight_gradient(kernel: tuple[int, int], stride: Any, padding: Any) -> bool:
-    def inputs(sample: _Sampler) -> list[Tensor]:
+    def inputs(normal: Normal) -> list[Tensor]:
         size = [(n - 1) * s + k for n, s, k in zip(_SIZE, stride, kernel, strict=True)]
-        x, outputs = dense(sample.normal(_BATCH, 3, *size), True), 3 * conv_op.LANES
-        return [x, sample.normal(outputs, 3, *kernel), sample.normal(outputs)]
+        x, outputs = dense(normal(_BATCH, 3, *size), True), 3 * conv_op.LANES
+        return [x, normal(outputs, 3, *kernel), normal(outputs)]
 
     return _agree(
         lambda *leaves: [conv_op.with_kernels(*leaves, stride, padding)],  # type: ignore[call-arg]
@@ -100,7 +89,7 @@ def weight_gradient(kernel: tuple[int, int], stride: Any, padding: Any) -> bool:
     )
 
 
-def _agree(ours: Op, theirs: Op, make: Callable[[_Sampler], list[Tensor]], backward: bool) -> bool:
+def _agree(ours: Op, theirs: Op, make: Callable[[Normal], list[Tensor]], backward: bool) -> bool:
     with (
         usage.setting_up("Checking kernels against torch"),
         # The caller may be in any mode, or inside activation checkpointing or offloading.
@@ -109,8 +98,8 @@ def _agree(ours: Op, theirs: Op, make: Callable[[_Sampler], list[Tensor]], backw
         torch.autocast("cpu", enabled=False),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
     ):
-        sample = _Sampler()
-        inputs = make(sample)
+        normal = partial(_normal, torch.Generator().manual_seed(0))
+        inputs = make(normal)
         exact = [t.double().requires_grad_(backward) for t in inputs]
         inputs = [t.requires_grad_(backward) for t in inputs]
         found, expected = list(ours(*inputs)), list(theirs(*exact))
@@ -119,7 +108,7 @@ def _agree(ours: Op, theirs: Op, make: Callable[[_Sampler], list[Tensor]], backw
         if backward:
             # The upstream gradient must be random. With the output as its own gradient, a batch
             # norm's input gradient cancels to zero, and only rounding errors would be compared.
-            upstream = sample.normal(*found[0].shape).to(found[0].dtype)
+            upstream = normal(*found[0].shape).to(found[0].dtype)
             found += torch.autograd.grad(found[0], inputs, upstream)
             expected += torch.autograd.grad(expected[0], exact, upstream.double())
         tolerance = _TOLERANCES[inputs[0].dtype]

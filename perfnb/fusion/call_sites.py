@@ -1,15 +1,16 @@
-"""What an accelerated model calls in place of an op: the kernel or torch, as chosen."""
+"""The functions that replace ops in a traced graph. Each one picks the kernel or torch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from perfnb.fusion import agreement, layout, rules
+from perfnb.fusion import agreement, channels_last, rules
 from perfnb.fusion.rules import Choice
 from perfnb.kernels import usage
 from perfnb.kernels.conv import op as conv_op
@@ -21,7 +22,7 @@ from perfnb.kernels.pool.window import Pooling
 
 
 def norm_of(module: nn.BatchNorm2d, x: Tensor) -> Norm:
-    """What the module's own `forward` would pass to `batch_norm`; this counts the batch, too."""
+    """Return what `module.forward` would pass to `batch_norm`, and count the batch as it does."""
     module._check_input_dim(x)
     momentum, tracking = module.momentum, module.training and module.track_running_stats
     if tracking and module.num_batches_tracked is not None:
@@ -32,12 +33,6 @@ def norm_of(module: nn.BatchNorm2d, x: Tensor) -> Norm:
     if module.training and not tracking:
         mean = var = None
     return Norm(mean, var, module.weight, module.bias, training, momentum or 0.0, module.eps)
-
-
-def pooling_of(module: nn.MaxPool2d) -> Pooling:
-    return Pooling(
-        module.kernel_size, module.stride, module.padding, module.dilation, module.ceil_mode
-    )
 
 
 def batch_norm(x: Tensor, norm: Any, relu: bool, pooling: Any, forced: bool) -> Tensor:
@@ -73,7 +68,7 @@ def convolution(x: Tensor, layer: nn.Conv2d, forced: bool) -> Tensor:
     weight, bias, geometry = layer.weight, layer.bias, (layer.stride, layer.padding)
 
     def as_usual() -> Tensor:
-        return layer._conv_forward(x, layout.with_plain_gradient(weight), bias)
+        return layer._conv_forward(x, channels_last.with_plain_gradient(weight), bias)
 
     if layer.padding == "same" and all(size % 2 for size in weight.shape[2:]):
         geometry = layer.stride, tuple(size // 2 for size in weight.shape[2:])
@@ -94,7 +89,7 @@ def convolution(x: Tensor, layer: nn.Conv2d, forced: bool) -> Tensor:
 
 
 def _pooling(given: Any) -> Pooling:
-    arguments = pooling_of(given) if isinstance(given, nn.MaxPool2d) else given
+    arguments = attrgetter(*Pooling._fields)(given) if isinstance(given, nn.MaxPool2d) else given
     return Pooling._make(tuple(v) if isinstance(v, list | tuple) else v for v in arguments)
 
 
@@ -110,7 +105,7 @@ def _decide(
     rule: Callable[[], Choice],
     agrees: Callable[[], bool],
 ) -> bool:
-    """Whether to use the kernel. The run is told which way the call went, and why."""
+    """Decide whether to use the kernel, and record the choice and its reason in the run."""
     if refusal:
         choice = Choice(False, refusal)
     elif forced:

@@ -1,7 +1,7 @@
 """How each module of an accelerated model runs.
 
-In order of preference: its whole forward as one traced region; for a Sequential, each stretch of
-children that can be traced; or its own forward as written, calling its children's twins.
+In order of preference: its whole forward as one traced region; for a Sequential, each segment of
+children that can be traced; or its own forward as written, calling its children's aliases.
 """
 
 from __future__ import annotations
@@ -18,20 +18,16 @@ from perfnb.fusion.region import Region
 from perfnb.kernels import usage
 
 MAX_VARIANTS = 8
-"""Traces kept per module. One whose attributes keep changing then runs as written."""
+"""Traces kept per module. A module that needs more, as its attributes change, runs unchanged."""
 
 _LAYERS = (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d)
 _FUNCTIONS = {"conv2d", "batch_norm", "max_pool2d"}
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def _is_torchs(module: nn.Module) -> bool:
-    return type(module).__module__.partition(".")[0] == "torch"
-
-
 def could_gain(module: nn.Module) -> bool:
-    """Torch's own wrappers (scripted, compiled, parallel) are left alone, with all they hold."""
-    if _is_torchs(module) and type(module) not in _CONTAINERS:
+    """Whether `module` contains an op that can be replaced. Torch's wrappers are not searched."""
+    if purity.is_from_torch(type(module)) and type(module) not in _CONTAINERS:
         return type(module) in _LAYERS
     if _FUNCTIONS & purity.names_in(type(module).forward):
         return True
@@ -42,7 +38,7 @@ def could_gain(module: nn.Module) -> bool:
 class _Variant:
     traces: list[tracing.Trace]
     whole: Region | None = None
-    stretches: list[tuple[list[nn.Module], Region | None]] = field(default_factory=list)
+    segments: list[tuple[list[nn.Module], Region | None]] = field(default_factory=list)
 
 
 class Plan:
@@ -51,45 +47,45 @@ class Plan:
     ) -> None:
         self.original = original
         self.slices: dict[tuple[Any, ...], nn.Module] = {}
-        self._keeps_children = purity.minds_identity(type(original))
+        self._keeps_children = purity.checks_identity(type(original))
         self._forced = forced
         self._known = known
         self._variants: list[_Variant] = []
 
-    def twin_of(self, value: Any) -> Any:
+    def alias_of(self, value: Any) -> Any:
         if not isinstance(value, nn.Module) or type(value).__hash__ is not object.__hash__:
             return value
         if value not in self._known:
             own = module_alias.original_of(value)
             gains = type(own) is not nn.Conv2d and could_gain(own)
             self._known[value] = (
-                module_alias.make_twin(Plan(own, self._forced, self._known)) if gains else value
+                module_alias.make_alias(Plan(own, self._forced, self._known)) if gains else value
             )
         return self._known[value]
 
-    def step_aside(self, args: tuple[Any, ...], why: str) -> None:
+    def report_fallback(self, args: tuple[Any, ...], why: str) -> None:
         if args and isinstance(args[0], Tensor):
             usage.count(type(self.original).__name__, args[0], "as written", why)
 
-    def forward(self, twin: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, alias: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         variant = None if kwargs else self._variant()
         if variant is not None:
             if variant.whole is not None and variant.whole.accepts(args):
                 return variant.whole(*args)
-            if variant.stretches and len(args) == 1:
-                return self._run_stretches(variant, args[0])
+            if variant.segments and len(args) == 1:
+                return self._run_segments(variant, args[0])
             if problem := variant.traces[0].problem:
-                self.step_aside(args, problem)
-        owner = self.original if self._keeps_children else twin
+                self.report_fallback(args, problem)
+        owner = self.original if self._keeps_children else alias
         return type(self.original).forward(owner, *args, **kwargs)
 
-    def _run_stretches(self, variant: _Variant, x: Any) -> Any:
-        for children, region in variant.stretches:
+    def _run_segments(self, variant: _Variant, x: Any) -> Any:
+        for children, region in variant.segments:
             if region is not None and region.accepts((x,)):
                 x = region(x)
             else:
                 for child in children:
-                    x = self.twin_of(child)(x)
+                    x = self.alias_of(child)(x)
         return x
 
     def _variant(self) -> _Variant | None:
@@ -111,9 +107,9 @@ class Plan:
             variant.traces += alone
             pairs = zip(children, alone, strict=True)
             for traceable, group in itertools.groupby(pairs, lambda pair: not pair[1].problem):
-                stretch = [child for child, _ in group]
-                region = self._region(tracing.trace(nn.Sequential(*stretch))) if traceable else None
-                variant.stretches.append((stretch, region))
+                segment = [child for child, _ in group]
+                region = self._region(tracing.trace(nn.Sequential(*segment))) if traceable else None
+                variant.segments.append((segment, region))
         return variant
 
     def _region(self, trace: tracing.Trace) -> Region | None:
@@ -121,40 +117,39 @@ class Plan:
         return region if region is not None and region.changes else None
 
     def survey(self, changes: Counter[str], untraced: dict[str, str]) -> None:
-        """Add what this module and those in it will do differently, and what was not traced."""
-        variant = (
-            None if isinstance(self.original, nn.ModuleList | nn.ModuleDict) else self._variant()
-        )
+        """Count the replacements in this module and its children, and note what was not traced."""
+        has_forward = not isinstance(self.original, nn.ModuleList | nn.ModuleDict)
+        variant = self._variant() if has_forward else None
         inner = list(self.original.children())
         if variant is not None and variant.whole is not None:
             changes += variant.whole.changes
             return
-        if variant is not None and variant.stretches:
-            inner = [
-                child for children, region in variant.stretches if not region for child in children
-            ]
-            for _, region in variant.stretches:
-                changes += region.changes if region else Counter()
+        if variant is not None and variant.segments:
+            inner = []
+            for children, region in variant.segments:
+                if region:
+                    changes += region.changes
+                else:
+                    inner += children
         elif variant is not None and variant.traces[0].problem:
             untraced.setdefault(type(self.original).__name__, variant.traces[0].problem)
         for child in () if self._keeps_children else inner:
-            if (twin := self.twin_of(child)) is not child:
-                twin._perfnb_plan.survey(changes, untraced)
+            if (alias := self.alias_of(child)) is not child:
+                alias._perfnb_plan.survey(changes, untraced)
 
 
 def accelerated(model: nn.Module, forced: bool) -> tuple[nn.Module, str]:
-    """The module to call in place of `model`, and a sentence on what is different."""
+    """Return the module to call in place of `model`, and a sentence that describes the changes."""
     model = module_alias.original_of(model)
     changes: Counter[str] = Counter()
     untraced: dict[str, str] = {}
-    twin = Plan(model, forced, {}).twin_of(model)
-    if twin is not model:
-        twin._perfnb_plan.survey(changes, untraced)
+    alias = Plan(model, forced, {}).alias_of(model)
+    if alias is not model:
+        alias._perfnb_plan.survey(changes, untraced)
     found = ", ".join(f"{count} × {name}" for name, count in changes.items())
     when = "always" if forced else "where a fixed rule for the shape expects a gain"
     report = f"Found {found}; used {when}." if changes else "Nothing in the model to replace."
     if untraced:
-        report += (
-            " Not traced: " + "; ".join(f"{name} ({why})" for name, why in untraced.items()) + "."
-        )
-    return twin if changes or untraced else model, report
+        reasons = "; ".join(f"{name} ({why})" for name, why in untraced.items())
+        report += f" Not traced: {reasons}."
+    return alias if changes or untraced else model, report

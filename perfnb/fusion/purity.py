@@ -34,7 +34,7 @@ _MISSING = object()
 
 
 class Untraceable(Exception):
-    """Says what in the code rules a trace out."""
+    """The code cannot be traced safely. The message says why."""
 
 
 @cache
@@ -55,6 +55,14 @@ def is_constant(value: Any) -> bool:
     )
 
 
+def is_from_torch(code: Any) -> bool:
+    return (code.__module__ or "").partition(".")[0] == "torch"
+
+
+def _is_class_of(owner: nn.Module, value: Any) -> bool:
+    return isinstance(value, type) and isinstance(owner, value)
+
+
 def _code_within(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -67,20 +75,19 @@ def names_in(function: Any) -> set[str]:
     return {name for part in _code_within(code) for name in part.co_names} if code else set()
 
 
-def _follows_a_constant(code: CodeType, instruction: dis.Instruction) -> bool:
-    earlier = [i for i in dis.get_instructions(code) if i.offset < instruction.offset]
-    return earlier[-1].opname == "LOAD_CONST"
+def _compares_identity(code: CodeType, instruction: dis.Instruction) -> bool:
+    """Whether this is an `is` test against anything but a constant such as None."""
+    earlier = (i for i in dis.get_instructions(code) if i.offset < instruction.offset)
+    return instruction.opname == "IS_OP" and list(earlier)[-1].opname != "LOAD_CONST"
 
 
-def minds_identity(kind: type) -> bool:
-    """Whether `kind.forward`, or what it calls by name, could tell a twin from its original."""
+def checks_identity(kind: type) -> bool:
+    """Whether `kind.forward`, or what it calls by name, could tell an alias from its original."""
     waiting, seen = [base.__dict__.get("forward") for base in kind.__mro__], set()
     while waiting:
         function = waiting.pop()
         function = inspect.unwrap(function) if isinstance(function, FunctionType) else None
-        if not isinstance(function, FunctionType) or function in seen:
-            continue
-        if (function.__module__ or "").partition(".")[0] == "torch":
+        if not isinstance(function, FunctionType) or function in seen or is_from_torch(function):
             continue
         seen.add(function)
         for code in _code_within(function.__code__):
@@ -88,19 +95,16 @@ def minds_identity(kind: type) -> bool:
                 if (
                     (i.opname == "LOAD_GLOBAL" and i.argval in ("type", "id"))
                     or (i.opname == "LOAD_ATTR" and i.argval == "__class__")
-                    or (i.opname == "IS_OP" and not _follows_a_constant(code, i))
+                    or _compares_identity(code, i)
                 ):
                     return True
             for name in code.co_names:
-                waiting += [
-                    inspect.getattr_static(kind, name, None),
-                    function.__globals__.get(name),
-                ]
+                waiting += inspect.getattr_static(kind, name, None), function.__globals__.get(name)
     return False
 
 
-class Reading:
-    """Reads forwards, and collects the plain values that a trace of them takes for granted."""
+class PurityCheck:
+    """Checks bytecode for side effects, and collects the values that a trace assumes."""
 
     def __init__(self) -> None:
         self.assumed: list[tuple[dict[str, Any], str, Any]] = []
@@ -116,12 +120,9 @@ class Reading:
         if (function, owner) in self._seen:
             return
         self._seen.add((function, owner))
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            if name != "__class__" and not (
-                isinstance(cell.cell_contents, type) and isinstance(owner, cell.cell_contents)
-            ):
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            if name != "__class__" and not _is_class_of(owner, cell.cell_contents):
                 raise Untraceable(f"it uses {name} from an enclosing function")
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         if not is_constant(defaults):
@@ -142,7 +143,7 @@ class Reading:
                 and not any(name in m._modules for m in owner.modules())
             ):
                 raise Untraceable(f"it uses {name}")
-            if kind == "IS_OP" and not _follows_a_constant(code, instruction):
+            if _compares_identity(code, instruction):
                 raise Untraceable("it compares objects by identity")
             if package is not None and not is_attribute:
                 raise Untraceable(f"it passes {package.__name__} around")
@@ -152,7 +153,7 @@ class Reading:
                 package = value if isinstance(value, ModuleType) else None
                 self._read_value(space, name, value, owner)
             elif is_attribute:
-                # Which object this is an attribute of is not known, so every module is suspect.
+                # The bytecode does not say which object has this attribute, so check every module.
                 for module in owner.modules():
                     self._read_attribute(module, name)
 
@@ -160,17 +161,15 @@ class Reading:
         if name in space:
             self.assumed.append((space, name, value))
         if isinstance(value, FunctionType) and not is_constant(value):
-            if value.__module__.partition(".")[0] == "torch":
+            if is_from_torch(value):
                 raise Untraceable(f"it uses {name}")
             self.read(value, owner)
         elif not (
             isinstance(value, ModuleType)
             or is_constant(value)
             or any(value is allowed for allowed in _BUILTINS)
-            or (
-                isinstance(value, type)
-                and (issubclass(value, Exception) or isinstance(owner, value))
-            )
+            or (isinstance(value, type) and issubclass(value, Exception))
+            or _is_class_of(owner, value)
         ):
             raise Untraceable(f"it uses {name}")
 
@@ -179,12 +178,12 @@ class Reading:
             self._read_value(vars(module), name, vars(module)[name], module)
             return
         for base in () if name in _ALSO_TENSOR_METHODS else type(module).__mro__:
-            # The methods of torch's containers only hand out children.
+            # The methods of torch's containers only return children.
             if name in vars(base) and not (
                 base in (nn.ModuleList, nn.ModuleDict) and name in ("items", "keys", "values")
             ):
                 if base is nn.Module and name == "forward":
                     continue
-                self.assumed.append((vars(module), name, _MISSING))  # which would hide this one
+                self.assumed.append((vars(module), name, _MISSING))  # it would shadow this one
                 value = vars(base)[name]
                 self._read_value(vars(base), name, getattr(value, "__func__", value), module)  # type: ignore[arg-type]

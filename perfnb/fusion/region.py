@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from copy import deepcopy
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, fx
 
-from perfnb.fusion import layout, layout_gain, rewriting, rules
+from perfnb.fusion import channels_last, layout_cost_model, rewriting, rules
 from perfnb.fusion.rules import Choice
 from perfnb.fusion.tracing import Trace
 from perfnb.kernels import usage
@@ -33,16 +34,16 @@ class Region:
         self._forced = forced
         self._inputs = trace.inputs
         self._modules = SimpleNamespace(**trace.modules)
-        graph = rewriting.copied(trace.graph)
+        graph = deepcopy(trace.graph)
         self.changes: Counter[str] = rewriting.use_kernels(graph, trace.modules, forced)
-        self._as_laid_out = _function(graph)
+        self._unconverted = _function(graph)
         self._channels_last = None
         convolutions = rewriting.use_channels_last(graph, trace.modules)
         # For one convolution alone, converting there and back costs more than it saves.
         if convolutions > 1 or (convolutions and self.changes):
             self.changes[LAYOUT] = convolutions
             self._time_saved = lru_cache(_SHAPES_KEPT)(
-                partial(layout_gain.nanoseconds_saved, rewriting.copied(graph), trace.modules)
+                partial(layout_cost_model.nanoseconds_saved, deepcopy(graph), trace.modules)
             )
             rewriting.use_convolution_kernel(graph, trace.modules, forced)
             self._channels_last = _function(graph)
@@ -52,14 +53,14 @@ class Region:
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self._channels_last is None:
-            return self._as_laid_out(self._modules, *inputs)
+            return self._unconverted(self._modules, *inputs)
         x = max(inputs, key=Tensor.numel)
         choice = self._choose_layout(x, inputs)
         usage.count("layout", x, "channels-last" if choice.use else "unchanged", choice.why)
-        return (self._channels_last if choice.use else self._as_laid_out)(self._modules, *inputs)
+        return (self._channels_last if choice.use else self._unconverted)(self._modules, *inputs)
 
     def _choose_layout(self, x: Tensor, inputs: tuple[Tensor, ...]) -> Choice:
-        if refusal := layout.refusal(x):
+        if refusal := channels_last.refusal(x):
             return Choice(False, refusal)
         if self._forced:
             return rules.FORCED

@@ -1,4 +1,4 @@
-"""Graph passes: put in the kernels' call sites, and carry activations channels-last."""
+"""Graph passes that insert the kernels' call sites and the channels-last conversions."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from perfnb.fusion import call_sites, layout
+from perfnb.fusion import call_sites, channels_last
 from perfnb.fusion.tracing import IN_PLACE
 from perfnb.kernels.norm.op import Norm, name_of
 from perfnb.kernels.pool.window import Pooling
@@ -19,29 +19,14 @@ from perfnb.kernels.pool.window import Pooling
 Modules = Mapping[str, nn.Module]
 
 _RELUS = {nn.ReLU, F.relu, torch.relu, torch.relu_, "relu", "relu_"}
-_RETURN_THEIR_ARGUMENT = {
-    nn.Identity,
-    IN_PLACE["iadd"],
-    IN_PLACE["imul"],
-    torch.relu_,
-    "add_",
-    "relu_",
-}
-_JOINS = {
-    operator.add,
-    operator.mul,
-    torch.add,
-    torch.cat,
-    "add",
-    "add_",
-    IN_PLACE["iadd"],
-    IN_PLACE["imul"],
-}
+_IN_PLACE_JOINS = {IN_PLACE["iadd"], IN_PLACE["imul"], "add_"}
+_JOINS = {*_IN_PLACE_JOINS, operator.add, operator.mul, torch.add, torch.cat, "add"}
+_RETURN_THEIR_ARGUMENT = {*_IN_PLACE_JOINS, nn.Identity, torch.relu_, "relu_"}
 _CONVOLUTIONS = {nn.Conv2d, F.conv2d}
 # These give the same values in either layout, and keep it. Dropout is not among them: it fills its
 # mask in memory order, so a seeded run would drop other elements. Nor is torch's own batch norm,
 # which is less accurate in channels-last.
-_LAYOUT_BLIND = {
+_LAYOUT_AGNOSTIC = {
     *_RELUS,
     *_CONVOLUTIONS,
     *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Upsample, nn.Identity),
@@ -57,12 +42,6 @@ def kind_of(node: fx.Node, modules: Modules) -> Any:
     if node.op == "call_module":
         return type(modules[str(node.target)])
     return node.target if node.op in ("call_function", "call_method") else None
-
-
-def copied(graph: fx.Graph) -> fx.Graph:
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
-    return copy
 
 
 def _first(node: fx.Node) -> Any:
@@ -120,7 +99,7 @@ def use_kernels(graph: fx.Graph, modules: Modules, forced: bool) -> Counter[str]
 
 
 def use_convolution_kernel(graph: fx.Graph, modules: Modules, forced: bool) -> None:
-    """For a graph that is channels-last."""
+    """Replace each `nn.Conv2d` by its call site. The graph must already be channels-last."""
     for node in list(graph.nodes):
         if kind_of(node, modules) is nn.Conv2d and node.args:
             with graph.inserting_before(node):
@@ -137,11 +116,13 @@ def asks_only_size(node: fx.Node) -> bool:
 
 def _keeps_layout(node: fx.Node, modules: Modules, converted: list[fx.Node]) -> bool:
     kind = kind_of(node, modules)
-    if kind in _JOINS:  # beside an operand of unknown layout, the result's own layout is unknown
+    if kind in _JOINS:  # an operand of unknown layout makes the result's layout unknown
         return all(
             source in converted or source.op == "get_attr" for source in node.all_input_nodes
         )
-    return kind in _LAYOUT_BLIND and not getattr(modules.get(str(node.target)), "return_indices", 0)
+    return kind in _LAYOUT_AGNOSTIC and not getattr(
+        modules.get(str(node.target)), "return_indices", 0
+    )
 
 
 def _origin(node: fx.Node, modules: Modules) -> fx.Node:
@@ -156,12 +137,12 @@ def _origin(node: fx.Node, modules: Modules) -> fx.Node:
 
 
 def use_channels_last(graph: fx.Graph, modules: Modules) -> int:
-    """Convert at the first convolution, and back before any op not known to be blind to layout.
+    """Convert at the first convolution, and back before any op that may depend on the layout.
 
-    So `.view`, outputs and the like meet the layout that they always did. Weights stay as they are.
-    Returns the number of convolutions.
+    So `.view` and the outputs see the original layout. Weights are not converted. Returns the
+    number of convolutions.
     """
-    entries: dict[fx.Node, list[fx.Node]] = {}  # by converted value: were its sources plain?
+    entries: dict[fx.Node, list[fx.Node]] = {}  # converted node: its `are_plain` flags
     order = {node: at for at, node in enumerate(graph.nodes)}
     convolutions = 0
     for node in order:
@@ -171,15 +152,14 @@ def use_channels_last(graph: fx.Graph, modules: Modules) -> int:
             if kind in _CONVOLUTIONS and len(node.args) > (kind is F.conv2d):
                 convolutions += 1
                 if kind is F.conv2d:
-                    weight = graph.call_function(layout.with_plain_gradient, (node.args[1],))
+                    weight = graph.call_function(channels_last.with_plain_gradient, (node.args[1],))
                     node.update_arg(1, weight)
                 if node.args[0] not in entries:
                     is_module = kind is nn.Conv2d
                     weight = graph.get_attr(f"{node.target}.weight") if is_module else node.args[1]
-                    plain = graph.call_function(layout.are_plain, (node.args[0], weight))
-                    node.update_arg(
-                        0, graph.call_function(layout.enter_channels_last, (node.args[0], plain))
-                    )
+                    plain = graph.call_function(channels_last.are_plain, (node.args[0], weight))
+                    entered = graph.call_function(channels_last.enter, (node.args[0], plain))
+                    node.update_arg(0, entered)
                     entries[node] = [plain]
                     continue
             if _keeps_layout(node, modules, converted):
@@ -187,10 +167,8 @@ def use_channels_last(graph: fx.Graph, modules: Modules) -> int:
                     entries[node] = list(dict.fromkeys(p for s in converted for p in entries[s]))
             elif not asks_only_size(node):
                 for source in converted:
-                    left = graph.call_function(
-                        layout.leave_channels_last, (source, *entries[source])
-                    )
-                    # For later users too, under any name: this node may change the copy in place.
+                    left = graph.call_function(channels_last.leave, (source, *entries[source]))
+                    # Redirect later users of any alias too, as this node may write to the copy.
                     same = _origin(source, modules)
                     for alias in [n for n in entries if _origin(n, modules) is same]:
                         for user in list(alias.users):

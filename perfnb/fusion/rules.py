@@ -2,7 +2,7 @@
 
 Every rule is a fixed function of the op, shape, dtype, layout and device. Nothing is timed, so a
 seeded run does the same arithmetic however busy the machine is. The thresholds are measured
-break-even points, as powers of two; docs/accelerate.md lists them.
+break-even points, as powers of two; docs/reference.md lists them.
 """
 
 from __future__ import annotations

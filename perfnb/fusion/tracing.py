@@ -16,8 +16,7 @@ import torch
 from torch import fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
-from perfnb.fusion.purity import Reading, Untraceable
-from perfnb.fusion.subclassing import subclass
+from perfnb.fusion.purity import PurityCheck, Untraceable
 
 _STOCK_FILES = frozenset(
     f"torch.nn.modules.{name}"
@@ -28,7 +27,7 @@ _STOCK_FILES = frozenset(
 )
 
 
-def is_watched(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's forward."""
     state = module.__dict__
     return bool(
@@ -58,22 +57,23 @@ class Trace:
     problem: str = ""
     inputs: int = 0
     modules: dict[str, nn.Module] = field(default_factory=dict)
-    reading: Reading = field(default_factory=Reading)
-    shapes: list[tuple[nn.Module, Any]] = field(default_factory=list)
+    purity: PurityCheck = field(default_factory=PurityCheck)
+    structures: list[tuple[nn.Module, Any]] = field(default_factory=list)
 
     def still_holds(self) -> bool:
         """Whether tracing again would give the same result."""
-        return all(_shape(m) == shape for m, shape in self.shapes) and self.reading.still_holds()
+        is_unchanged = all(_structure(m) == before for m, before in self.structures)
+        return is_unchanged and self.purity.still_holds()
 
 
-def _shape(module: nn.Module) -> tuple[Any, ...]:
+def _structure(module: nn.Module) -> tuple[Any, ...]:
     state = module.__dict__
     absent = [v is None for table in ("_parameters", "_buffers") for v in state[table].values()]
-    return type(module), is_watched(module), list(state["_modules"].items()), absent
+    return type(module), has_hooks(module), list(state["_modules"].items()), absent
 
 
 class _Proxy(fx.Proxy):
-    """fx turns `x += y` into `x = x + y`, which other names for the same tensor would notice."""
+    """Keeps `x += y` in place, where fx would record `x = x + y` and leave aliases unchanged."""
 
     def __getattr__(self, name: str) -> Any:
         return _Attribute(self, name)
@@ -84,7 +84,7 @@ class _Attribute(fx.proxy.Attribute, _Proxy):
 
 
 def _in_place(name: str) -> Any:
-    # Not the operator itself, for which fx would write `size *= 2` and so change other users' size.
+    # Wrapped, or fx would emit `size *= 2`, which rebinds a name that later nodes still use.
     def apply(a: Any, b: Any) -> Any:
         return getattr(operator, name)(a, b)
 
@@ -103,7 +103,7 @@ IN_PLACE = {
 
 
 class _NoRealTensors(torch.overrides.TorchFunctionMode):
-    """A tensor made while tracing would be frozen into the graph."""
+    """Stops the trace if the code creates a tensor, which would be frozen into the graph."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         found: list[bool] = []
@@ -111,6 +111,20 @@ class _NoRealTensors(torch.overrides.TorchFunctionMode):
         if not any(found):
             raise Untraceable(f"it makes a tensor with {getattr(func, '__name__', func)}")
         return func(*args, **(kwargs or {}))
+
+
+class _SkipInitSubclass:
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        """Hide the subclass from the user's own `__init_subclass__`, which may register it."""
+
+
+def subclass(kind: Any, members: dict[str, Any]) -> Any:
+    """Calling the subclass, as slicing does, makes a `kind`. Use `object.__new__` for instances."""
+    inherited = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    inherited["__new__"] = lambda _, *args, **kwargs: kind(*args, **kwargs)
+    return type(kind)(kind.__name__, (_SkipInitSubclass, kind), {**inherited, **members})
 
 
 @cache
@@ -138,7 +152,7 @@ class _Tracer(GraphAppendingTracer):
         if module not in self._stand_ins:
             key = self._keys[module] = f"m{len(self._keys)}"
             self._trace.modules[key] = module
-            self._trace.shapes.append((module, _shape(module)))
+            self._trace.structures.append((module, _structure(module)))
             kind: Any = type(module)
             copy = self._stand_ins[module] = object.__new__(_stand_in_class(kind))
             state = copy.__dict__
@@ -160,16 +174,16 @@ class _Tracer(GraphAppendingTracer):
 
     def call(self, module: nn.Module, copy: Any, args: Any, kwargs: Any) -> Any:
         kind = type(module)
-        if is_watched(module) or kind.__call__ is not nn.Module.__call__:
+        if has_hooks(module) or kind.__call__ is not nn.Module.__call__:
             raise Untraceable(f"a {kind.__name__} in it has hooks")
         if _is_stock(module):
             return self.create_proxy("call_module", self._keys[module], args, kwargs)
-        self._trace.reading.read(kind.forward, module)
+        self._trace.purity.read(kind.forward, module)
         return kind.forward(copy, *args, **kwargs)
 
 
 def trace(module: nn.Module) -> Trace:
-    """For a call that passes a tensor for each argument that has no default, and nothing else."""
+    """Trace `module` as if called with one tensor for each required argument."""
     result = Trace()
     tracer = _Tracer(result)
     try:
@@ -178,8 +192,8 @@ def trace(module: nn.Module) -> Trace:
             p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
         ]
         inputs = [tracer.proxy(tracer.graph.placeholder(f"x{i}")) for i in range(len(required))]
-        if not _is_stock(module):  # first, so that a hopeless module costs no checks later
-            result.reading.read(type(module).forward, module)
+        if not _is_stock(module):  # check first: an impure module then needs no guards
+            result.purity.read(type(module).forward, module)
         copy = tracer.stand_in(module)
         with _NoRealTensors():
             output = copy(*inputs)
@@ -193,11 +207,8 @@ def trace(module: nn.Module) -> Trace:
         for node in tracer.tensors:
             if not node.users:
                 tracer.graph.erase_node(node)
-        used = {
-            n.target.partition(".")[0]
-            for n in tracer.graph.nodes
-            if n.op in ("get_attr", "call_module")
-        }
+        named = (n.target for n in tracer.graph.nodes if n.op in ("get_attr", "call_module"))
+        used = {target.partition(".")[0] for target in named}
         result.modules = {key: module for key, module in result.modules.items() if key in used}
         result.graph, result.inputs = tracer.graph, len(inputs)
     return result

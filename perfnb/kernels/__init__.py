@@ -1,7 +1,6 @@
-"""Numba kernels with torch faces. Input that a kernel does not cover goes to torch.
+"""Numba kernels behind torch-style functions, which fall back to torch for unsupported input.
 
-An op imports its `cpu` or `cuda` module when it first runs: Numba takes 100 MB, which plain runs
-must not pay.
+An op imports its `cpu` or `cuda` module on first use, to spare plain runs Numba's 100 MB.
 """
 
 from perfnb.kernels.crop.op import crop_flip_normalize

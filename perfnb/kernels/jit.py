@@ -22,9 +22,8 @@ ZERO: Any = np.float32(0)
 
 _MAX_TASKS = 64
 _MIN_THREADED_ELEMENTS = 1 << 16
-_dispatchers: list[Any] = []
 _ready: set[tuple[Any, ...]] = set()
-_pid = os.getpid()
+usage.allow_threads()
 
 
 class _DistinctArrays(Compiler):
@@ -55,7 +54,7 @@ def jit(parallel: bool = False, exact: bool = False) -> Callable[[Callable[..., 
             dispatcher = numba.njit(cache=True, **options)(function)
         except RuntimeError:  # neither the package's folder nor the user's cache can be written
             dispatcher = numba.njit(**options)(function)
-        _dispatchers.append(dispatcher)
+        usage.dispatchers.append(dispatcher)
         return dispatcher
 
     return compile_lazily
@@ -80,14 +79,8 @@ def _compiled_store(array: Any, at: Any, value: Any) -> Any:
     return bfloat16.store if array.dtype == numba.uint16 else bfloat16.store_plain
 
 
-def compile_counts() -> tuple[int, int]:
-    """How many kernels this process has (compiled, loaded from the disk cache)."""
-    stats = [d.stats for d in _dispatchers if hasattr(d, "stats")]  # none if the JIT is disabled
-    return sum(s.cache_misses.total() for s in stats), sum(s.cache_hits.total() for s in stats)
-
-
 def task_count(rows: int) -> int:
-    """Work is cut by its size alone, so sums come out the same on any number of threads."""
+    """Split work by its size alone, so that sums do not depend on the number of threads."""
     return max(1, min(rows, _MAX_TASKS))
 
 
@@ -102,7 +95,7 @@ def launch(one: Any, threaded: Any, tasks: int, elements: int, *args: Any) -> No
     if (
         threads == 1
         or elements < _MIN_THREADED_ELEMENTS
-        or os.getpid() != _pid
+        or os.getpid() != usage.threaded_pid
         or threading.current_thread() is not threading.main_thread()
     ):
         _compile(one, 0, tasks, *args)
@@ -120,7 +113,7 @@ def launch(one: Any, threaded: Any, tasks: int, elements: int, *args: Any) -> No
 
 
 def _compile(kernel: Any, *args: Any) -> None:
-    """Ahead of the call, so that a run can book the time under `setup`."""
+    """Compile before the call, so that a run can record the time under `setup`."""
     key = (kernel, *(a.dtype for a in args if isinstance(a, np.ndarray)))
     if key not in _ready and not numba.config.DISABLE_JIT:
         with usage.setting_up(backends.LOADING):

@@ -42,5 +42,5 @@ def new(
 
 
 def inner_size(x: Tensor) -> int:
-    """How many elements in a row belong to one channel: 1 when packed."""
+    """Return how many consecutive elements belong to one channel: 1 for channels-last."""
     return 1 if is_packed(x) else x.numel() // (x.shape[0] * x.shape[1])

@@ -38,7 +38,7 @@ def _stream_line(_: Any, target: Any, at: Any, source: Any, start: Any) -> Any:
 
 @intrinsic
 def fence(_: Any) -> Any:
-    """Ends a task that has flushed, since such stores may otherwise become visible late."""
+    """Call after a task's last `flush`, or other threads may see its stores late."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.fence("seq_cst")
@@ -82,6 +82,6 @@ def _prefetch(_: Any, array: Any, at: Any) -> Any:
 
 @jit()
 def fetch_ahead(array: Array, at: Any, count: Any) -> None:
-    """Ask for the stretch two further on. Beyond the array's end that is harmless."""
+    """Prefetch the chunk after the next. A prefetch past the array's end is harmless."""
     for i in range(0, min(count, 128), _LINE // array.itemsize):
         _prefetch(array, uint64(at) + uint64(2 * count + i))

@@ -1,11 +1,12 @@
-"""Tells a run what ran where, and when the time is going to set-up instead of to a step."""
+"""Reports to the run which implementation each op used, and which time was set-up."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,11 +18,27 @@ Use = tuple[str, str, str, str, str, str]
 
 
 class Observer(Protocol):
-    def count(self, use: Use) -> None: ...
+    def count(self, use: Use, /) -> None: ...
     def setting_up(self, activity: str) -> AbstractContextManager[None]: ...
 
 
 _observer: ContextVar[Observer | None] = ContextVar("perfnb_kernel_observer", default=None)
+
+# `jit` keeps these two here, so that other modules can reach them without importing Numba.
+dispatchers: list[Any] = []
+threaded_pid = 0
+
+
+def allow_threads() -> None:
+    """Let the CPU kernels run on several threads in this process, but not in its forks."""
+    global threaded_pid
+    threaded_pid = os.getpid()
+
+
+def compile_counts() -> tuple[int, int]:
+    """How many kernels this process has (compiled, loaded from the disk cache)."""
+    stats = [d.stats for d in dispatchers if hasattr(d, "stats")]  # none if the JIT is disabled
+    return sum(s.cache_misses.total() for s in stats), sum(s.cache_hits.total() for s in stats)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A cache of buffers that come back by themselves."""
+"""A cache that reuses an array's memory once the array has been freed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import time
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -49,16 +49,16 @@ class _Buffer:
     storage: torch.UntypedStorage
     nbytes: int
     streams: list[Any] = field(default_factory=list)
-    """Those that may work on it while it is lent."""
+    """The CUDA streams that may use the buffer while it is lent."""
     events: list[Any] = field(default_factory=list)
-    """Put on those streams when it came back."""
+    """Events recorded on those streams when the buffer was returned."""
 
     def is_idle(self) -> bool:
         return all(event.query() for event in self.events)
 
 
 _Lease = weakref.ref[torch.UntypedStorage]
-"""To the slice of a buffer's storage that all views of an array share. It dies with the last."""
+"""A weak reference to the storage that all views of an array share. It dies with the last view."""
 
 
 class ArrayCache:
@@ -94,7 +94,7 @@ class ArrayCache:
         self._lent: dict[_Lease, _Buffer] = {}
         self._sweeper: threading.Thread | None = None
         self._returned: deque[_Lease] = deque()
-        # torch would hand on the memory of an evicted buffer at once, so it waits here until idle.
+        # An evicted buffer waits here until idle, or torch would reuse it while a stream does.
         self._retired: list[_Buffer] = []
         if self._allocator.streams():
             _when_dead(self, partial(_drain, self._lent, self._free, self._retired))
@@ -117,7 +117,7 @@ class ArrayCache:
         return np.ndarray(shape, dtype, raw.numpy())
 
     def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
-        """Say that `stream` works on `tensor` too, beside the one that was current at `empty`."""
+        """Declare that `stream` also uses `tensor`, so that reuse waits for that stream too."""
         with self._lock:
             self._settle()
             buffer = self._lent.get(weakref.ref(tensor.untyped_storage()))
@@ -164,7 +164,7 @@ class ArrayCache:
             else:
                 self._hits += 1
             buffer.streams, buffer.events = self._allocator.streams(), []
-            lease = buffer.storage[:nbytes]  # it keeps the memory, should it outlive the cache
+            lease = buffer.storage[:nbytes]  # this keeps the memory if it outlives the cache
             # The callback is a C function on purpose. Python code that runs when a tensor is freed
             # is often the first to run after a long torch call, and would swallow a Ctrl-C.
             ref = weakref.ref(lease, self._returned.append)
@@ -190,9 +190,9 @@ class ArrayCache:
         return self._used_bytes + self._cached_bytes > self._max_bytes
 
     def _sweep_once(self) -> bool:
-        """Say whether to sweep again."""
+        """Reclaim freed buffers, and return whether the cache could still exceed its cap."""
         if not self._returned and self._could_pass_cap():
-            return True  # without the lock, which a process forked meanwhile could never take
+            return True  # skip the lock: a child forked while it is held would deadlock
         with self._lock:
             self._settle()
             if not self._could_pass_cap():
@@ -203,7 +203,7 @@ class ArrayCache:
         while self._returned:
             buffer = self._lent.pop(self._returned.popleft())
             self._used_bytes -= buffer.nbytes
-            # Later than the array's death, perhaps, but never earlier than its last use.
+            # These events may be recorded late, but never before the array's last use.
             buffer.events = [stream.record_event() for stream in buffer.streams]
             if buffer.nbytes > self._max_bytes:  # keeping it would push out all the others
                 self._retired.append(buffer)
@@ -245,7 +245,7 @@ def _when_dead(cache: ArrayCache, work: Callable[[], None]) -> None:
 
 
 def _sweep(watch: weakref.ref[ArrayCache]) -> None:
-    """Hold a cache to its cap while its arrays die, even if nobody calls it again."""
+    """Keep a cache within its cap as its arrays are freed, even if it is not called again."""
     while (cache := watch()) is not None and cache._sweep_once():
         del cache
         time.sleep(_SWEEP_SECONDS)
@@ -258,29 +258,25 @@ def _wait_for(buffers: list[_Buffer]) -> None:
 
 
 def _drain(lent: dict[_Lease, _Buffer], free: dict[int, _Buffer], retired: list[_Buffer]) -> None:
-    """When a cache dies, its memory goes back to torch only once the device is done with it."""
+    """Wait for the device to finish with a dead cache's buffers, before torch can reuse them."""
     for buffer in lent.values():
         buffer.events = [stream.record_event() for stream in buffer.streams]
     _wait_for([*lent.values(), *free.values(), *retired])
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
-    try:
+    with suppress(TypeError):
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
         if all(size >= 0 for size in sizes):
             return sizes
-    except TypeError:
-        pass
     raise PerfnbError(f"shape is {shape!r}; give whole numbers of at least 0.")
 
 
 def _checked_numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    try:
+    with suppress(TypeError):
         checked: np.dtype[Any] = np.dtype(dtype)
         if not checked.hasobject and checked.itemsize:
             return checked
-    except TypeError:
-        pass
     raise PerfnbError(f"dtype is {dtype!r}; give a torch or NumPy number type.")
 
 

@@ -56,15 +56,15 @@ class Glibc:
         return bool(self._fence)
 
     def retain_without_limit(self) -> None:
-        """Retain any amount, on every thread. This is the step that cannot be wholly undone."""
+        """Retain any amount, on every thread. This cannot be fully undone."""
         self.is_unlimited = self.thresholds_are_fixed = True
         self._libc.mallopt(_M_MMAP_MAX, 0)
         self._libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
     def stop_retaining(self) -> None:
         if self.is_unlimited:
-            # The documented defaults (128 KiB) would fault far more than a fresh process does.
-            # These are where a job with large tensors takes the adaptive thresholds.
+            # The documented defaults (128 KiB) would fault far more than a fresh process does, so
+            # use the values that the adaptive thresholds reach with large tensors.
             self._libc.mallopt(_M_MMAP_MAX, 65536)
             self._libc.mallopt(_M_MMAP_THRESHOLD, _MAX_MMAP_THRESHOLD)
             self._libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MAX_MMAP_THRESHOLD)
@@ -75,9 +75,9 @@ class Glibc:
         self._libc.malloc_trim(0)
 
     def plug(self) -> None:
-        """Occupy the free blocks that retention left, which later tensors would reuse for free.
+        """Allocate the free blocks left by retention, so that a later baseline cannot reuse them.
 
-        A plug is never written, so it takes address space but no memory.
+        These blocks are never written, so they take address space but no memory.
         """
         if not self._grown.start:
             return

@@ -24,7 +24,7 @@ _RESERVE = 0.1
 """Retention ends when less than this share of the memory limit is left."""
 _POLL_SECONDS = 0.2
 _BURST_FAULTS, _BURSTS = 5000, 5
-"""Other threads need retention once they have faulted this much between two polls, this often."""
+"""Other threads need retention after `_BURSTS` polls with this many new page faults."""
 
 
 def _pool_bytes() -> int:
@@ -156,7 +156,7 @@ def possible() -> bool:
 
 
 def prepare_baseline() -> None:
-    """Call before timing stock torch: tensors that outlived a retention may have died since."""
+    """Call before timing plain torch, to block heap space freed since the last retention."""
     with interrupts_deferred(), _lock:
         if _current is None and (libc := glibc()):
             libc.plug()
@@ -168,7 +168,6 @@ def changed_for_good() -> bool:
 
 
 def retentions() -> int:
-    """How often retention has started in this process."""
     return _retentions
 
 

@@ -1,4 +1,4 @@
-"""What a cache needs to know about CUDA. Tests put a slow fake device in its place."""
+"""Device checks, and the allocator behind `ArrayCache`. Tests replace it with a fake device."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from perfnb.errors import PerfnbError
 
 
 def checked_device(device: Any) -> torch.device:
-    """A CPU device, or a CUDA device that exists, with its index."""
+    """Resolve `device` to the CPU, or to an existing CUDA device with its index."""
     if isinstance(device, str) and device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -28,7 +28,7 @@ def checked_device(device: Any) -> torch.device:
 
 
 class Allocator:
-    """Makes buffers of one kind, and names the stream that works on a buffer handed out now."""
+    """Allocates CPU, pinned or CUDA buffers, and tells which streams will use a new one."""
 
     def __init__(self, device: str | torch.device, pinned: bool) -> None:
         self.device, self.pinned = checked_device(device), pinned

@@ -35,7 +35,7 @@ class Call:
     repeats: int = 0
     """How often its most frequent operator ran."""
     elements: int = 0
-    """In its inputs, outputs and parameters."""
+    """The tensor elements in its inputs, outputs and parameters."""
     faults: int = 0
 
 
@@ -66,7 +66,7 @@ class ModuleProbe:
             self._thread = None
 
     def _book(self) -> None:
-        """Give the time since `_resume` to whatever was running, and none of the probe's own."""
+        """Charge the time since `_resume` to the running module, without the probe's own time."""
         if self._on_cuda and not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize()
         spent = time.perf_counter() - self._since
@@ -107,7 +107,7 @@ class ModuleProbe:
         if len(self._open) == 1:  # between two modules there may be anything, such as loading
             self._running = None
         self._book()
-        # An accelerated model's twins share their originals' __dict__.
+        # An accelerated model's aliases share their originals' __dict__.
         siblings, key = self._open[-1].children, id(vars(module))
         call = siblings.get(key) or siblings.setdefault(key, Call(module))
         call.calls += 1
@@ -155,7 +155,7 @@ class ModuleProbe:
             for _, node, owner in sorted(owned, key=lambda entry: -entry[0]):
                 repeats = counts[owner, type(node)] // max(1, owner.calls)
                 if type(node).__name__ == "CheckpointFunctionBackward":
-                    repeats = 1  # each stands for a whole block, and is no turn of a loop
+                    repeats = 1  # each is a whole block, not an iteration of a loop
                 owner.repeats = max(owner.repeats, repeats)
                 running = owner, repeats < REPEATED and not _is_users_function(node)
                 if running != before:
@@ -170,7 +170,7 @@ class ModuleProbe:
         def hook(_: Any) -> None:
             self._book()
             if not self._end_is_queued:
-                # It runs before DistributedDataParallel's wait, which is no node's time.
+                # It runs before DistributedDataParallel's wait, which belongs to no module.
                 self._end_is_queued = True
                 torch.autograd.Variable._execution_engine.queue_callback(self._end_nodes)
             self._resume(running)

@@ -32,7 +32,7 @@ def is_image_path(source: str | Path | None) -> bool:
 
 
 def opened(data: Any, val: Any, options: Options, model: Any = None) -> tuple[Images, Any]:
-    """`val` is None for none, True for the path's own part, another path, or batches."""
+    """Return both loaders. `val` is None, True for the path's own split, a path, or batches."""
     if isinstance(val, str | Path) and not isinstance(data, Images) and _is_same(data, val):
         val = True
     part = _validation_images(val) if isinstance(val, str | Path) else None

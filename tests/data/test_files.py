@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from perfnb import PerfnbError
-from perfnb.data import arrays
 from perfnb.data.arrays import array_batches
+from perfnb.memory import limits
 from perfnb.memory.limits import Memory
 from tests.support import jobs
 
@@ -134,7 +134,7 @@ def test_digits_hold_out_a_fixed_fifth_and_shift_only_the_rest():
 
 
 def test_a_size_that_would_not_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(arrays, "memory", lambda: Memory(10**9, 10**9))
+    monkeypatch.setattr(limits, "memory", lambda: Memory(10**9, 10**9))
     with pytest.raises(PerfnbError, match="smaller image_size"):
         array_batches("digits", True, 8, 4096)
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from perfnb.distributed.fingerprints import fingerprint
-from perfnb.distributed.sharding import can_be_shared
+from perfnb.distributed.sharding import can_be_sharded
 
 
 class Graph:
@@ -26,10 +26,10 @@ def test_objects_are_told_apart_by_what_they_hold():
     assert of([Graph(1)] * 4) != of([Graph(1)] * 6)
 
 
-def test_what_cannot_be_looked_into_or_is_shared_already_has_none():
+def test_what_cannot_be_looked_into_or_is_sharded_already_has_none():
     assert of([Opaque()] * 4) is None
     assert of([1] * 4, sampler=DistributedSampler([1] * 4, 2, 0)) is None
-    assert fingerprint(iter([1])) is None and not can_be_shared(iter([1]))
+    assert fingerprint(iter([1])) is None and not can_be_sharded(iter([1]))
 
 
 class Noisy(Dataset):

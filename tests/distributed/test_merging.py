@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfnb
-from perfnb.analysis.findings.ranks import stragglers
-from perfnb.distributed.gathering import Gathering
+from perfnb.analysis.findings.straggler import stragglers
+from perfnb.distributed.collector import Collector
 from perfnb.distributed.messages import Sender
 from perfnb.records import store
 from perfnb.records.record import Mean, Record
@@ -36,12 +36,12 @@ def messages(samples, steps=6, status="finished"):
 
 
 def gathered(mail, order, status="finished", listeners=()):
-    gathering = Gathering(Record("job"), len(mail), list(listeners))
+    collector = Collector(Record("job"), len(mail), list(listeners))
     for rank in order:
-        gathering.take([(rank, mail[rank].pop(0))])
-        gathering.update()
-    gathering.close(status, None)
-    return Run(gathering.whole)
+        collector.take([(rank, mail[rank].pop(0))])
+        collector.update()
+    collector.close(status, None)
+    return Run(collector.whole)
 
 
 @given(st.permutations([0, 1, 2] * 7))

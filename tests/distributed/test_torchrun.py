@@ -6,8 +6,8 @@ import torch
 
 import perfnb
 from perfnb.recording.cores import available_cores
-from perfnb.views import terminal
 from perfnb.views.report import html
+from perfnb.views.report.text import as_text
 from tests.support import ranks
 
 LIKE_ONE_PROCESS = "dataset", "accumulated", "digits", "photos"
@@ -72,7 +72,7 @@ def test_a_slow_rank_is_named_with_its_cause(result, scenario):
     assert "Slow.__getitem__" in finding.message
     assert run.ranks.waiting[0] > run.ranks.waiting[1]
     assert run.ranks.data[1] > 29 * 8 * ranks.Slow.seconds > run.ranks.data[0]
-    for page in (html.render(run._record), terminal.as_text(run._record)):
+    for page in (html.render(run._record), as_text(run._record)):
         assert "rank 0" in page and "waiting" in page
 
 

@@ -1,4 +1,4 @@
-"""Ordinary code that could notice tracing, twins or channels-last, and must not."""
+"""Ordinary code that could notice tracing, module aliases or channels-last, and must not."""
 
 import pytest
 import torch

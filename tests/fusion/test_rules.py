@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import perfnb
-from perfnb.fusion import layout, rules
+from perfnb.fusion import channels_last, rules
 from perfnb.kernels import backends, usage
 from perfnb.training import models as built_in
 from tests.support import jobs
@@ -122,7 +122,7 @@ def test_on_cuda_only_16_bit_channels_last_is_used(monkeypatch, dtype, capabilit
     like = torch.empty(64, 64, 56, 56, dtype=dtype, device="meta")
     names = "shape ndim dtype device numel stride is_contiguous".split()
     x = SimpleNamespace(is_cpu=False, is_cuda=True, **{name: getattr(like, name) for name in names})
-    assert layout.refusal(x) is None and rules.for_layout(x, lambda: 1).use == used
+    assert channels_last.refusal(x) is None and rules.for_layout(x, lambda: 1).use == used
     assert not rules.for_batch_norm(x, True, True, None).use and not rules.for_max_pool(x).use
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import perfnb
 from perfnb.data.images.codecs import Picture
-from perfnb.data.images.folders import Folder
+from perfnb.data.images.image_files import Folder
 from perfnb.training import models
 from tests.support.pictures import encoded, noise, numbered, write, write_files
 

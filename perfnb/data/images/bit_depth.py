@@ -17,13 +17,12 @@ from perfnb.errors import PerfnbError
 _DEPTHS = (8, 10, 12, 14, 16)
 _FEWEST_GREYS = 32
 _IMAGES, _BYTES = 256, 64 << 20
-"""The most that is read of each split."""
 _NAMES, _PIECES = 4096, 8
 _MAY_BE_DEEP = re.compile(r"\.(png|tiff?|p[gpn]m|jp2)( in |$)", re.IGNORECASE)
 
 
 def levels(path: str, parts: Iterable[Catalog | None], max_pixels: int) -> Levels | None:
-    """From a fixed sample of each split. None if that has no 16-bit grey image."""
+    """Choose black and white from a sample of each split, or None without 16-bit grey images."""
     used, colour_peak = np.zeros(1 << 16, bool), 0
     for data in itertools.chain.from_iterable(_within_limits(_sample(p)) for p in parts if p):
         with suppress(*codecs.ERRORS):  # a damaged image is reported when its batch is due

@@ -1,4 +1,4 @@
-"""What is known of a split's samples before any is read, and the order of an epoch."""
+"""The index of a split (where its samples are, and their labels), and each epoch's order."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ Stamp = tuple[int, int] | None
 
 MAX_CLASSES = 1_000_000
 MIXED_WINDOW = 2048
-"""Images that are shuffled together, from streams whose classes are mixed already."""
+"""The shuffle buffer, in images, for streams whose classes are already mixed."""
 SORTED_WINDOW_BYTES = 1 << 30
-"""And from those that are sorted by class."""
+"""The shuffle buffer, in bytes, for streams that are sorted by class."""
 UNLABELLED = -1
 _STRETCHES = 64
 
 
 class Files(Protocol):
-    """Samples by number. `size` and `read` raise OSError for one that cannot be had."""
+    """Random access to samples. `size` and `read` raise OSError for an unreadable one."""
 
     def size(self, row: int) -> int: ...
     def read(self, row: int) -> bytes: ...
@@ -36,7 +36,7 @@ class Files(Protocol):
 
 @runtime_checkable
 class Streams(Protocol):
-    """Samples in pieces that can only be read from their start."""
+    """Sequential access to samples, in pieces such as row groups or compressed tars."""
 
     @property
     def starts(self) -> Numbers:
@@ -52,14 +52,14 @@ class Streams(Protocol):
 class Catalog:
     store: Files | Streams
     labels: Numbers
-    """By row of the store."""
+    """One label for each row of the store, also outside this split."""
     classes: list[str]
     rows: Numbers
-    """Those that belong to this split, in rising order."""
+    """The store's rows that belong to this split, in ascending order."""
     has_text_labels: bool = False
-    """Whether the classes are just the different texts that were found."""
+    """Whether the class names were collected from free-text labels."""
     stamps: dict[str, Stamp] = field(default_factory=dict)
-    """Of the shards, when their labels were read."""
+    """Each shard's size and modification time when its labels were read."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -80,13 +80,13 @@ class Catalog:
         return set(map(os.path.realpath, paths))
 
     def check_unchanged(self) -> None:
-        """Other images would get these labels. A shard that has gone is met when it is read."""
+        """Refuse a rewritten shard, whose labels would be stale. A deleted one fails on reading."""
         for path, before in self.stamps.items():
             if stamp(path) not in (before, None):
                 raise PerfnbError(f"{path} has changed since it was opened; load it again.")
 
     def order(self, seed: int | None, epoch: int) -> Order:
-        """Without a seed, as stored."""
+        """Return the epoch's shuffled order, or the stored order if `seed` is None."""
         if seed is None:
             return Order(self.rows, self.rows, 1)
         generator = np.random.default_rng([seed, epoch])
@@ -97,12 +97,12 @@ class Catalog:
         most = MIXED_WINDOW
         if not self._is_mixed():
             most = max(most, SORTED_WINDOW_BYTES * len(self.labels) // self.store.nbytes)
-        window = math.ceil(len(self) / math.ceil(len(self) / most))  # so the last is no remnant
+        window = math.ceil(len(self) / math.ceil(len(self) / most))  # to make the windows equal
         parts = (stored[at : at + window] for at in range(0, len(self), window))
         return Order(np.concatenate(list(map(generator.permutation, parts))), stored, window)
 
     def _is_mixed(self) -> bool:
-        """Whether images stored near each other share a class about as rarely as any two."""
+        """Whether the stored order already mixes the classes about as well as a shuffle would."""
         labels = self.labels[self.rows]
         by_chance = np.square(np.bincount(labels) / len(labels)).sum()
         near = np.mean(labels[1:] == labels[:-1]) if len(labels) > 1 else 0
@@ -113,7 +113,7 @@ class Catalog:
 
 
 def _alike(labels: Numbers) -> float:
-    """The share of pairs that are of one class."""
+    """Return the probability that two of these samples have the same class."""
     counts = np.unique(labels, return_counts=True)[1]
     return float((counts * (counts - 1)).sum() / max(1, len(labels) * (len(labels) - 1)))
 
@@ -129,16 +129,15 @@ def stamp(path: str) -> Stamp:
 @dataclass(frozen=True)
 class Order:
     rows: Numbers
-    """By position in the epoch."""
     stored: Numbers
-    """The same rows as a stream gives them. Each `window` of both holds the same ones."""
+    """`rows` in streaming order. The two differ only within each `window` of rows."""
     window: int
 
 
 def catalog(
     where: str, store: Files | Streams, labels: Sequence[Any], names: list[str] | None = None
 ) -> Catalog:
-    """From labels that are numbers or text. None, "", "-1" and negative numbers mean no label."""
+    """Build a catalog from numbers or text. None, "", "-1" and negative numbers mean no label."""
     labels = [None if _is_missing(label) else label for label in labels]
     if is_text := any(isinstance(label, str) for label in labels):
         names = sorted({str(label) for label in labels if label is not None})

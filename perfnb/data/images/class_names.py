@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from perfnb.data.images.catalog import UNLABELLED, Catalog
+from perfnb.data.user_messages import listed
 from perfnb.errors import PerfnbError
 
 _NUMBER = r"[-+]?\d*\.?\d+(?:e[-+]?\d+)?"
@@ -19,7 +20,7 @@ _FUNCTION_WORDS = frozenset("a an the of on in at with and is are its to by this
 
 
 def _key(name: str) -> str:
-    """The same for Sea_Lion, sea-lion and SeaLion, but not for 1-2 and 12."""
+    """Normalise a name, so that Sea_Lion, sea-lion and SeaLion match, but 1-2 and 12 do not."""
     name = unicodedata.normalize("NFC", name).strip().casefold()
     name = re.sub(r"(?<=[^\W_])[\s_-](?=[^\W_])", " ", name)
     return re.sub(r"(?<!\d) | (?!\d)", "", name)
@@ -61,7 +62,7 @@ def _is_sentence(text: str) -> bool:
 
 
 def check_spelling(where: object, classes: Sequence[str]) -> None:
-    """Dog beside dog may be one class or two. Single letters are taken for two."""
+    """Refuse ambiguous pairs such as Dog and dog. Single letters such as A and a are allowed."""
     seen: dict[str, str] = {}
     for name in classes:
         if len(name) > 1 and (other := seen.setdefault(_key(name), name)) != name:
@@ -72,7 +73,7 @@ def check_spelling(where: object, classes: Sequence[str]) -> None:
 
 
 def _numbers(names: Sequence[str], classes: Sequence[str]) -> list[int]:
-    """Each name's place in `classes`. Case and separators count only if they tell two apart."""
+    """Find each name in `classes`, ignoring case and separators unless that merges two classes."""
     exact = {name: at for at, name in enumerate(classes)}
     loose = {_key(name): at for at, name in enumerate(classes)}
     if len(loose) < len(exact):
@@ -89,16 +90,15 @@ def share_any(names: Sequence[str], classes: Sequence[str]) -> bool:
 
 
 def numbered_by(classes: list[str], val: Catalog, val_name: object, train_name: object) -> Catalog:
-    """The validation images, with the labels that training gives their classes."""
-    if classes[: len(val.classes)] == val.classes:  # in which a name may occur twice
+    """Renumber the validation labels to match the training classes."""
+    if classes[: len(val.classes)] == val.classes:  # this also allows duplicate names
         return replace(val, classes=classes)
     table = np.array([*_numbers(val.classes, classes), UNLABELLED])
     present = np.unique(val.labels[val.rows])
     if unknown := [val.classes[label] for label in present[table[present] == UNLABELLED]]:
-        names = ", ".join(repr(name[:40]) for name in unknown[:5])
-        more = f" and {len(unknown) - 5:,} more" * (len(unknown) > 5)
+        names = listed([repr(name[:40]) for name in unknown], 5)
         raise PerfnbError(
-            f"{val_name} has classes that {train_name} lacks: {names}{more}. The training classes "
+            f"{val_name} has classes that {train_name} lacks: {names}. The training classes "
             f"are named like {classes[0]!r}; rename these, remove them, or add training images."
         )
     return replace(val, labels=table[val.labels], classes=classes)

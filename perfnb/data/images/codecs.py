@@ -28,11 +28,11 @@ ERRORS = (
     Image.DecompressionBombError,
     RuntimeError,
 )
-"""What the decoders raise for damaged bytes; the last is AVIF's."""
+"""The errors that decoders raise for damaged bytes. AVIF's is RuntimeError."""
 
 JPEG_START = b"\xff\xd8\xff"
 
-# Pillow's other formats include some that run outside programs. HEIF needs a plugin.
+# Some of Pillow's other formats run external programs. HEIF needs a plugin.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -44,9 +44,9 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _PILLOW_BYTES = 11
-"""A pixel's, at the worst moment: two of Pillow's images and the array."""
+"""Peak bytes per pixel while Pillow decodes: two of its images, and the array."""
 _GREY, _FAINT = 128, 32
-"""The background of transparent images, and the least difference from it that shows well."""
+"""The background for transparent images, and the least contrast that is visible against it."""
 
 
 class Levels(NamedTuple):
@@ -55,11 +55,11 @@ class Levels(NamedTuple):
     black: int
     white: int
     clips: bool
-    """Whether the user chose them. If not, a brighter value shows that they are wrong."""
+    """True if the user gave the range. Otherwise a value above `white` is an error."""
 
 
 class Picture:
-    """An image whose header has been read. `width` and `height` are those of it upright."""
+    """An image whose header has been read. `width` and `height` are after EXIF rotation."""
 
     def __init__(self, data: bytes, turbo: bool = True, levels: Levels | None = None) -> None:
         self._data, self._levels = data, levels
@@ -70,8 +70,8 @@ class Picture:
         if size is None:
             self._image = _opened(data)
             size = self._image.size
-            if self._image.format != "TIFF":  # which Pillow turns by itself
-                # Not getexif: a PNG's decodes it all, ahead of the pixel limit.
+            if self._image.format != "TIFF":  # Pillow rotates TIFFs itself
+                # For a PNG, getexif would decode all pixels before the size limit is checked.
                 self._orientation = _orientation(self._image.info.get("exif"))
         self.width, self.height = size[::-1] if self._orientation > 4 else size
         self.shrink = 1
@@ -82,7 +82,7 @@ class Picture:
             self.shrink = 8 if factor >= 8 else 4 if factor >= 4 else 2
 
     def as_decoded(self, box: Box) -> Box:
-        """Shrinking pads the stored right and bottom edges, which a turn may bring to the front."""
+        """Map `box` to the shrunk image, whose padding a rotation may move to the top or left."""
         if (shrink := self.shrink) == 1:
             return box
         x = -self.width % shrink * (self._orientation in (2, 3, 6, 7))
@@ -92,7 +92,7 @@ class Picture:
 
     @property
     def nbytes(self) -> int:
-        """What decoding it takes."""
+        """The peak memory needed to decode the image."""
         each = 3 if self._image is None else _PILLOW_BYTES
         return each * self.width * self.height // self.shrink**2
 
@@ -122,7 +122,7 @@ class Picture:
             try:
                 return simplejpeg.decode_jpeg(self._data, min_height=height, min_width=width)
             except ValueError as error:
-                if "premature end of data" in str(error):  # which Pillow would fill with grey
+                if "premature end of data" in str(error):  # Pillow would fill it with grey
                     raise
                 # Pillow tells other damage from harmless flaws, such as stray bytes.
                 self._image = _opened(self._data)
@@ -134,7 +134,7 @@ class Picture:
         if self.shrink > 1:
             image.draft(None, (image.width // self.shrink, image.height // self.shrink))
         image.load()
-        if self.is_deep_grey:  # which `convert` would clip at 255
+        if self.is_deep_grey:  # `convert` would clip the values at 255
             image = Image.fromarray(_in_8_bits(self.deep_values(), self._levels))
         elif image.has_transparency_data and not _has_fourth_band(image):
             image = _on_background(image.convert("RGBA"))
@@ -163,10 +163,10 @@ def _has_fourth_band(image: Image.Image) -> bool:
 
 
 def _on_background(image: Image.Image) -> Image.Image:
-    """On grey, which shows both dark and light strokes, or on white if the strokes are grey."""
+    """Flatten onto grey, which shows dark and light strokes, or onto white if they are grey."""
     alpha = image.getchannel("A")
     least, most = alpha.getextrema()
-    if least == most:  # so it draws nothing, and may only be a writer's unused byte
+    if least == most:  # a constant alpha may be just an unused byte
         return image
     counts = np.reshape(image.histogram(alpha), (4, 256))[:3]
     shown = np.flatnonzero(counts.any(0))
@@ -190,10 +190,10 @@ def _opened(data: bytes) -> Image.Image:
 
 
 def _ordinary_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """None for one that is CMYK, turned by its EXIF tag, or odd in any other way."""
+    """Return a JPEG's size, or None if it needs Pillow, as CMYK and rotated images do."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):  # the second for a subsampling that it has no name for
+    except (ValueError, KeyError):  # KeyError: an unknown chroma subsampling
         return None
     if colours not in ("YCbCr", "Gray", "RGB"):
         return None

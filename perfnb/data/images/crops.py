@@ -1,4 +1,4 @@
-"""Which part of an image a sample shows."""
+"""Chooses the crop box for each image."""
 
 from __future__ import annotations
 
@@ -20,17 +20,13 @@ class Box(NamedTuple):
     flip: bool
 
 
-def whole_box(width: int, height: int) -> Box:
-    return _centred(width, height, width, height, False)
-
-
 def centre_box(width: int, height: int) -> Box:
     side = CENTRE_SHARE * min(width, height)
     return _centred(width, height, side, side, False)
 
 
 def random_box(width: int, height: int, seed: int, epoch: int, position: int) -> Box:
-    """Inception's crop, as torchvision draws it, from a generator of this sample's own."""
+    """Draw a box like torchvision's RandomResizedCrop, seeded for this sample and epoch."""
     draw = random.Random(seed << 96 | epoch << 48 | position).random
     flip = draw() < 0.5
     for _ in range(_ATTEMPTS):

@@ -1,12 +1,13 @@
-"""From an encoded image to its place in a batch. It needs no files, and can be pickled."""
+"""Decodes, crops and normalises an image into its slot of a batch. Decoders can be pickled."""
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,10 +15,11 @@ from PIL import Image
 
 from perfnb.data.images import codecs, transforms
 from perfnb.data.images.codecs import Levels, Picture, Pixels
-from perfnb.data.images.crops import Box, centre_box, random_box, whole_box
+from perfnb.data.images.crops import Box, centre_box, random_box
 from perfnb.errors import PerfnbError
 from perfnb.kernels import backends, usage
 
+T = TypeVar("T")
 Floats = npt.NDArray[np.float32]
 Labels = npt.NDArray[np.int64]
 
@@ -29,14 +31,14 @@ class Item(NamedTuple):
     data: bytes
     label: int
     position: int
-    """In the epoch's order, over all ranks."""
+    """The index in the epoch's order, counted over all ranks."""
     name: str
     problem: str = ""
-    """Why it could not be read, if so."""
+    """The read error, if there was one."""
 
 
 class BadImage(PerfnbError):
-    """One that `skip_errors` would leave out."""
+    """An image that cannot be read or decoded. `skip_errors` leaves these out."""
 
 
 @dataclass(frozen=True)
@@ -47,23 +49,22 @@ class Decoder:
     max_pixels: int
     skip_errors: bool
     seed: int | None = None
-    """None for validation."""
+    """None for validation, which makes no random draws."""
     stock: bool = False
-    """Pillow and NumPy alone."""
+    """Use only Pillow and NumPy, as a plain PyTorch loader would."""
     augment: bool = True
-    """Random crops and flips, and a centre crop for validation. Without it, the whole image."""
+    """Crop and flip at random, or crop the centre for validation. False keeps the whole image."""
     levels: Levels | None = None
     transform: transforms.Transform | None = None
     tensor_shape: tuple[int, ...] | None = None
-    """Of the floats that `transform` returns, if it does."""
+    """The shape that `transform` returns, if it returns floats."""
     loop_thread: int | None = None
-    """The training loop's. On any other thread of its process, seeding the global generators for
-    the transform would race with the step's own draws."""
+    """The training thread. Seeding the global generators on another would race with its draws."""
 
     def __call__(
         self, items: Sequence[Item], epoch: int, skipped: dict[str, str] | None = None
     ) -> tuple[Floats, Labels]:
-        """One batch. It lacks the images that were skipped, which `skipped` is told by name."""
+        """Decode one batch. With `skipped`, bad images are left out, and their errors go there."""
         out = np.empty((len(items), *self.shape), np.float32)
         labels: list[int] = []
         for item in items:
@@ -71,15 +72,18 @@ class Decoder:
                 self.write(item, epoch, out[len(labels)])
                 labels.append(item.label)
             except BadImage as error:
-                if not self.skip_errors:
+                if skipped is None:
                     raise
-                if skipped is not None:
-                    skipped[item.name] = str(error)
+                skipped[item.name] = str(error)
         return out[: len(labels)], np.array(labels, np.int64)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.tensor_shape or (3, self.image_size, self.image_size)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * math.prod(self.shape)
 
     @property
     def uses_pillow(self) -> bool:
@@ -88,7 +92,7 @@ class Decoder:
     def write(self, item: Item, epoch: int, out: Floats) -> None:
         if not self.uses_pillow:
             picture, box = self.open(item, epoch)
-            self.crop(self.decode(item, picture), box, out)
+            self.crop(decoding(item, picture.pixels), box, out)
             return
         result = self.transformed(item, epoch)
         shape = result.shape if isinstance(result, np.ndarray) else None
@@ -104,11 +108,7 @@ class Decoder:
 
     def transformed(self, item: Item, epoch: int) -> Image.Image | Floats:
         """The whole image as Pillow decodes it, after the user's transform if there is one."""
-        picture = self._picture(item)
-        try:
-            image = picture.image()
-        except codecs.ERRORS as error:
-            raise _bad(item, error) from None
+        image = decoding(item, self._picture(item).image)
         if self.transform is None:
             return image
         key = (item.position,) if self.seed is None else (item.position, epoch, self.seed)
@@ -116,7 +116,7 @@ class Decoder:
         return transforms.applied(self.transform, image, key if may_seed else None)
 
     def open(self, item: Item, epoch: int) -> tuple[Picture, Box]:
-        """Reads the header alone, and chooses the crop."""
+        """Read only the header, and choose the crop."""
         picture = self._picture(item)
         box = self._box(picture.width, picture.height, item, epoch)
         side = min(box.right - box.left, box.bottom - box.top)
@@ -126,10 +126,7 @@ class Decoder:
     def _picture(self, item: Item) -> Picture:
         if item.problem:
             raise _bad(item, item.problem)
-        try:
-            picture = Picture(item.data, not self.uses_pillow, self.levels)
-        except codecs.ERRORS as error:
-            raise _bad(item, error) from None
+        picture = decoding(item, lambda: Picture(item.data, not self.uses_pillow, self.levels))
         width, height = picture.width, picture.height
         if width * height > self.max_pixels:
             raise BadImage(
@@ -140,16 +137,10 @@ class Decoder:
 
     def _box(self, width: int, height: int, item: Item, epoch: int) -> Box:
         if not self.augment:
-            return whole_box(width, height)
+            return Box(0.0, 0.0, float(width), float(height), flip=False)
         if self.seed is None:
             return centre_box(width, height)
         return random_box(width, height, self.seed, epoch, item.position)
-
-    def decode(self, item: Item, picture: Picture) -> Pixels:
-        try:
-            return picture.pixels()
-        except codecs.ERRORS as error:
-            raise _bad(item, error) from None
 
     def crop(self, pixels: Pixels, box: Box, out: Floats) -> None:
         kernel()(pixels, *box, self._scaling, out)
@@ -168,23 +159,26 @@ class Decoder:
         out *= self._scaling[3:, None, None]
 
 
-_kernel: Any = None
-
-
+@cache
 def kernel() -> Any:
-    """The first call loads Numba, and compiles or reads the disk cache."""
-    global _kernel
-    if _kernel is None:
-        with usage.setting_up(backends.LOADING):
-            from perfnb.kernels.resize.cpu import compiled
+    """Return the resize kernel. The first call imports Numba, and compiles or loads it."""
+    with usage.setting_up(backends.LOADING):
+        from perfnb.kernels.resize.cpu import compiled
 
-            _kernel = compiled()
-    return _kernel
+        return compiled()
 
 
 def without_remedy(message: str) -> str:
-    """Of a `BadImage`, where its advice does not apply."""
+    """Strip the advice from a `BadImage` message."""
     return message.rpartition("; ")[0]
+
+
+def decoding(item: Item, step: Callable[[], T]) -> T:
+    """Run one step of decoding, and turn a codec's error into a `BadImage`."""
+    try:
+        return step()
+    except codecs.ERRORS as error:
+        raise _bad(item, error) from None
 
 
 def _bad(item: Item, why: object) -> BadImage:

@@ -16,19 +16,42 @@ import torch
 
 from perfnb.data.images import bit_depth, options, stock, transforms
 from perfnb.data.images.catalog import Catalog, Numbers, Order, Streams
-from perfnb.data.images.class_folders import ClassOf
 from perfnb.data.images.decoder import BadImage, Decoder, Item, kernel, without_remedy
-from perfnb.data.images.epochs import Epoch, Pair, Progress
-from perfnb.data.images.layout import open_splits
-from perfnb.data.images.meter import Meter
+from perfnb.data.images.discovery import open_splits
+from perfnb.data.images.folder_labels import ClassOf
 from perfnb.data.images.pipeline import BATCHES_AHEAD, Pipeline
 from perfnb.data.images.reading import Reader
+from perfnb.data.images.stage_times import Meter
 from perfnb.errors import PerfnbError, one_of, whole_number
 from perfnb.memory.cache import ArrayCache, active_cache
-from perfnb.recording import background
+from perfnb.recording.recorder import current_recorder
+from perfnb.recording.roles import Role, role
 
+Pair = tuple[torch.Tensor, torch.Tensor]
 _Loaded = Generator[tuple[Pair | None, dict[str, str]], None, None]
-"""Batches, each with the errors of the images that it lacks."""
+"""Yields each batch, or None if it is empty, with the errors of its skipped images."""
+
+
+@dataclass
+class Progress:
+    """A loader's mutable state. `train`'s copy of a loader shares it with the user's original."""
+
+    epoch: int = 0
+    drawn_seed: int | None = None
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+class Epoch(Iterator[Pair]):
+    """One pass. Its threads end with its last batch, on `close`, or when it is dropped."""
+
+    def __init__(self, batches: Generator[Pair, None, None]) -> None:
+        self._batches = batches
+
+    def __next__(self) -> Pair:
+        return next(self._batches)
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 @dataclass(eq=False, repr=False)
@@ -38,7 +61,7 @@ class Images:
     path: str
     catalog: Catalog
     recipe: Decoder
-    """The decoder, but for its seed."""
+    """The decoder without its seed, which `decoder` adds."""
     batch_size: int
     train: bool
     given_seed: int | None
@@ -47,9 +70,9 @@ class Images:
     rank: int = 0
     world: int = 1
     reports: bool = True
-    """Whether its stages go into the run."""
+    """Whether the loader's stage times are recorded in the run."""
     stated_by: str | None = None
-    """Where the mean and std come from, if the model states them."""
+    """The model config that gave the mean and std, if any."""
     progress: Progress = field(default_factory=Progress)
     _cache: ArrayCache | None = field(default=None, init=False)
 
@@ -68,12 +91,12 @@ class Images:
 
     @property
     def classes(self) -> list[str]:
-        """The names, by label."""
+        """The class names, indexed by label."""
         return list(self.catalog.classes)
 
     @property
     def seed(self) -> int:
-        """The one given, or else one drawn from torch's generator when it is first needed."""
+        """The given seed, or else one drawn from torch's generator at first use."""
         if self.given_seed is not None or not self.train:
             return self.given_seed or 0
         if self.progress.drawn_seed is None:
@@ -87,7 +110,6 @@ class Images:
 
     @property
     def num_workers(self) -> int:
-        """As a DataLoader calls it."""
         return self.workers
 
     @property
@@ -116,28 +138,23 @@ class Images:
         }
 
     def identity(self) -> list[Any]:
-        """Equal for loaders of the same images, wherever each machine has mounted them."""
+        """Return a value that is equal for loaders of the same images, on any machine."""
         part = self.catalog
         return [part.rows, part.labels, part.classes, part.store.fingerprint(), self.batch_size]
 
     def copy(self, **changes: Any) -> Images:
-        """One that goes on from here by itself."""
+        """Return a copy that counts its epochs and skipped images separately from now on."""
         progress = replace(self.progress, skipped=dict(self.progress.skipped))
         return replace(self, progress=progress, **changes)
 
-    def for_rank(self, rank: int, world: int, seed: int) -> Images:
-        """A copy that gives batches rank, rank + world, ... and uses `seed` if this has none."""
-        seed = seed if self.given_seed is None else self.given_seed
-        return self.copy(rank=rank, world=world, given_seed=seed)
-
     def encoded(self, epoch: int) -> Iterator[list[Item]]:
-        """That epoch's batches, for `decoder`."""
+        """Yield the epoch's batches as encoded images, for `decoder`."""
         with closing(self._reader(epoch)) as reader:
             for positions in self._in_batches(reader.positions):
                 yield [(reader.size(at), reader.item(at))[1] for at in positions]
 
     def keys(self, epoch: int) -> Iterator[list[stock.Key]]:
-        """That epoch's batches, for `stock.data_loader`."""
+        """Yield the epoch's batches as keys, for `stock.data_loader`."""
         if isinstance(self.catalog.store, Streams):
             for items in self.encoded(epoch):
                 yield [(epoch, None, item) for item in items]
@@ -148,7 +165,7 @@ class Images:
             yield [(epoch, row, Item(b"", labels.item(row), at, "")) for row, at in found]
 
     def __iter__(self) -> Epoch:
-        self._order_seed()  # here, on the caller's thread
+        self._order_seed()  # draw it now, or another thread's draw would race with the step's
         self.progress.epoch += 1
         epoch, decoder = self.progress.epoch, self.decoder
         if not self.workers:
@@ -173,7 +190,7 @@ class Images:
                 del batch  # so that its buffer can serve the next
 
     def skip(self, bad: dict[str, str]) -> None:
-        """Count these errors, by name, or raise the first if skipping is off."""
+        """Record these errors, or raise the first if `skip_errors` is off."""
         first, skipped = next(iter(bad.values())), self.progress.skipped
         if not self.recipe.skip_errors:
             raise BadImage(first)
@@ -181,15 +198,14 @@ class Images:
             why = without_remedy(first)
             warnings.warn(f"{why}. It is skipped; .skipped counts such images.", stacklevel=3)
         skipped.update(bad)
-        if record := background.current_record():
+        if recorder := current_recorder():
             split = "images" if self.train else "validation images"
-            record.notes[split] = f"{len(skipped):,} skipped, such as {next(iter(skipped))}."
+            recorder.note(split, f"{len(skipped):,} skipped, such as {next(iter(skipped))}.")
 
     def _threaded(self, epoch: int) -> _Loaded:
         kernel()
         if self._cache is None:
-            nbytes = 4 * self.batch_size * math.prod(self.recipe.shape)
-            self._cache = ArrayCache((BATCHES_AHEAD + 2) * nbytes)
+            self._cache = ArrayCache((BATCHES_AHEAD + 2) * self.batch_size * self.recipe.nbytes)
         sizes = self.batch_size, self.workers, self.max_bytes
         cache = active_cache() or self._cache
         pipeline = Pipeline(self._reader(epoch), self.decoder, epoch, *sizes, cache)
@@ -207,15 +223,14 @@ class Images:
     def _inline(self, epoch: int, decoder: Decoder) -> _Loaded:
         for items in self.encoded(epoch):
             bad: dict[str, str] = {}
-            inputs, labels = map(
-                torch.from_numpy, replace(decoder, skip_errors=True)(items, epoch, bad)
-            )
+            inputs, labels = map(torch.from_numpy, decoder(items, epoch, bad))
             yield (inputs, labels) if len(labels) else None, bad
 
+    @role(Role.STOCK_IMAGES)
     def _stock(self, epoch: int, decoder: Decoder) -> _Loaded:
-        """A frame of its own, by which the findings know a plain run."""
         yield from self._in_processes(epoch, decoder)
 
+    @role(Role.IMAGE_WORKERS)
     def _in_processes(self, epoch: int, decoder: Decoder) -> _Loaded:
         yield from stock.data_loader(self.catalog.store, decoder, self.keys(epoch), self.workers)
 
@@ -318,10 +333,10 @@ def images(
 
 
 def _fitted_to_transform(loader: Images) -> Decoder:
-    """Tries the transform on one image. Floats from it are the model's input as they are."""
+    """Run the transform on one image. If it returns floats, they become the model's input."""
     recipe, result = loader.recipe, None
     for (item,) in replace(loader, train=False, batch_size=1).encoded(1):
-        with suppress(BadImage):  # which is reported when its batch is due
+        with suppress(BadImage):  # it is reported when its batch is loaded
             result = recipe.transformed(item, 1)
             break
     if not isinstance(result, np.ndarray):

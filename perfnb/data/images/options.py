@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from perfnb.data.images.codecs import Levels
 from perfnb.data.images.decoder import Decoder
 from perfnb.errors import PerfnbError, one_of, whole_number
-from perfnb.memory.limits import memory
+from perfnb.memory.limits import check_room, memory
 from perfnb.recording.cores import available_cores
 
 IMAGE_SIZE = 224
@@ -20,7 +20,7 @@ STD = (58.395, 57.12, 57.375)
 MAX_PIXELS = 80_000_000
 MAX_WORKERS = 256
 _MOST_AUTO_WORKERS = 16
-"""Each image needs the GIL for a few percent of its time, so more threads would queue for it."""
+"""Each image holds the GIL for a few percent of its time, so more threads would only wait."""
 
 
 def path(value: Any) -> str | os.PathLike[str]:
@@ -31,7 +31,7 @@ def path(value: Any) -> str | os.PathLike[str]:
 
 def workers(value: Any) -> int:
     if isinstance(value, str) and value == "auto":
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun's, on this machine
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # set by torchrun
         share = available_cores() // max(1, int(ranks) if ranks.isdecimal() else 1)
         return max(1, min(share, _MOST_AUTO_WORKERS))
     if (count := whole_number("workers", value, 0)) > MAX_WORKERS:
@@ -64,12 +64,10 @@ def recipe(
 
 
 def channels(name: str, value: Any) -> tuple[float, ...]:
-    try:
+    with suppress(TypeError, ValueError):
         values = np.broadcast_to(np.asarray(value, np.float64).ravel(), 3)
         if np.isfinite(values).all():
             return tuple(values.tolist())
-    except (TypeError, ValueError):
-        pass
     raise PerfnbError(f"{name} is {value!r:.60}; give one number, or one for each of R, G and B.")
 
 
@@ -88,9 +86,4 @@ def check_callable(name: str, value: Any) -> None:
 
 
 def check_fits(batch_size: int, decoder: Decoder) -> None:
-    needed, available = 4 * batch_size * math.prod(decoder.shape), memory().available_bytes
-    if needed > available / 2:
-        raise PerfnbError(
-            f"One batch would take {needed / 1e9:.1f} GB, over half of the {available / 1e9:.1f} "
-            "GB available; use a smaller batch_size or image_size."
-        )
+    check_room("One batch", batch_size * decoder.nbytes, "use a smaller batch_size or image_size")

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from perfnb.data.images.catalog import Catalog, Numbers, catalog
+from perfnb.data.user_messages import unreadable
 from perfnb.errors import PerfnbError
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png")
@@ -50,7 +51,7 @@ def _opened(path: str) -> Iterator[Any]:
         with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
             yield file
     except (OSError, pa.ArrowException) as error:
-        raise PerfnbError(f"Cannot read {path} ({error}); download or copy it again.") from None
+        raise unreadable(path, error) from None
 
 
 def parquet_shards(paths: Sequence[str]) -> Catalog:
@@ -75,7 +76,7 @@ def parquet_shards(paths: Sequence[str]) -> Catalog:
 
 
 def _columns(path: str, schema: Any) -> tuple[str, str, list[str] | None]:
-    """The image's, the label's, and the names of the classes if the file has them."""
+    """Return the image column, the label column, and the class names if the file has them."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
     except (TypeError, KeyError, ValueError):

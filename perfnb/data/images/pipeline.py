@@ -1,34 +1,33 @@
-"""One epoch on threads: readers, then workers that decode and crop straight into the batch."""
+"""Loads one epoch on threads: readers, then workers that decode and crop into the batch."""
 
 from __future__ import annotations
 
 import atexit
 import threading
-import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perfnb.data.images.budget import Budget
-from perfnb.data.images.decoder import BadImage, Decoder, Floats, Item, Labels
-from perfnb.data.images.meter import STAGES, Clock
+from perfnb.data.images.decoder import BadImage, Decoder, Floats, Item, Labels, decoding
 from perfnb.data.images.reading import Interrupted, Reader
+from perfnb.data.images.stage_times import STAGES, Clock
+from perfnb.data.stage import join_threads
 from perfnb.memory.cache import ArrayCache
 
 BATCHES_AHEAD = 2
 IMAGES_AHEAD = 32
-"""For each worker. More of either would only take memory."""
+"""Images read ahead per worker. Reading further ahead would only use more memory."""
 _JOIN_SECONDS = 0.8
 _running: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
 
 @atexit.register
 def _stop_all() -> None:
-    """Or the interpreter could end a thread that holds the lock, or is inside torch."""
+    """Stop at exit, or Python could kill a thread that holds the lock or is inside torch."""
     for pipeline in list(_running):
         pipeline.stop()
 
@@ -40,10 +39,10 @@ class Batch:
     labels: Labels
     missing: int
     bad: dict[int, tuple[str, str]] = field(default_factory=dict)
-    """Name and error, by slot."""
+    """The name and error of each bad image, by its slot in the batch."""
 
     def whole(self) -> tuple[tuple[Tensor, Tensor] | None, dict[str, str]]:
-        """Inputs and labels, or None if no image is left, and the errors of those that are not."""
+        """Return (inputs, labels) without the bad images, or None if all are, and the errors."""
         pair = self.inputs, torch.from_numpy(self.labels)
         if not self.bad:
             return pair, {}
@@ -52,11 +51,38 @@ class Batch:
         return (pair[0][kept], pair[1][kept]) if kept else None, errors
 
 
-class Pipeline:
-    """Images are counted from 0 in the order of `reader.positions`.
+class Budget:
+    """Limits the stages' memory. Half is reserved for them in equal parts, and the rest is shared.
 
-    The read and crop stages take memory strictly in that order. Otherwise later images could use
-    up the budget while the one that everything waits for is refused.
+    An empty stage may always take one item, so an oversized image cannot cause a deadlock. Usage
+    may therefore exceed the budget by one item per stage. The caller holds the lock.
+    """
+
+    def __init__(self, max_bytes: int, stages: Sequence[str]) -> None:
+        self._reserved = max_bytes // (2 * len(stages))
+        self._shared = max_bytes - self._reserved * len(stages)
+        self.held = dict.fromkeys(stages, 0)
+
+    def take(self, stage: str, nbytes: int) -> bool:
+        """Reserve `nbytes` for `stage` if they fit, and return whether they did."""
+        held, reserved = self.held, self._reserved
+        wanted = held[stage] + nbytes
+        if held[stage] and wanted > reserved:
+            lent = sum(n - reserved for s, n in held.items() if n > reserved and s != stage)
+            if wanted - reserved > self._shared - lent:
+                return False
+        held[stage] = wanted
+        return True
+
+    def give_back(self, stage: str, nbytes: int) -> None:
+        self.held[stage] -= nbytes
+
+
+class Pipeline:
+    """Loads the images at `reader.positions`, which it numbers from 0.
+
+    The read and crop stages reserve memory strictly in that order. Otherwise later images could use
+    up the budget while the consumer waits for an earlier one, which is a deadlock.
     """
 
     def __init__(
@@ -73,25 +99,25 @@ class Pipeline:
         self._batch_size, self._cache = batch_size, cache
         self._count, self._ahead = len(reader.positions), IMAGES_AHEAD * workers
         self.budget = Budget(max_bytes, STAGES)
-        self._lock = threading.RLock()  # the collector may call `stop` on a thread that holds it
+        self._lock = threading.RLock()  # garbage collection may call `stop` under the lock
         self._to_read, self._to_work, self._to_use = (
             threading.Condition(self._lock) for _ in range(3)
         )
         self._claimed = self._admitted = self._taken = self._used = 0
-        """Images that readers have begun and found room for, that workers have; batches used."""
+        """Images claimed by readers, given memory, and taken by workers; and batches consumed."""
         self._items: dict[int, tuple[Item, int]] = {}
         self._batches: dict[int, Batch] = {}
         self._stopped = False
         self._failure: tuple[int, BaseException] | None = None
-        """The first batch that cannot be had, and why."""
+        """The earliest batch that failed, and its error."""
         self._reading = max(1, workers // 2) if reader.parallel else 1
         self.readers = [Clock("idle") for _ in range(self._reading)]
         self.workers = [Clock("idle") for _ in range(workers)]
         self._threads = [
             threading.Thread(target=self._run, args=(work, c), name=f"{name}-{n}", daemon=True)
             for name, work, clocks in (
-                ("perfnb-read", self._read, self.readers),
-                ("perfnb-decode", self._work, self.workers),
+                ("perfnb-read", self._read_one, self.readers),
+                ("perfnb-decode", self._decode_one, self.workers),
             )
             for n, c in enumerate(clocks)
         ]
@@ -102,15 +128,12 @@ class Pipeline:
             thread.start()
 
     def stop(self) -> None:
-        """Safe to repeat. A thread that is stuck in a read ends when that returns."""
+        """Stop the threads; safe to repeat. One that is stuck in a read ends when it returns."""
         with self._lock:
             self._stopped = True
             self._wake_all()
         self._reader.interrupt()
-        deadline = time.monotonic() + _JOIN_SECONDS
-        for thread in self._threads:
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+        join_threads(self._threads, _JOIN_SECONDS)
         self._items, self._batches = {}, {}
 
     def next_batch(self) -> Batch:
@@ -124,15 +147,27 @@ class Pipeline:
             self._give_back("crop", batch.array.nbytes)
         return batch
 
-    def _run(self, work: Callable[[Clock], None], clock: Clock) -> None:
+    def _run(self, step: Callable[[Clock], bool], clock: Clock) -> None:
         try:
-            work(clock)
+            try:
+                while step(clock):
+                    pass
+            finally:
+                if clock in self.readers:
+                    self._reader_ended()
         except Interrupted:
             pass
         except BaseException as error:  # noqa: BLE001  # it is raised on the consumer's thread
             self._fail(0, error)
         finally:
             clock.switch("idle")
+
+    def _reader_ended(self) -> None:
+        with self._lock:
+            self._reading -= 1
+            last = not self._reading
+        if last:  # closing earlier would pull the files from under another reader
+            self._reader.close()
 
     def _fail(self, index: int, error: BaseException) -> None:
         with self._lock:
@@ -157,17 +192,6 @@ class Pipeline:
         # Waking a reader for every image would cost a context switch each.
         if self._admitted - self._taken <= self._ahead // 2:
             self._to_read.notify_all()
-
-    def _read(self, clock: Clock) -> None:
-        try:
-            while self._read_one(clock):
-                pass
-        finally:
-            with self._lock:
-                self._reading -= 1
-                last = not self._reading
-            if last:
-                self._reader.close()
 
     def _read_one(self, clock: Clock) -> bool:
         with self._lock:
@@ -200,11 +224,7 @@ class Pipeline:
             self._to_work.notify()
         return True
 
-    def _work(self, clock: Clock) -> None:
-        while self._work_on_one(clock):
-            pass
-
-    def _work_on_one(self, clock: Clock) -> bool:
+    def _decode_one(self, clock: Clock) -> bool:
         with self._lock:
             while True:
                 if self._stopped or self._taken == self._count:
@@ -227,7 +247,7 @@ class Pipeline:
                     self._wait(self._to_work, clock, "blocked")
                 nbytes = picture.nbytes
             clock.resume("decode")
-            pixels = decoder.decode(item, picture)
+            pixels = decoding(item, picture.pixels)
             clock.switch("crop")
             decoder.crop(pixels, box, batch.array[slot])
             batch.labels[slot] = item.label
@@ -244,13 +264,12 @@ class Pipeline:
 
     def _open_batch(self, number: int) -> bool:
         count = min(self._batch_size, self._count - number * self._batch_size)
-        shape = (count, *self._decoder.shape)
+        shape, nbytes = (count, *self._decoder.shape), count * self._decoder.nbytes
         # Small batches need more of them, to give each worker an image.
         ahead = max(BATCHES_AHEAD, 1 + -(-len(self.workers) // self._batch_size))
-        nbytes = 4 * int(np.prod(shape))
         if len(self._batches) >= ahead or not self.budget.take("crop", nbytes):
             return False
-        # Buffers of one size, lent only within the cap, are never evicted.
+        # Take only full batches from the cache, within its cap, so that it never evicts them.
         stats = self._cache.stats()
         if count == self._batch_size and stats.used_bytes + nbytes <= stats.max_bytes:
             inputs = self._cache.empty(shape, torch.float32)

@@ -1,4 +1,4 @@
-"""One epoch's encoded images, by their position in it."""
+"""Reads one epoch's encoded images, and shuffles streams through temporary files."""
 
 from __future__ import annotations
 
@@ -15,23 +15,19 @@ from perfnb.errors import PerfnbError
 
 
 class Reader:
-    """Call `size` and then `item` for each of `positions`: in order, unless it is `parallel`."""
+    """Call `size` and then `item` for each position. Unless `parallel`, keep to their order."""
 
     def __init__(self, catalog: Catalog, order: Order, positions: Numbers) -> None:
         self.positions = positions
         self._labels, self._rows = catalog.labels, order.rows
-        self._spool: _Spool | None = None
-        self._files: Files | _Spool
-        if isinstance(catalog.store, Streams):
-            self._files = self._spool = _Spool(catalog.store, order, positions)
-        else:
-            self._files = catalog.store
-        self.parallel = self._spool is None
+        store = catalog.store
+        self._files = _Spool(store, order, positions) if isinstance(store, Streams) else store
+        self.parallel = not isinstance(self._files, _Spool)
 
     def size(self, position: int) -> int:
         try:
             return self._files.size(self._rows.item(position))
-        except OSError:  # which `item` meets again
+        except OSError:  # `item` will report the error
             return 0
 
     def item(self, position: int) -> Item:
@@ -39,13 +35,13 @@ class Reader:
         return read_item(self._files, row, self._labels.item(row), position)
 
     def interrupt(self) -> None:
-        """From any thread: make a long `size` raise `Interrupted` soon."""
-        if self._spool is not None:
-            self._spool.interrupted = True
+        """Make a slow `size` call on another thread raise `Interrupted` soon."""
+        if isinstance(self._files, _Spool):
+            self._files.interrupted = True
 
     def close(self) -> None:
-        if self._spool is not None:
-            self._spool.close()
+        if isinstance(self._files, _Spool):
+            self._files.close()
 
 
 def read_item(files: Files | _Spool, row: int, label: int, position: int) -> Item:
@@ -61,10 +57,7 @@ class Interrupted(Exception):
 
 
 class _Spool:
-    """Shuffles streams through temporary files, so that the order costs no memory.
-
-    While one window is given out, the next is written at the same pace.
-    """
+    """Shuffles streams on disk. While one window is read, the next is written at the same pace."""
 
     def __init__(self, store: Streams, order: Order, positions: Numbers) -> None:
         self.interrupted = False
@@ -137,7 +130,7 @@ class _Spool:
 def _streamed(
     store: Streams, rows: Numbers, windows: Numbers, spool: _Spool
 ) -> Generator[tuple[int, int, str, bytes], None, None]:
-    """Row, window, name and bytes of `rows`, which rise within each piece."""
+    """Yield (row, window, name, bytes) for `rows`, which must ascend within each piece."""
     pieces = store.starts.searchsorted(rows, "right") - 1
     at = 0
     while at < len(rows):

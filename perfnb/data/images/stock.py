@@ -1,4 +1,4 @@
-"""The same batches the stock way: a DataLoader whose Dataset opens each image with Pillow."""
+"""The baseline loader: a torch DataLoader whose Dataset opens each image with Pillow."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from perfnb.data.images.decoder import BadImage, Decoder, Item
 from perfnb.data.images.reading import read_item
 
 Key = tuple[int, int | None, Item]
-"""Epoch, row and item. With a row, the worker reads the bytes; a stream's come with the item."""
+"""(epoch, row, item). The worker reads `row`; for streams it is None, and `item` has the bytes."""
 Skipped = dict[str, str]
 
 
@@ -49,12 +49,12 @@ def data_loader(
     workers: int,
     persistent: bool = False,
 ) -> DataLoader[Any]:
-    """Yields each batch, or None if it is empty, with the images that it lacks."""
+    """Return a DataLoader of (batch, errors of skipped images). An empty batch is None."""
     return DataLoader(
         _Pictures(None if isinstance(store, Streams) else store, replace(decoder, stock=True)),
         batch_sampler=batches,
         num_workers=workers,
         collate_fn=_collate,
         persistent_workers=persistent and workers > 0,
-        generator=torch.Generator(),  # or it would draw from the global one
+        generator=torch.Generator(),  # leaves the global generator untouched
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import lzma
 import os
@@ -18,18 +19,19 @@ import numpy as np
 
 from perfnb.data.images.catalog import UNLABELLED, Catalog, Numbers, catalog
 from perfnb.data.images.codecs import SUFFIXES
-from perfnb.data.images.folders import is_hidden
+from perfnb.data.images.image_files import is_hidden
+from perfnb.data.user_messages import unreadable
 from perfnb.errors import PerfnbError
 
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _LABEL_FILES = ("cls", "class", "cls2", "label", "json", "txt")
-"""The first that a sample has counts."""
+"""Suffixes of label files, in order of preference."""
 _LABEL_KEYS = ("label", "cls", "class", "class_id", "label_id", "category", "target")
 _MAX_LABEL_BYTES = 1 << 20
 
 Label = int | str | None
 _Key = tuple[str, int]
-"""A name up to its first dot, and how often it has come before, as it does in joined shards."""
+"""A file name up to its first dot, and its repeat count, since joined shards repeat names."""
 
 
 class _Image(NamedTuple):
@@ -66,7 +68,7 @@ class _Index:
 
 
 class Tars(_Index):
-    """Plain ones, whose images are read where they lie, in any order."""
+    """Uncompressed tars, which allow random access."""
 
     def size(self, row: int) -> int:
         return int(self.sizes[row])
@@ -95,8 +97,7 @@ def _opened(path: str) -> Iterator[tarfile.TarFile]:
         with tarfile.open(path) as tar:
             yield tar
     except (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
-        why = str(error).partition(":\n")[0]
-        raise PerfnbError(f"Cannot read {path} ({why}); download or copy it again.") from None
+        raise unreadable(path, str(error).partition(":\n")[0]) from None
 
 
 def tar_shards(paths: Sequence[str]) -> Catalog:
@@ -105,19 +106,19 @@ def tar_shards(paths: Sequence[str]) -> Catalog:
     for path in paths:
         with _opened(path) as tar:
             compressed |= not hasattr(tar.fileobj, "raw")
-            found = list(_samples(tar))
+            found = _samples(tar)
         starts.append(starts[-1] + len(found))
-        members.append(np.array([sample[0] for sample in found], np.bytes_))
-        places.append(np.array([sample[1:3] for sample in found], np.int64).reshape(-1, 2))
-        labels += (sample[3] for sample in found)
+        members.append(np.array([os.fsencode(image.name) for image, _ in found], np.bytes_))
+        places.append(np.array([(i.offset, i.size) for i, _ in found], np.int64).reshape(-1, 2))
+        labels += (label for _, label in found)
     offsets, sizes = np.concatenate(places).T
     kind = CompressedTars if compressed else Tars
     store = kind(paths, np.array(starts), offsets, sizes, np.concatenate(members))
     return catalog(paths[0], store, labels)
 
 
-def _samples(tar: tarfile.TarFile) -> Iterator[tuple[bytes, int, int, Label]]:
-    """Name, offset, size and label. A sample's files need not lie next to each other."""
+def _samples(tar: tarfile.TarFile) -> list[tuple[_Image, Label]]:
+    """Return each image and its label. A sample's files need not be adjacent."""
     images: dict[_Key, list[_Image]] = {}
     labels: dict[_Key, list[_LabelFile]] = {}
     for order, (key, name, content) in enumerate(_files(tar)):
@@ -127,20 +128,14 @@ def _samples(tar: tarfile.TarFile) -> Iterator[tuple[bytes, int, int, Label]]:
         elif content is not None:
             rank = _LABEL_FILES.index(suffix.lower())
             labels.setdefault(key, []).append(_LabelFile(rank, stem, name, content))
-    found = [
-        pair
-        for key, group in images.items()
-        for pair in _paired(tar.name, key[0], group, labels.get(key, []))
-    ]
-    for image, label in sorted(found, key=lambda pair: pair[0].order):
-        yield os.fsencode(image.name), image.offset, image.size, label
+    pairs = (_paired(tar.name, key[0], group, labels.get(key, [])) for key, group in images.items())
+    return sorted(itertools.chain.from_iterable(pairs), key=lambda pair: pair[0].order)
 
 
 def _paired(
     path: object, key: str, images: list[_Image], labels: list[_LabelFile]
 ) -> list[tuple[_Image, Label]]:
-    """The sample that the files of one key make, or several if the dots are part of their names,
-    as in cat.1.jpg with cat.1.cls."""
+    """Pair the images and labels of one key. Names such as cat.1.jpg give several samples."""
     if len(images) == len(labels) == 1:
         return [(images[0], labels[0].label)]
     if not labels:
@@ -166,13 +161,13 @@ def _paired(
 
 
 def _rank(key: str, image: _Image) -> tuple[bool, bool, bool]:
-    """Least for the likeliest photo among a sample's images."""
+    """Return a sort key that puts a sample's photo before its masks and depth maps."""
     is_named = re.search(r"\.(rgb|image|img|input|colou?r)$", image.stem.lower())
     return image.stem != key, not is_named, not image.name.lower().endswith((".jpg", ".jpeg"))
 
 
 def _files(tar: tarfile.TarFile) -> Iterator[tuple[_Key, str, tuple[int, int] | Label]]:
-    """Key, name, and an image's offset and size or else a label."""
+    """Yield each file's key, name and content: (offset, size) for an image, or else a label."""
     contents: dict[str, tuple[int, int] | Label] = {}
     repeats = Counter[str]()
     for member in iter(tar.next, None):
@@ -211,7 +206,7 @@ def _label(content: bytes, suffix: str) -> Label:
             return None
         if isinstance(value, dict):
             stated = [value[key] for key in _LABEL_KEYS if key in value]
-            # A null says that there is none, so that a caption in x.txt is not taken for one.
+            # An explicit null means unlabelled, so that a caption in x.txt is not used.
             value = next((v for v in stated if v is not None), UNLABELLED) if stated else None
     if isinstance(value, int) or re.fullmatch(r"-?\d{1,18}(\.0*)?", str(value)):
         return int(value if isinstance(value, int) else str(value).partition(".")[0])

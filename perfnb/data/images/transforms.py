@@ -20,9 +20,9 @@ Transform = Callable[[Image.Image], Any]
 def applied(
     transform: Transform, image: Image.Image, key: Sequence[int] | None
 ) -> Image.Image | npt.NDArray[np.float32]:
-    """Pixels, which are still to be resized and normalised, or floats, which are the input.
+    """Apply `transform`. An image is still to be resized and normalised, and floats are final.
 
-    With a `key`, the global generators are seeded from it for the call, and then put back.
+    With a `key`, the global generators are seeded from it for the call, and then restored.
     """
     with nullcontext() if key is None else random_state_kept():
         if key is not None:
@@ -49,7 +49,7 @@ def applied(
 
 
 def name(transform: Any) -> str:
-    """Without its arguments, which may hold secrets and addresses."""
+    """Name the transform without its arguments, which may hold secrets."""
     own = getattr(transform, "__name__", None) or type(transform).__name__
     steps = getattr(transform, "transforms", None)
     return f"{own}({', '.join(map(name, steps))})" if isinstance(steps, list | tuple) else own

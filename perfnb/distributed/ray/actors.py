@@ -1,4 +1,4 @@
-"""Two small actors. They are apart so that their processes load no torch."""
+"""Two small actors, kept in their own module so that their processes do not import torch."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Mailbox:
-    """Between the ranks and the driver. It runs on the driver's machine, and shares its clock."""
+    """Carries messages from the ranks to the driver. It runs on the driver's machine and clock."""
 
     def __init__(self, started: float) -> None:
         self._started = started

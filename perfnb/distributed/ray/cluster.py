@@ -14,12 +14,13 @@ from typing import Any
 from perfnb.errors import PerfnbError
 
 _START = "start one with `ray start --head`, or name another"
+_BAD_ADDRESS = "ray is {!r}; give a cluster's HOST:PORT, or 'auto'."
 _CONNECT_SECONDS = 3
 
 
 def check_address(address: Any) -> None:
     if not isinstance(address, str) or not address:
-        raise PerfnbError(f"ray is {address!r}; give a cluster's HOST:PORT, or 'auto'.")
+        raise PerfnbError(_BAD_ADDRESS.format(address))
     if find_spec("ray") is None:
         raise PerfnbError("Ray is not installed; install perfnb with its `ray` extra.")
     named = os.environ.get("RAY_ADDRESS", address) if address == "auto" else address
@@ -34,7 +35,7 @@ def check_address(address: Any) -> None:
 
 @contextmanager
 def joined(address: str) -> Iterator[None]:
-    """A connection that the user has made is used, and stays."""
+    """Connect to Ray for this block. An existing connection is reused and left open."""
     check_address(address)
     import ray
 
@@ -50,7 +51,7 @@ def joined(address: str) -> Iterator[None]:
     found = _resolved(address)
     _check_reachable(found)
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # tips for its users
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Ray's usage tips
             ray.init(found, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError) as error:  # such as another version of Ray or Python
         raise PerfnbError(f"Cannot join the Ray cluster at {found}: {error}") from None
@@ -68,14 +69,14 @@ def _resolved(address: str) -> str:
     except ConnectionError:
         found = None
     except (ValueError, OSError):
-        raise PerfnbError(f"ray is {address!r}; give a cluster's HOST:PORT, or 'auto'.") from None
+        raise PerfnbError(_BAD_ADDRESS.format(address)) from None
     if found is None:
         raise PerfnbError(f"No Ray cluster is running on this machine; {_START}.")
     return found
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Fail quickly on a dead address, which Ray would retry for minutes."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
@@ -89,7 +90,7 @@ def on_node(node: str) -> dict[str, Any]:
 
 
 def actor_on(node: str, kind: type, *arguments: Any) -> Any:
-    """One that takes no CPU from the work."""
+    """Start an actor on `node` that reserves no CPU."""
     import ray
 
     actor: Any = ray.remote(kind)

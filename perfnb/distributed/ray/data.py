@@ -11,28 +11,29 @@ import math
 import pickle
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import ray
 import torch
+from ray import cloudpickle  # a transform may be a lambda, or be defined in a notebook
 
 from perfnb.data.images.loader import Images, Pair
 from perfnb.distributed.ray.actors import Gate
 from perfnb.distributed.ray.cluster import actor_on, joined, on_node
 from perfnb.errors import PerfnbError
+from perfnb.recording.roles import Role, role
 
 _AHEAD_FOR_EACH_DECODER = 4
 
 
 class RayBatches:
-    """`node` has the files. `decoders` is how many may decode at once, each on a free CPU; with 0,
-    one does so beside whatever else is running.
+    """Batches that are read on `node`, and decoded by `decoders` actors with a CPU each.
 
-    One pipeline serves all epochs, since starting one takes seconds. With `runs_on` it also loads
-    the start of the next epoch ahead.
+    With 0, one actor decodes without reserving a CPU. One pipeline serves all epochs, since it
+    takes seconds to start. With `runs_on`, it also prefetches the start of the next epoch.
     """
 
     loads_ahead = True
@@ -45,13 +46,14 @@ class RayBatches:
         return len(self._loader)
 
     def start(self) -> None:
-        """Have the next epoch's first batch ready. Iterating does this if nobody has."""
+        """Start the pipeline and wait for its first batch. Iterating does this if needed."""
         loader = self._loader
         if len(loader) and (self._stream is None or self._stream.taken % len(loader)):
-            self.close()  # what a `break` has left
+            self.close()  # discard an epoch that a `break` left unfinished
             self._stream = _Stream(loader, loader.progress.epoch + 1, self._node, self._decoders)
             self._stream.wait(math.inf if self._runs_on else len(loader))
 
+    @role(Role.RAY_DATA)
     def __iter__(self) -> Iterator[Pair]:
         self.start()
         loader, stream = self._loader, self._stream
@@ -77,8 +79,7 @@ class RayBatches:
 
 
 class _Stream:
-    """All epochs from `epoch` on. A row is a whole batch and a block of its own, so that Ray
-    neither joins nor splits batches."""
+    """Streams all epochs from `epoch` on. A batch is one row and block, so Ray keeps it whole."""
 
     def __init__(self, loader: Images, epoch: int, node: str, decoders: int) -> None:
         import ray.data
@@ -86,7 +87,7 @@ class _Stream:
         assert ray.is_initialized(), "Ray Data would start a cluster of its own"
         self.taken = 0
         self._next: pa.Table | None = None
-        size, nbytes = max(1, decoders), 4 * loader.batch_size * math.prod(loader.recipe.shape)
+        size, nbytes = max(1, decoders), loader.batch_size * loader.recipe.nbytes
         self._ahead = max(1, min(_AHEAD_FOR_EACH_DECODER * size, loader.max_bytes // nbytes))
         self._gate = actor_on(node, Gate)
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
@@ -101,15 +102,13 @@ class _Stream:
             _Decoding,
             compute=ray.data.ActorPoolStrategy(size=size),
             num_cpus=min(1, decoders),
-            memory=2**20,  # which keeps Ray from fusing the two steps on the files' node
+            memory=2**20,  # keeps Ray from fusing both steps onto the files' node
             **by_row,
         )
         self._rows: Any = iter(decoded.iter_batches(prefetch_batches=0, **by_row))
 
     def wait(self, last: float) -> None:
-        """For the next row. Reading may go ahead, but not past the `last` one."""
-        import ray
-
+        """Wait for the next row, and let the reader run ahead as far as row `last`."""
         if self._next is None:
             self._gate.allow.remote(min(last, self.taken + 1 + self._ahead))
             try:
@@ -124,18 +123,13 @@ class _Stream:
         return row
 
     def close(self) -> None:
-        import ray
-
         self._rows.close()
         ray.kill(self._gate)
 
 
 def _read(loader: Images, first: int, gate: Any, start: pa.Table) -> Iterator[pa.Table]:
-    import ray
-    from ray import cloudpickle  # a transform may be a lambda, or be defined in a notebook
-
     done = allowed = 0
-    decoder = replace(loader.decoder, skip_errors=True)
+    decoder = loader.decoder
     for epoch in itertools.count(first):
         batches = loader.encoded(epoch)
         for _ in range(len(loader)):
@@ -146,7 +140,7 @@ def _read(loader: Images, first: int, gate: Any, start: pa.Table) -> Iterator[pa
 
 
 class _Decoding:
-    """A class, so that it runs in actors: Ray would end a task's idle process in validation."""
+    """A class, so that Ray uses actors. It would end a task's idle process during validation."""
 
     def __call__(self, row: pa.Table) -> pa.Table:
         (decoder, items, epoch), bad = pickle.loads(row["batch"][0].as_py()), dict[str, str]()
@@ -168,8 +162,6 @@ def _users_error_in(error: BaseException | None) -> PerfnbError | None:
 def on_cluster(address: str, loader: Images) -> Iterator[RayBatches]:
     """The loader's batches, decoded by all of a cluster's CPUs, to be timed an epoch at a time."""
     with joined(address):
-        import ray
-
         cpus = int(ray.cluster_resources().get("CPU", 0))
         node = ray.get_runtime_context().get_node_id()
         with closing(RayBatches(loader, node, cpus, runs_on=False)) as batches:

@@ -16,11 +16,11 @@ from ray.util.placement_group import PlacementGroup, placement_group_table, remo
 
 from perfnb.data.images.loader import Images
 from perfnb.distributed.collectives import RankLost
-from perfnb.distributed.gathering import Gathering
+from perfnb.distributed.collector import Collector
 from perfnb.distributed.ray import serialization
 from perfnb.distributed.ray.actors import Mailbox
 from perfnb.distributed.ray.cluster import actor_on
-from perfnb.distributed.ray.workers import Order, Supervisor
+from perfnb.distributed.ray.workers import RunSpec, Supervisor
 from perfnb.errors import PerfnbError
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.recording.recorder import Listener
@@ -30,7 +30,7 @@ from perfnb.training.job import Job
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 10.0
 """How long ranks get to end their step and send their weights, after an interrupt."""
-_LAST_WORDS_SECONDS, _TIDYING_SECONDS = 1.0, 5.0
+_LAST_MESSAGE_SECONDS, _TIDYING_SECONDS = 1.0, 5.0
 
 
 class Driver:
@@ -38,7 +38,7 @@ class Driver:
         total, free = ray.cluster_resources(), ray.available_resources()
         if device == "auto":
             device = "cuda" if total.get("GPU", 0) >= ranks else "cpu"
-        job.config["device"], cpus = device, job.settings.threads or 1
+        job.config["device"], cpus = device, job.options.threads or 1
         needs = {"CPU": ranks * cpus, "GPU": ranks * (device == "cuda")}
         for kind, needed in needs.items():
             if needed > total.get(kind, 0):
@@ -52,10 +52,10 @@ class Driver:
             record.notes["ray"] = (
                 f"Ray Data reads the images on this machine, and has {how} to decode them on."
             )
-        parcel, own = ray.put(serialization.pack_job(job)), copy.deepcopy(record)
+        packed, own = ray.put(serialization.pack_job(job)), copy.deepcopy(record)
         self._node = ray.get_runtime_context().get_node_id()
         self._mailbox = actor_on(self._node, Mailbox, record.started.timestamp())
-        self._order = Order(own, parcel, self._mailbox, self._node, ranks, cpus, decoders, device)
+        self._spec = RunSpec(own, packed, self._mailbox, self._node, ranks, cpus, decoders, device)
         self.job, self._record = job, record
         self._error: BaseException | None = None
         is_busy = any(needed > free.get(kind, 0) for kind, needed in needs.items())
@@ -63,24 +63,24 @@ class Driver:
 
     def run(self, listeners: list[Listener]) -> None:
         """Fills the record, and gives the job's model and optimizer their trained state."""
-        gathering = Gathering(self._record, self._order.ranks, listeners)
+        collector = Collector(self._record, self._spec.ranks, listeners)
         status, error = "failed", None
 
         def all_ended() -> bool:
-            return not gathering.unfinished()
+            return not collector.unfinished()
 
         with ExitStack() as stack:
             supervisor = actor_on(self._node, Supervisor)
-            fitting = supervisor.fit.remote(self._order)
+            fitting = supervisor.fit.remote(self._spec)
             stack.callback(self._free, supervisor, fitting)
-            stack.callback(lambda: gathering.close(status, error))
+            stack.callback(lambda: collector.close(status, error))
             try:
-                self._follow(gathering, fitting)
+                self._follow(collector, fitting)
                 status = "finished"
             except KeyboardInterrupt:
                 status = "interrupted"
                 self._mailbox.stop.remote()
-                self._poll(gathering, all_ended, _STOP_SECONDS)
+                self._poll(collector, all_ended, _STOP_SECONDS)
                 raise
             except ray.exceptions.RayError as failure:
                 if failure is self._error:
@@ -90,10 +90,10 @@ class Driver:
                 raise RankLost(error) from None
             except Exception as failure:
                 error = str(failure) if isinstance(failure, RankLost) else _first_line(failure)
-                self._poll(gathering, all_ended, _LAST_WORDS_SECONDS)
+                self._poll(collector, all_ended, _LAST_MESSAGE_SECONDS)
                 raise
 
-    def _follow(self, gathering: Gathering, fitting: Any) -> None:
+    def _follow(self, collector: Collector, fitting: Any) -> None:
         def is_finished() -> bool:
             return all(own.status == "finished" for own in self._record.ranks)
 
@@ -102,8 +102,8 @@ class Driver:
                 is_finished() or self._error is not None or bool(ray.wait([fitting], timeout=0)[0])
             )
 
-        self._poll(gathering, is_over)
-        self._take(gathering)  # what was posted just before the end
+        self._poll(collector, is_over)
+        self._take(collector)  # what was posted just before the end
         if self._error is not None:
             raise self._error
         if not is_finished():
@@ -116,39 +116,38 @@ class Driver:
             )
 
     def _poll(
-        self, gathering: Gathering, is_over: Callable[[], bool], seconds: float = math.inf
+        self, collector: Collector, is_over: Callable[[], bool], seconds: float = math.inf
     ) -> None:
         record, deadline = self._record, time.monotonic() + seconds
         while not is_over() and time.monotonic() < deadline:
             if not record.ranks[0].environment:
                 record.seconds["setup"] = time.time() - record.started.timestamp()
-            gathering.update()
+            collector.update()
             time.sleep(_POLL_SECONDS)
-            self._take(gathering)
+            self._take(collector)
 
-    def _take(self, gathering: Gathering) -> None:
-        with interrupts_deferred():  # mail is handed out once
+    def _take(self, collector: Collector) -> None:
+        with interrupts_deferred():  # an interrupt here would lose the messages taken
             for kind, rank, content in ray.get(self._mailbox.take.remote()):
                 if kind == "record":
-                    gathering.take([(rank, content)])
+                    collector.take([(rank, content)])
                 elif kind == "result":
                     serialization.unpack_result(content, self.job)
                 elif self._error is None:
                     self._error = pickle.loads(content)
 
     def _free(self, supervisor: Any, fitting: Any) -> None:
-        """Ray Train cleans up after ranks that have ended. When it is killed, their placement group
-        would hold its CPUs for as long as this process stays connected."""
+        """Kill the actors and remove their placement group, which would otherwise keep its CPUs."""
         with interrupts_deferred():
             have_ended = all(own.status != "absent" for own in self._record.ranks)
             is_tidy = ray.wait([fitting], timeout=_TIDYING_SECONDS * have_ended)[0]
             for actor in (supervisor, self._mailbox):
                 ray.kill(actor)
             if not is_tidy:
-                time.sleep(1)  # for its controller to follow it, and so to ask for no new group
+                time.sleep(1)  # let Ray Train's controller die, or it would request a new group
             for key, group in placement_group_table().items():
                 marks = [bundle.get("memory") for bundle in group["bundles"].values()]
-                if marks == [self._order.resources["memory"]] * self._order.ranks:
+                if marks == [self._spec.resources["memory"]] * self._spec.ranks:
                     remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
 

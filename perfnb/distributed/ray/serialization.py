@@ -1,4 +1,4 @@
-"""A job on its way to Ray's workers, and what they have trained on its way back."""
+"""Serializes a job for Ray's workers, and their trained state and errors for the driver."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from perfnb.training.job import Job
 
 
 def _dumps(value: Any) -> bytes:
-    """The user's own modules go along, since the workers may not have their files."""
+    """Pickle `value` with the user's modules by value, since workers may not have their files."""
     with ExitStack() as stack:
         registered = cloudpickle.list_registry_pickle_by_value()
         for name, module in list(sys.modules.items()):
@@ -46,9 +46,9 @@ def pack_job(job: Job) -> bytes:
         ) from None
 
 
-def unpack_job(parcel: bytes) -> Job:
+def unpack_job(packed: bytes) -> Job:
     job: Job
-    job, rest, state = pickle.loads(parcel)
+    job, rest, state = pickle.loads(packed)
     vars(job.optimizer).update(rest)
     set_random_state(state)
     return job
@@ -66,9 +66,9 @@ def pack_result(job: Job) -> bytes:
     return buffer.getvalue()
 
 
-def unpack_result(parcel: bytes, job: Job) -> None:
-    """Into the user's own objects, as if they had trained here."""
-    states, state = torch.load(io.BytesIO(parcel), "cpu", weights_only=False)
+def unpack_result(packed: bytes, job: Job) -> None:
+    """Load the trained state into the user's own model, loss, optimizer and scheduler."""
+    states, state = torch.load(io.BytesIO(packed), "cpu", weights_only=False)
     for part, saved in zip(_stateful(job), states, strict=True):
         part.load_state_dict(saved)
     set_random_state(state)

@@ -1,4 +1,4 @@
-"""What runs in the cluster: Ray Train, and in each of its workers the same loop as anywhere."""
+"""The code that runs in the cluster: Ray Train, with the ordinary training loop in each worker."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from perfnb.distributed.collectives import RankLost, Ranks, backend_for
 from perfnb.distributed.messages import Sender
 from perfnb.distributed.ray import serialization
 from perfnb.distributed.ray.data import RayBatches
-from perfnb.distributed.sharding import Sharing
+from perfnb.distributed.sharding import Sharding
 from perfnb.memory.streams import checked_device
 from perfnb.recording.recorder import Recorder
 from perfnb.records.record import Record
@@ -23,48 +23,42 @@ from perfnb.training import session
 
 
 @dataclass(frozen=True)
-class Order:
+class RunSpec:
     record: Record
-    """As it is before the first step."""
-    job: Any
-    """A reference to its parcel in the object store."""
+    packed_job: Any
     mailbox: Any
-    node: str
-    """The driver's, which has the files."""
+    driver_node: str
     ranks: int
-    cpus: int
-    """Of each rank."""
-    decoders: int
-    """For each rank."""
+    cpus_per_rank: int
+    decoders_per_rank: int
     device: str
 
     @property
     def resources(self) -> dict[str, int]:
-        """Of each rank. The few bytes of memory mark the placement group as this run's."""
+        """Each rank's resources. The memory request identifies this run's placement group."""
         mark = 2**20 + int(self.record.id, 16) % 2**24
-        return {"CPU": self.cpus, "memory": mark} | ({"GPU": 1} if self.device == "cuda" else {})
+        gpu = {"GPU": 1} if self.device == "cuda" else {}
+        return {"CPU": self.cpus_per_rank, "memory": mark, **gpu}
 
 
 class Supervisor:
-    """An actor that owns the training's other actors, so that killing it frees them all. Called on
-    the driver, `fit` would take over Ctrl-C and end the process."""
+    """Runs Ray Train in an actor, where it cannot take over Ctrl-C and is easy to kill."""
 
-    def fit(self, order: Order) -> tuple[list[int], str] | None:
-        """If it fails, the ranks that were lost and what Ray says."""
+    def fit(self, spec: RunSpec) -> tuple[list[int], str] | None:
+        """Train. On failure, return the ranks that were lost and Ray's message."""
         from ray import train
         from ray.train.torch import TorchConfig, TorchTrainer
 
-        on_gpu = order.device == "cuda"
         with tempfile.TemporaryDirectory() as folder:  # no checkpoints, so no worker needs it
             trainer = TorchTrainer(
-                lambda: _work(order),
-                torch_config=TorchConfig(backend_for(order.device)),
+                lambda: _work(spec),
+                torch_config=TorchConfig(backend_for(spec.device)),
                 scaling_config=train.ScalingConfig(
-                    num_workers=order.ranks,
-                    use_gpu=on_gpu,
-                    resources_per_worker={**order.resources},
+                    num_workers=spec.ranks,
+                    use_gpu=spec.device == "cuda",
+                    resources_per_worker={**spec.resources},
                 ),
-                run_config=train.RunConfig(f"perfnb-{order.record.id}", folder),
+                run_config=train.RunConfig(f"perfnb-{spec.record.id}", folder),
             )
             try:
                 trainer.fit()
@@ -74,21 +68,21 @@ class Supervisor:
         return None
 
 
-def _work(order: Order) -> None:
-    record = order.record
-    ranks = Ranks(None, record)
+def _work(spec: RunSpec) -> None:
+    record = spec.record
+    ranks = Ranks(None)
     stop = False
 
     def post(kind: str, content: bytes) -> None:
         nonlocal stop
-        stop = ray.get(order.mailbox.post.remote(kind, ranks.rank, content))
+        stop = ray.get(spec.mailbox.post.remote(kind, ranks.rank, content))
         # In training, ranks stop at a step that they agree on. Validation has no such step.
         if stop and record.activity == "Validating":
             raise KeyboardInterrupt
 
     ranks.should_stop = lambda: stop
     try:
-        _train(order, ranks, post)
+        _train(spec, ranks, post)
     except (KeyboardInterrupt, RankLost):
         pass  # the driver knows; raising would have Ray name this rank as a cause
     except Exception as error:  # noqa: BLE001 - the driver raises it
@@ -97,31 +91,32 @@ def _work(order: Order) -> None:
         torch.distributed.destroy_process_group()  # so that no rank goes on waiting for this one
 
 
-def _train(order: Order, ranks: Ranks, post: Any) -> None:
-    record = order.record
-    late = record.seconds["setup"] = ray.get(order.mailbox.elapsed.remote())
+def _train(spec: RunSpec, ranks: Ranks, post: Any) -> None:
+    record = spec.record
+    late = record.seconds["setup"] = ray.get(spec.mailbox.elapsed.remote())
     recorder = Recorder(record)
-    job = serialization.unpack_job(ray.get(order.job))
-    job.move_to(checked_device(torch.device(order.device)))  # Ray has selected this rank's GPU
+    job = serialization.unpack_job(ray.get(spec.packed_job))
+    job.move_to(checked_device(torch.device(spec.device)))  # Ray has selected this rank's GPU
 
-    def feed(images: Images) -> RayBatches:  # the free CPUs are training's for good
-        return RayBatches(images, order.node, order.decoders if images.reports else 0)
+    def feed(images: Images) -> RayBatches:  # training keeps the free CPUs
+        decoders = spec.decoders_per_rank if images.reports else 0
+        return RayBatches(images, spec.driver_node, decoders)
 
-    sharing = Sharing(ranks, is_copy=True, feed=feed)
-    job.inputs, _ = sharing(job.inputs)
-    sharing.join(job, record)
+    sharding = Sharding(ranks, same_data=True, feed=feed)
+    job.inputs, _ = sharding(job.inputs)
+    sharding.join(job, recorder)
     session.describe(job, recorder)
     recorder.listen(Sender(record, partial(post, "record")))
 
     def conclude() -> None:
         record.spans = [(who, what, start + late, took) for who, what, start, took in record.spans]
-        if ranks.rank == 0:  # before its last message, which tells the driver that all is in
+        if ranks.rank == 0:  # the last record message tells the driver that all has arrived
             post("result", serialization.pack_result(job))
 
     with recorder.running():
         try:
             for source in job.inputs.train, job.inputs.val:
-                if isinstance(source, RayBatches):  # seconds that are no step's wait for data
+                if isinstance(source, RayBatches):  # keep start-up out of the first data wait
                     recorder.announce("Starting Ray Data")
                     source.start()
             session.run(job, recorder, diagnose=True)

@@ -23,7 +23,7 @@ from perfnb.kernels.jit import Array, jit, launch
 
 _ROWS = 6
 _BAND_PIXELS = 288
-"""Their gradients for one tile stay in the first-level cache."""
+"""This many pixels' gradients for one tile fit in the L1 cache."""
 _MAX_TASKS = 16
 _MAX_PARTIAL_BYTES = 16 << 20
 
@@ -129,7 +129,7 @@ def _weight_gradient_threaded(
 def gradients(
     grad: Tensor, x: Tensor, weight: Tensor, stride: Any, padding: Any
 ) -> tuple[Tensor, Tensor]:
-    """Of the weight and of the bias. `grad` and `x` are channels-last."""
+    """Return the gradients of the weight and the bias. `grad` and `x` are channels-last."""
     k, c, kh, kw = weight.shape
     run = -(-kw * c // _ROWS) * _ROWS
     most = max(2, min(_MAX_TASKS, len(x), _MAX_PARTIAL_BYTES // weight.nbytes))

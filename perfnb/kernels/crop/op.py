@@ -1,4 +1,4 @@
-"""The torch face of crop-flip-normalise."""
+"""The torch interface of crop-flip-normalise."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def crop_flip_normalize(
         for name, value in (("top", top), ("left", left), ("flip", flip))
     ]
     boxes = torch.stack([torch.arange(n, device="cpu"), *columns], 1)
-    boxes[:, 1:3].clamp_(-(2**31), 2**31)  # as far outside as any, and offsets cannot overflow
+    boxes[:, 1:3].clamp_(-(2**31), 2**31)  # so that offsets cannot overflow
     mean = _spread("mean", mean, c, "channel", torch.float32)
     std = _spread("std", std, c, "channel", torch.float32)
     return crop_boxes(images, (height, width), boxes, mean, std, channels_last, dtype)
@@ -72,7 +72,7 @@ def crop_boxes(
     channels_last: bool = False,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """The op on checked arguments. `boxes` has a row (image, top, left, flip) per crop."""
+    """Crop without checking the arguments. `boxes` has a row (image, top, left, flip) per crop."""
     why = backends.refusal(images, dtypes=(torch.uint8, *backends.FLOATS))
     if images.requires_grad and torch.is_grad_enabled():
         why = "the images need a gradient"

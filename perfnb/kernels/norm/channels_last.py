@@ -28,7 +28,7 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Normalize(torch.autograd.Function):
-    """Takes the batch's own `moments`. Its gradient also covers the way through them."""
+    """Normalises by the batch's `moments`. The backward pass also differentiates through them."""
 
     @staticmethod
     def forward(
@@ -45,7 +45,7 @@ class Normalize(torch.autograd.Function):
             dense(grad, True), x, weight, None, None, mean, inv_std, True, ctx.eps, needed
         )
         if dx is not None:
-            # Each channel of dx should sum to zero. The layer before would multiply the remainder
-            # of torch's running sums by the mean of its own input.
+            # Make each channel of dx sum to zero. The previous layer would multiply the rounding
+            # error of torch's running sums by the mean of its own input.
             dx -= dx.mean(_OVER_PIXELS, keepdim=True)
         return dx, d_weight, d_bias, None, None, None

@@ -33,17 +33,14 @@ spread = jit()(formulas.spread)
 
 @jit()
 def _band(task: int, tasks: int, size: int, run: int) -> tuple[int, int]:
-    """The runs that belong to a task."""
+    """Return the range of contiguous runs that a task processes."""
     runs = (size + run - 1) // run
     return task * runs // tasks, (task + 1) * runs // tasks
 
 
 @jit()
 def _moments(task: int, tasks: int, x: Array, inner: int, terms: Array, sums: Array) -> None:
-    """Sum (x - terms[0]) and its square.
-
-    Each stretch works about a pivot of its own, so that a large mean cannot cancel the variance.
-    """
+    """Sum (x - terms[0]) and its square, in chunks with local pivots to avoid cancellation."""
     width = terms.shape[1]
     if inner > 1:
         first, last = _band(task, tasks, x.size, inner)
@@ -114,7 +111,7 @@ def _normalize(
 def _gradient_sums(
     task: int, tasks: int, x: Array, inner: int, terms: Array, mode: int, grad: Array, sums: Array
 ) -> None:
-    """Sum g and g * (x - mean), g being the gradient in front of the ReLU."""
+    """Sum g and g * (x - mean), where g is the gradient at the ReLU's input."""
     width = terms.shape[1]
     if inner > 1:
         first, last = _band(task, tasks, x.size, inner)

@@ -22,7 +22,7 @@ def activated(value: Any, mean: Any, scale: Any, bias: Any, mode: int) -> Any:
 
 
 def passed(grad: Any, value: Any, mean: Any, scale: Any, bias: Any, mode: int) -> Any:
-    """The gradient in front of the ReLU. The test is `activated`'s, so the two always agree."""
+    """The gradient at the ReLU's input. It uses `activated`'s test, so the two always agree."""
     y = (value - mean) * scale + bias
     return _ZERO if (mode == SPREAD_ONLY) | ((mode == RELU) & (y <= _ZERO)) else grad
 

@@ -1,4 +1,4 @@
-"""The torch faces of batch norm and of its fusions."""
+"""The torch interface of batch norm and of its fused forms."""
 
 from __future__ import annotations
 
@@ -140,8 +140,8 @@ def _update_running_statistics(norm: Norm, x: Tensor, mean: Tensor, var: Tensor)
 
 
 def _blend(running: Tensor, new: Tensor, momentum: float) -> None:
-    # Through .data, which like torch's own update is no change in autograd's eyes: an earlier call
-    # of the same layer may have saved this tensor for its backward pass.
+    # Update through .data, which like torch leaves the version counter alone. An earlier call of
+    # the same layer may have saved this tensor for its backward pass.
     target = running if torch.compiler.is_compiling() else running.data
     if running.dtype == torch.float32:
         target.mul_(1 - momentum).add_(new, alpha=momentum)

@@ -1,6 +1,6 @@
-"""The input is read once forward and once backward; `norm` has the passes over the winners.
+"""Reads the input once in each direction. `norm` then processes only the windows' maxima.
 
-Offsets are unsigned, which spares the check for negative indices and lets the channel loops
+Offsets are unsigned, which skips the check for negative indices and lets the channel loops
 vectorise. A task is a band of row pairs.
 """
 
@@ -19,7 +19,7 @@ from perfnb.kernels.norm.formulas import RELU
 
 @jit()
 def _beats(value: float, best: float, sign: float) -> bool:
-    """As in torch: the first of equals stays, and NaN wins."""
+    """Compare as torch does: the first of equal values wins, and NaN beats every number."""
     return (value * sign > best * sign) | (value != value)
 
 
@@ -27,7 +27,7 @@ def _beats(value: float, best: float, sign: float) -> bool:
 def _scan(
     task: int, tasks: int, x: Array, h: int, w: int, sign: Array, winners: Array, sums: Array
 ) -> None:
-    """Find each window's winner, and sum (x - x[0]) and its square by channel into sums[task]."""
+    """Find each window's maximum, and sum (x - x[0]) and its square by channel into sums[task]."""
     c = uint64(sign.size)
     pairs = (h + 1) // 2
     total = x.size // (h * w * sign.size) * pairs
@@ -75,7 +75,7 @@ def _scan(
 def _input_gradient(
     task: int, tasks: int, x: Array, h: int, w: int, grad: Array, terms: Array, dx: Array
 ) -> None:
-    """Finds the winners again, which is cheaper than storing their places.
+    """Find the maxima again, which is cheaper than storing their indices.
 
     `terms` is the table of `norm.formulas`, with the signs as a sixth row.
     """
@@ -136,7 +136,7 @@ def _input_gradient_threaded(
 
 
 def scan(x: Tensor, sign: Tensor) -> tuple[Tensor, Tensor]:
-    """The winners of the pool, and each channel's mean and variance."""
+    """Return each window's maximum, and each channel's mean and variance."""
     n, c, h, w = x.shape
     winners, tasks = new(x, (n, c, h // 2, w // 2)), task_count(x.numel() >> 13)
     sums = np.zeros((tasks, 2, c))

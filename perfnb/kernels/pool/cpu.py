@@ -39,7 +39,7 @@ def _line_size(shape: Any) -> Any:
 
 @jit()
 def _whole_turns(count: int) -> Any:
-    """Across a line there is room to overshoot, which spares the scalar end of the loop."""
+    """Round a loop count up, to avoid a scalar tail. The line is padded to allow for it."""
     return uint64((count + _SLACK - 1) // _SLACK * _SLACK)
 
 
@@ -85,7 +85,7 @@ def _maxima(task: int, tasks: int, x: Array, shape: Any, out: Array) -> None:
 
 @jit()
 def _challenge(keys: Array, places: Array, rival: Any, held: Any, count: Any, to: Any) -> None:
-    """As in torch, the first of equal values wins, and the last NaN."""
+    """Compare as torch does: the first of equal values wins, and so does the last NaN."""
     for i in range(count):
         v, v_at, u, u_at = keys[rival + i], places[rival + i], keys[held + i], places[held + i]
         wins = (v > u) | ((v == u) & (v_at < u_at)) | ((v != v) & ((u == u) | (v_at > u_at)))
@@ -156,7 +156,7 @@ def _descend(
     to: Any,
     fresh: bool,
 ) -> None:
-    """Take one more row of the input into the line at `held`, and write the result at `to`."""
+    """Combine one more input row with the line at `held`, and write the result at `to`."""
     if fresh:
         for i in range(uint64(signs.size)):
             keys[to + i], places[to + i] = load(x, at + i) * signs[i], above + columns[i]
@@ -176,7 +176,7 @@ def _scatter(
     depth = uint64(shape[2])
     size, outputs = uint64(shape[0] * shape[1]) * depth, uint64(shape[7] * shape[12]) * depth
     planes = dx.size // (shape[0] * shape[1] * shape[2])
-    narrow = dx.itemsize < 4  # then sums are made apart, to round only once
+    narrow = dx.itemsize < 4  # bfloat16 is summed in a buffer, to round only once
     sums = np.empty(size if narrow else uint64(0), np.float32)
     for plane in range(task * planes // tasks, (task + 1) * planes // tasks):
         origin, start = uint64(plane) * size, uint64(plane) * outputs
@@ -237,10 +237,7 @@ def maxima(x: Tensor, window: Sequence[int]) -> Tensor:
 
 
 def winners(x: Tensor, window: Sequence[int], sign: Tensor) -> tuple[Tensor, Tensor]:
-    """In each window, the value whose product with its channel's `sign` is largest, and its place.
-
-    A place is row × width + column, as int32.
-    """
+    """Return each window's value with the largest `sign` × value, and its flat int32 index."""
     shape = pooled_shape(x.shape, window)
     out, places = new(x, shape), new(x, shape, torch.int32)
     args = x, geometry(x, window), sign, out, places
@@ -249,7 +246,7 @@ def winners(x: Tensor, window: Sequence[int], sign: Tensor) -> tuple[Tensor, Ten
 
 
 def scatter(grad: Tensor, places: Tensor, window: Sequence[int], dx: Tensor, add: bool) -> None:
-    """Sum `grad` at `places` in `dx`, on top of what is there or else of zeros."""
+    """Add `grad` to `dx` at `places`, on top of its values or of zeros."""
     shape = geometry(dx, window)
     tasks = _tasks(dx, dx.shape[0] * dx.shape[1] // shape[2])
     launch(_scatter, _scatter_threaded, tasks, dx.numel(), grad, places, shape, add, dx)

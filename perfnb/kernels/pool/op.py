@@ -1,4 +1,4 @@
-"""The torch face of max-pool."""
+"""The torch interface of max-pool."""
 
 from __future__ import annotations
 

@@ -28,9 +28,9 @@ def _pair(value: Any) -> list[int] | None:
 
 
 def window_for(pooling: Pooling, shape: Sequence[int]) -> list[int] | None:
-    """Kernel, stride, padding, dilation and output size, down and then across.
+    """Return kernel, stride, padding, dilation and output size, first for height, then width.
 
-    None for what is left to torch: its errors, and a dilated window that holds only padding.
+    Returns None for cases left to torch: invalid arguments, and a window that holds only padding.
     """
     stride = pooling.kernel_size if pooling.stride in (None, (), []) else pooling.stride
     pairs = [_pair(v) for v in (pooling.kernel_size, stride, pooling.padding, pooling.dilation)]
@@ -56,8 +56,5 @@ def pooled_shape(shape: Sequence[int], window: Sequence[int]) -> tuple[int, int,
 
 
 def geometry(x: Tensor, window: Sequence[int]) -> tuple[int, ...]:
-    """What kernels take: height, width, depth, and the window.
-
-    They see planes of height × width × depth: one channel of an image, or all when it is packed.
-    """
+    """Return height, width, depth and the window. Depth is 1 in NCHW, and C in channels-last."""
     return (x.shape[2], x.shape[3], x.shape[1] if is_packed(x) else 1, *window)

@@ -82,7 +82,7 @@ def _compiled_blend(
 
 @jit(exact=True)
 def _triangles(low: float, high: float, length: int, size: int) -> tuple[Array, Array, int]:
-    """Each output's first input, their weights end to end, and how many weights each has."""
+    """Return each output's first input index, all filter weights, and the weights per output."""
     scale = (high - low) / size
     reach = max(scale, 1.0)
     taps = min(length, math.ceil(2 * reach))
@@ -100,7 +100,7 @@ def _triangles(low: float, high: float, length: int, size: int) -> tuple[Array, 
 
 @jit()
 def _sum_rows(pixels: Array, at: int, stride: int, weights: Array, line: Array, n: int) -> None:
-    """Two rows at a time, which halves the passes over `line`."""
+    """Sum weighted rows two at a time, which halves the passes over `line`."""
     taps, count = len(weights), uint64(n)
     a, b = uint64(at), uint64(at + stride * (1 - taps % 2))
     u, v = weights[0], np.float32(0) if taps % 2 else weights[1]

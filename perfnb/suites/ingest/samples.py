@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from perfnb.data.images.catalog import Streams
-from perfnb.data.images.class_folders import UnclearClasses
+from perfnb.data.images.folder_labels import UnclearClasses
 from perfnb.data.images.loader import Images, images
 
 Sample = tuple[bytes, int]
@@ -42,7 +42,7 @@ def made_samples() -> list[Sample]:
 
 
 def opened(path: str | os.PathLike[str], **options: Any) -> Images:
-    """Labels do not change the timing, so folders whose classes are unclear will do."""
+    """Open a folder even if its classes are unclear, since labels do not change the timing."""
     try:
         return images(path, seed=0, **options)
     except UnclearClasses:
@@ -50,7 +50,7 @@ def opened(path: str | os.PathLike[str], **options: Any) -> Images:
 
 
 def at_most(loader: Images, count: int) -> Images:
-    """Spread over all of the images, unless that would mean reading the rest too."""
+    """Take `count` images spread over the data set, or the first ones of a stream."""
     whole = loader.catalog
     count = min(count, len(whole))
     stride = 1 if isinstance(whole.store, Streams) else len(whole) // count
@@ -58,7 +58,7 @@ def at_most(loader: Images, count: int) -> Images:
 
 
 def samples_of(loader: Images, count: int) -> Iterator[Sample]:
-    """`count` of them, over again if there are fewer."""
+    """Yield `count` encoded images, repeating them if there are fewer."""
     part = at_most(loader, count)
     items = (
         item for epoch in itertools.count(1) for batch in part.encoded(epoch) for item in batch
@@ -67,7 +67,7 @@ def samples_of(loader: Images, count: int) -> Iterator[Sample]:
 
 
 def write(samples: Iterable[Sample], per_file: int, folder: Path) -> None:
-    """Class folders for one image a file, and otherwise WebDataset shards."""
+    """Write class folders if `per_file` is 1, and otherwise WebDataset shards."""
     numbered = enumerate(samples)
     if per_file == 1:
         for number, (data, label) in numbered:

@@ -1,4 +1,4 @@
-"""Times each case: a short first epoch for its wait and memory, and then an epoch a round."""
+"""Times each case: a short first epoch for start-up and memory, and then one epoch per round."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from perfnb.data.images.decoder import BadImage, kernel
+from perfnb.distributed.ray.cluster import check_address
 from perfnb.recording.cores import available_cores
-from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.recording.recorder import Recorder
 from perfnb.suites.ingest import samples
 from perfnb.suites.ingest.contenders import BATCH_SIZE, Contender, Setup
@@ -24,10 +24,11 @@ from perfnb.suites.ingest.plan import Plan, file_sizes
 from perfnb.suites.ingest.process import Process
 from perfnb.trials.interleaving import Trials
 from perfnb.trials.state import State
+from perfnb.trials.timing import add_candidates, add_round, begin_case
 
 STOCK, OURS, RAY = "DataLoader with Pillow", "perfnb.images", "Ray Data"
-REPEATS, CASE_SECONDS = 5, 30
-"""Unless `repeats` is given, a case has as many of these rounds as fit that time, or one."""
+MOST_ROUNDS, CASE_SECONDS = 5, 30
+"""Unless `repeats` is given, a case runs as many rounds as fit in this time, at least one."""
 _SEARCH_ROUNDS = 2
 
 
@@ -37,7 +38,7 @@ def worker_counts() -> list[int]:
 
 
 def best_workers(setup: Setup, process: Process) -> int:
-    """The DataLoader's, with no consumer."""
+    """Find the DataLoader's fastest number of workers, with no consumer."""
     setups = {str(n): replace(setup, stock_workers=n, consumer="nothing") for n in worker_counts()}
     trials = Trials(setups, State())
 
@@ -56,7 +57,7 @@ class Suite:
     ) -> None:
         self._plan, self._repeats, self._device, self._recorder = plan, repeats, device, recorder
         self._workers: dict[int, int] = {}
-        """The best count, by the size of the epoch that it was sought on."""
+        """The fastest number of workers, by the epoch size that it was found with."""
 
     def run(self) -> None:
         kernel()  # compiled once here, so that no case's first batch waits for that
@@ -75,56 +76,39 @@ class Suite:
         for count in plan.epoch_sizes:
             for per_file in file_sizes(count):
                 case = f"{count:,} images, {per_file:,} a file"
-                self._begin(case)
+                begin_case(self._recorder, case)
                 with tempfile.TemporaryDirectory(prefix="perfnb-") as folder:
                     samples.write(plan.samples(count), per_file, Path(folder))
                     yield case, folder, count
         if plan.own is not None:
             count = min(plan.epoch_sizes[-1], len(plan.own.catalog))
-            self._begin(case := f"{count:,} images, where they are")
+            begin_case(self._recorder, case := f"{count:,} images, where they are")
             yield case, plan.own.path, count
-
-    def _begin(self, case: str) -> None:
-        self._recorder.timeline.switch("setup")
-        self._recorder.announce(case)
 
     def _time(self, case: str, setup: Setup, stack: ExitStack) -> None:
         processes = {name: stack.enter_context(closing(Process())) for name in (STOCK, OURS)}
         on_ray = None if self._plan.ray is None else self._joined(self._plan.ray, setup, stack)
         for process in processes.values():
             process.wait_until_ready()
-        stock = replace(setup, stock_workers=self._best_workers(setup))
-        epochs: dict[str, Callable[[], tuple[float, float]]] = {
-            STOCK: partial(processes[STOCK].epoch, stock),
-            OURS: partial(processes[OURS].epoch, setup),
-            **({} if on_ray is None else {RAY: on_ray.epoch}),
-        }
-        first = {
-            name: processes[name].first_epoch(stock if name == STOCK else setup)
-            if name in processes
-            else epoch()
-            for name, epoch in epochs.items()
-        }
-        entries: dict[str, dict[str, Any]] = {
-            name: {
-                "case": case,
-                "name": name,
-                "role": "baseline" if name == STOCK else "candidate",
-                "bytes": 0,
-                "images": setup.count,
-                "first_batch": wait,
-                "peak_bytes": None,
-                "workers": stock.stock_workers if name == STOCK else None,
-                "rounds": 0,
-            }
-            for name, (_, wait) in first.items()
-        }
-        self._recorder.record.config["candidates"].extend(entries.values())
-        self._note(case, 0, {name: seconds for name, (seconds, _) in first.items()})
+        setups = {STOCK: replace(setup, stock_workers=self._best_workers(setup)), OURS: setup}
+        epochs: dict[str, Callable[[], tuple[float, float]]] = {}
+        first, entries = {}, dict[str, dict[str, Any]]()
+        for name, process in processes.items():
+            epochs[name] = partial(process.epoch, setups[name])
+            first[name] = process.first_epoch(setups[name])
+        if on_ray is not None:
+            epochs[RAY], first[RAY] = on_ray.epoch, on_ray.epoch()
+        for name, (_, wait) in first.items():
+            about = {"case": case, "name": name, "role": "candidate", "bytes": 0, "workers": None}
+            measured = {"images": setup.count, "first_batch": wait, "peak_bytes": None, "rounds": 0}
+            entries[name] = about | measured
+        entries[STOCK].update(role="baseline", workers=setups[STOCK].stock_workers)
+        add_candidates(self._recorder, entries.values())
+        add_round(self._recorder, case, 0, {name: seconds for name, (seconds, _) in first.items()})
         self._recorder.timeline.switch("other")
         trials, began = Trials(epochs, State()), time.perf_counter()
-        for turn in range(1, (self._repeats or REPEATS) + 1):
-            self._note(case, turn, trials.round(lambda name: epochs[name]()[0]))
+        for turn in range(1, (self._repeats or MOST_ROUNDS) + 1):
+            add_round(self._recorder, case, turn, trials.round(lambda name: epochs[name]()[0]))
             for name, entry in entries.items():
                 entry["rounds"] = turn
                 entry["peak_bytes"] = processes[name].peak_bytes if name in processes else None
@@ -134,6 +118,7 @@ class Suite:
                 break
 
     def _joined(self, address: str, setup: Setup, stack: ExitStack) -> Contender:
+        check_address(address)  # first, since the import below needs Ray
         from perfnb.distributed.ray.data import on_cluster
 
         batches = stack.enter_context(on_cluster(address, setup.images()))
@@ -147,8 +132,3 @@ class Suite:
                 process.wait_until_ready()
                 self._workers[count] = best_workers(replace(setup, count=count), process)
         return self._workers[count]
-
-    def _note(self, case: str, turn: int, times: dict[str, float]) -> None:
-        with interrupts_deferred():
-            for name, seconds in times.items():
-                self._recorder.record.add_metric(f"{case} | {name}", seconds, turn, 1, False)

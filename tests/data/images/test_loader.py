@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 
 import perfnb
 from perfnb.data.images import loader as loader_module
-from perfnb.data.images.budget import Budget
-from perfnb.data.images.folders import Folder
-from perfnb.data.images.pipeline import Pipeline
+from perfnb.data.images.image_files import Folder
+from perfnb.data.images.pipeline import Budget, Pipeline
 from tests.support.pictures import LAYOUTS, RAW, epoch, noise, numbered, numbers, write
 
 COUNT = 29
@@ -100,7 +99,8 @@ def test_without_a_seed_it_follows_torchs_and_with_one_it_draws_nothing(noisy):
 @pytest.mark.parametrize("world", [2, 9])
 def test_ranks_see_together_what_one_process_sees_at_the_joined_batch(noisy, layout, world):
     whole = load(noisy[layout], batch_size=4 * world)
-    ranks = [load(noisy[layout], seed=None).for_rank(rank, world, 1) for rank in range(world)]
+    unseeded = load(noisy[layout], seed=None)
+    ranks = [unseeded.copy(rank=rank, world=world, given_seed=1) for rank in range(world)]
     for _ in range(2):
         shares = [list(rank) for rank in ranks]
         assert list(map(len, shares)) == list(map(len, ranks))

@@ -1,4 +1,4 @@
-"""Where the time of the loader's threads goes, and how that reaches the run."""
+"""Times the read, decode and crop stages of the image loader, and records them in the run."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from perfnb.recording import background
+from perfnb.recording.recorder import current_recorder, worked
 
 STAGES = ("read", "decode", "crop")
-"""The last two take turns on the same threads, while an image is in the processor's cache."""
+"""Decode and crop alternate on the same threads, while the image is still in the CPU cache."""
 
 _evaluating: list[str] = []
-"""The id of the run whose stages so far are those of a loader with `train=False`."""
+"""The id of the run, if its stage times so far come from a loader with `train=False`."""
 
 
 class Clock:
-    """One thread's seconds, by the stage that it works in or by what it waits for."""
+    """Adds up one thread's seconds by state: a stage, or a reason for waiting."""
 
     def __init__(self, state: str) -> None:
         self._seconds = defaultdict[str, float](float)
@@ -27,53 +27,44 @@ class Clock:
         self._now = state, now
         self._seconds[before] += now - since
         if before in STAGES:
-            background.worked(before, since, now)
+            worked(before, since, now)
 
     def resume(self, state: str) -> None:
-        """After a wait that may not have been needed."""
+        """Return to `state` if a wait interrupted it."""
         if self._now[0] != state:
             self.switch(state)
 
-    def seconds(self) -> dict[str, float]:
-        """From any thread."""
-        found = self._seconds.copy()
-        state, since = self._now
-        found[state] += time.perf_counter() - since
-        return found
-
-
-def _summed(clocks: Sequence[Clock]) -> dict[str, float]:
-    total = defaultdict[str, float](float)
-    for clock in clocks:
-        for state, seconds in clock.seconds().items():
+    def add_to(self, total: dict[str, float]) -> None:
+        # A copy, because the clock's own thread may add a state during the loop.
+        for state, seconds in self._seconds.copy().items():
             total[state] += seconds
-    return total
+        state, since = self._now
+        total[state] += time.perf_counter() - since
 
 
 class Meter:
-    """Adds one epoch's stages to the run's. A training loader displaces an evaluating one."""
+    """Adds an epoch's stage times to the run. Training times replace those of validation."""
 
     def __init__(self, readers: Sequence[Clock], workers: Sequence[Clock], train: bool) -> None:
         self._readers, self._workers, self._train = readers, workers, train
         self._told = defaultdict[tuple[str, str], float](float)
 
     def _totals(self) -> dict[str, dict[str, float]]:
-        read, work = _summed(self._readers), _summed(self._workers)
-        blocked, starved = work["blocked"], work["starved"]
+        read, work = defaultdict[str, float](float), defaultdict[str, float](float)
+        for total, clocks in (read, self._readers), (work, self._workers):
+            for clock in clocks:
+                clock.add_to(total)
+        decode, crop, blocked, starved = (work[s] for s in ("decode", "crop", "blocked", "starved"))
         return {
             "read": {"busy": read["read"], "blocked": read["blocked"], "starved": 0},
-            "decode": {
-                "busy": work["decode"],
-                "blocked": blocked + work["crop"],
-                "starved": starved,
-            },
-            "crop": {"busy": work["crop"], "blocked": blocked, "starved": starved + work["decode"]},
+            "decode": {"busy": decode, "blocked": blocked + crop, "starved": starved},
+            "crop": {"busy": crop, "blocked": blocked, "starved": starved + decode},
         }
 
     def report(self) -> None:
-        record = background.current_record()
-        if record is None:
+        if (recorder := current_recorder()) is None:
             return
+        record = recorder.record
         stages, provisional = record.stages, record.id in _evaluating
         if self._train and provisional:
             stages = {}
@@ -89,4 +80,4 @@ class Meter:
                 before = stages.get(stage, {}).get(column, 0.0)
                 row[column] = before + seconds - self._told[stage, column]
                 self._told[stage, column] = seconds
-        record.stages = updated
+        recorder.set_stages(updated)

@@ -1,4 +1,4 @@
-"""Run-time steps into and out of channels-last. Gradients, too, go back to their own layout."""
+"""Converts activations to and from channels-last at run time, and restores gradients' layout."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from perfnb.kernels import backends
 
 
 def refusal(x: Tensor) -> str | None:
-    """Why a region with this input must keep its layout. Converting needs no kernel, only torch."""
+    """Return why this input cannot be converted to channels-last, or None if it can."""
     if not (x.is_cpu or x.is_cuda):
         return f"it is not used on {x.device.type} devices"
     if x.dtype not in (torch.uint8, *backends.FLOATS, *([torch.float16] if x.is_cuda else [])):
@@ -26,7 +26,7 @@ def _is_plain(t: Any) -> bool:
 
 
 def are_plain(x: Any, weight: Tensor) -> bool:
-    """Whether a convolution of these would give a contiguous result if left alone."""
+    """Whether convolving these without conversion would give a contiguous (NCHW) result."""
     return _is_plain(x) and _is_plain(weight)
 
 
@@ -41,16 +41,16 @@ class _PlainGradient(torch.autograd.Function):
         return grad.contiguous(), None
 
 
-def enter_channels_last(x: Tensor, plain: bool) -> Tensor:
+def enter(x: Tensor, plain: bool) -> Tensor:
     return _PlainGradient.apply(x, True) if plain else x
 
 
 def with_plain_gradient(weight: Tensor) -> Tensor:
     needed = weight.requires_grad and torch.is_grad_enabled() and _is_plain(weight)
-    needed = needed and weight.shape[2:] != (1, 1)  # for which the two layouts are the same
+    needed = needed and weight.shape[2:] != (1, 1)  # 1×1 filters are the same in both layouts
     return _PlainGradient.apply(weight, False) if needed else weight
 
 
-def leave_channels_last(x: Any, *plain: bool) -> Any:
+def leave(x: Any, *plain: bool) -> Any:
     changed = any(plain) and isinstance(x, Tensor) and x.ndim == 4 and x.stride(1) < x.stride(2)
     return x.clone(memory_format=torch.contiguous_format) if changed else x

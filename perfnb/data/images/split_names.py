@@ -1,4 +1,4 @@
-"""Which split a folder or a shard belongs to, going by names alone."""
+"""Infers from names which split a folder or a shard belongs to."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ _HELD_OUT = ("val", "test")
 _PART = re.compile(r"-\d+-of-\d+[^/]*$")
 
 Below = dict[str, list[str]]
-"""By folder, the paths within it."""
+"""The relative paths inside each folder."""
 
 
 def named(name: str) -> str | None:
-    """The split whose name this is."""
+    """Return the split that `name` stands for, such as "val" for "Validation"."""
     return _SPLITS.get(name.lower())
 
 
 def mentioned(path: str) -> str | None:
-    """The last split among its words."""
+    """Return the last split that a word in `path` names."""
     return _last(_words(path))
 
 
@@ -54,7 +54,7 @@ def of_folder(name: str) -> str | None:
 
 
 def are_splits(below: Below) -> bool:
-    """Or else the folders are classes, which may be named train, bullet_train or test_tube."""
+    """Whether the folders are splits, and not classes named train, bullet_train or test_tube."""
     splits = {name: of_folder(name) for name in below}
     kinds = set(splits.values())
     nested = [name for name in below if splits[name] and is_nested(below[name])]
@@ -68,7 +68,7 @@ def are_splits(below: Below) -> bool:
 
 
 def split_folders(below: Below) -> dict[str, Below]:
-    """By split, its folders. Several make one only if no class is in two, so no image is either."""
+    """Group the folders by split. Two join one split only if they have no class in common."""
     found: dict[str, Below] = {}
     for name in sorted(below, key=lambda name: (name.lower() != "train", not named(name))):
         if (split := of_folder(name)) and is_nested(below[name]):
@@ -81,7 +81,7 @@ def split_folders(below: Below) -> dict[str, Below]:
 
 
 def _unwrapped(folder: str, paths: list[str]) -> tuple[str, list[str]]:
-    """An archive of train/, unpacked into train/, leaves train/train/."""
+    """Skip a wrapper folder, as in the train/train/ that unpacking an archive leaves."""
     (inner, rest), *others = by_folder(paths).items()
     if not others and is_nested(rest) and is_no_class(inner):
         return f"{folder}/{inner}", rest
@@ -89,12 +89,12 @@ def _unwrapped(folder: str, paths: list[str]) -> tuple[str, list[str]]:
 
 
 def subject(name: str) -> str:
-    """Its letters in lower case, without the words that name a split. Empty unless it is ASCII."""
+    """Return the lower-case letters of `name` without split words, or "" if it is not ASCII."""
     return "".join(word for word in _words(name) if not named(word)).lower() * name.isascii()
 
 
 def is_container(name: str) -> bool:
-    """Whether it says only that the folder holds images."""
+    """Whether `name` is a generic name for a folder of images, such as JPEGImages."""
     is_numbered = re.fullmatch(r"im(g|age)[\W_]*\d+", name.lower())  # a class in some data sets
     return not is_numbered and bool(re.fullmatch("(jpe?g)?im(g|age)s?(tr|ts)?", subject(name)))
 
@@ -104,7 +104,7 @@ def is_no_class(name: str) -> bool:
 
 
 def split_shards(shards: Sequence[str]) -> dict[str | None, list[str]]:
-    """By split; under None are those that name none, unless they are all there is to train on."""
+    """Group shards by split. Unnamed ones go under None, or under "train" if that is empty."""
     folders = [_last(path.split("/")[:-1]) for path in shards]
     files = {mentioned(path.rpartition("/")[2]) for path in shards}
     # train/dev-board-0.tar is for training, but train/val-0.tar beside train/train-0.tar is not.

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from perfnb.fusion import call_sites, layout, rewriting, rules
+from perfnb.fusion import call_sites, channels_last, rewriting, rules
 from perfnb.kernels.conv.op import LANES
 from perfnb.kernels.pool.window import Pooling
 
@@ -60,7 +60,7 @@ class _Value(NamedTuple):
 
 
 def nanoseconds_saved(graph: fx.Graph, modules: rewriting.Modules, shapes: Any) -> float:
-    """For a graph after `use_channels_last`, whose inputs have these shapes."""
+    """Estimate the gain for a graph rewritten by `use_channels_last`, at these input shapes."""
 
     def resolved(given: Any) -> Any:
         is_attribute = isinstance(given, fx.Node) and given.op == "get_attr"
@@ -72,11 +72,11 @@ def nanoseconds_saved(graph: fx.Graph, modules: rewriting.Modules, shapes: Any) 
         values[node] = _Value(math.prod(shape[:1]), channels, math.prod(rest))
     for node in graph.nodes:
         sources = [values[source] for source in node.all_input_nodes if source in values]
-        if not sources or rewriting.asks_only_size(node) or node.target is layout.are_plain:
+        if not sources or rewriting.asks_only_size(node) or node.target is channels_last.are_plain:
             continue
         x, kind = max(sources, key=attrgetter("elements")), rewriting.kind_of(node, modules)
         module = modules[node.target] if node.op == "call_module" else None
-        if kind is layout.leave_channels_last:
+        if kind is channels_last.leave:
             saved -= x.transposing()
             x = x._replace(packed=False)
         elif isinstance(module, nn.Conv2d):
@@ -85,7 +85,7 @@ def nanoseconds_saved(graph: fx.Graph, modules: rewriting.Modules, shapes: Any) 
         elif kind is F.conv2d:
             given = dict(zip(_CONV2D_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
             weight, groups = given["weight"], given.get("groups", 1)
-            if weight.target is layout.with_plain_gradient:
+            if weight.target is channels_last.with_plain_gradient:
                 weight = resolved(weight.args[0])
             if isinstance(weight, Tensor) and weight.ndim == 4 and isinstance(groups, int):
                 gain, x = _convolution(x, weight, given.get("stride"), groups)
@@ -104,7 +104,7 @@ def nanoseconds_saved(graph: fx.Graph, modules: rewriting.Modules, shapes: Any) 
 
 
 def _convolution(x: _Value, weight: Tensor, stride: Any, groups: int) -> tuple[float, _Value]:
-    """The time saved, and the output."""
+    """Return the nanoseconds saved, and the convolution's output."""
     x = x._replace(channels=weight.shape[1] * groups)
     spent = _SPENT_PER_CONVOLUTION + (0 if x.packed else x.transposing())
     x, out = x._replace(packed=True), _Value(x.batch, len(weight), x.area / _area(stride), True)
@@ -137,7 +137,7 @@ def _resized(x: _Value, module: nn.Module | None, node: fx.Node) -> _Value:
 
 
 def _area(step: Any) -> float:
-    """Of a stride or a scale factor; 1 if it is absent, or is known only at run time."""
+    """Return height × width of a stride or scale factor, or 1 if it is not a constant."""
     pair = list(step) if isinstance(step, list | tuple) else [step]
     known = pair and all(isinstance(side, int | float) and side > 0 for side in pair)
     return pair[0] * pair[-1] if known else 1

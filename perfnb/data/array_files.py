@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from perfnb.data.idx import SPLITS, read_idx_folder
+from perfnb.data.user_messages import listed, warn
 from perfnb.errors import PerfnbError, nearest
 
 Array = npt.NDArray[Any]
@@ -42,10 +42,6 @@ class Examples:
 
     def take(self, index: Array) -> Examples:
         return Examples(self.inputs[index], self.labels[index])
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
 
 
 def has_idx_files(folder: Path) -> bool:
@@ -82,14 +78,11 @@ def read_examples(source: str | Path) -> tuple[Examples, Examples | None]:
     splits = [split for split in SPLITS if any((split, role) in names for role in _ROLES)]
     is_paired = len(names) == 2 * len(splits) and ("train" in splits or len(splits) == 1)
     if not is_paired or "arr_2" in unread:  # four unnamed arrays come in two usual orders
-        raise PerfnbError(
-            f"Cannot pair inputs with labels in {path} ({_listed([*arrays, *unread]) or 'empty'}); "
-            + (
-                "give each split a file of images and a file of labels."
-                if path.is_dir()
-                else "name them x and y, or x_train, y_train, x_test and y_test."
-            )
-        )
+        held = listed([*arrays, *unread], 10) or "empty"
+        remedy = "name them x and y, or x_train, y_train, x_test and y_test"
+        if path.is_dir():
+            remedy = "give each split a file of images and a file of labels"
+        raise PerfnbError(f"Cannot pair inputs with labels in {path} ({held}); {remedy}.")
     found = [
         _checked(path, arrays[names[split, "inputs"]], arrays[names[split, "labels"]], layout)
         for split in splits[:2]
@@ -97,13 +90,9 @@ def read_examples(source: str | Path) -> tuple[Examples, Examples | None]:
     if unread:
         warn(
             f"Left out of {path}, since only inputs and labels named for train, val or test are "
-            f"read: {_listed(unread)}."
+            f"read: {listed(unread, 10)}."
         )
     return found[0], found[1] if len(found) > 1 else None
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
 
 
 def _meaning(name: str) -> tuple[str, str] | None:
@@ -119,7 +108,7 @@ def _meaning(name: str) -> tuple[str, str] | None:
 
 
 def _read_npz(path: Path) -> tuple[dict[str, Array], list[str]]:
-    """The arrays that have a use, and the names of the others."""
+    """Return the arrays whose names are recognised, and the names of the others."""
     try:
         if zipfile.is_zipfile(path):
             with np.load(path, allow_pickle=False) as file:
@@ -173,7 +162,7 @@ def _checked(path: Path, inputs: Array, labels: Array, layout: Array | None) -> 
 
 
 def _evident_layout(first: int, middle: int, last: int) -> str | None:
-    """Channels are few, or are what is left beside a square. None unless those signs agree."""
+    """Infer NCHW or NHWC from a short axis and from square images. Return None if unclear."""
     signs = set()
     if (first <= _MOST_COLOURS) != (last <= _MOST_COLOURS):
         signs.add("NCHW" if first < last else "NHWC")

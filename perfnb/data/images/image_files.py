@@ -1,4 +1,4 @@
-"""Image files in a folder for each class."""
+"""Lists and reads loose image files."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def is_hidden(name: str) -> bool:
 
 
 def walk(root: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The files below `root`, sorted, with / in their paths. A link to an ancestor is left out."""
+    """Yield the sorted POSIX paths of the files below `root`, skipping links to ancestors."""
     real = os.path.realpath(root)
     if any(f"{folder}{os.sep}".startswith(real.rstrip(os.sep) + os.sep) for folder in above):
         return
@@ -55,7 +55,7 @@ class Folder:
 
 
 def image_files(root: str, paths: Sequence[str], labels: Sequence[str]) -> Catalog:
-    """From the images below `root` and the names of their classes, where "" is no class."""
+    """Build a catalog from paths below `root` and their class names. "" means no class."""
     # macOS writes accents decomposed.
     names = {label: unicodedata.normalize("NFC", label) for label in set(labels) - {""}}
     classes = sorted(set(names.values()))

@@ -1,4 +1,4 @@
-"""Tells which folders name the classes, and refuses a tree in which that is unclear."""
+"""Derives class labels from folder names, and refuses a tree in which they are ambiguous."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
-from perfnb.data.images import naming
-from perfnb.data.images.naming import Below
+from perfnb.data.images import split_names
+from perfnb.data.images.split_names import Below
 from perfnb.errors import PerfnbError
 
 ClassOf = Callable[[PurePosixPath], object]
@@ -23,18 +23,18 @@ _HELD_OUT = ("val", "validation", "test", "testing", "unlabeled", "unlabelled")
 
 
 class UnclearClasses(PerfnbError):
-    """One that `class_of` would settle."""
+    """The folders do not show which level names the class. Passing `class_of` resolves it."""
 
 
 def _is_annotation(folder: str) -> bool:
-    return _ANNOTATIONS.fullmatch(naming.subject(folder)) is not None
+    return _ANNOTATIONS.fullmatch(split_names.subject(folder)) is not None
 
 
 def without_annotations(images: list[str]) -> list[str]:
     """Leaves out masks/ beside images/, and x_mask.png beside x.png."""
     folders = {PurePosixPath(folder) for folder in {path.rpartition("/")[0] for path in images}}
     folders = {above for folder in folders for above in (folder, *folder.parents)}
-    parents = {folder.parent for folder in folders if naming.is_container(folder.name)}
+    parents = {folder.parent for folder in folders if split_names.is_container(folder.name)}
     dropped = tuple(f"{f}/" for f in folders if f.parent in parents and _is_annotation(f.name))
     if dropped:
         images = [path for path in images if not path.startswith(dropped)]
@@ -48,7 +48,7 @@ def labels(root: Path, paths: Sequence[str], class_of: ClassOf | None, checks: b
     if class_of is not None:
         found = (class_of(PurePosixPath(path)) for path in paths)
         return ["" if name is None else str(name) for name in found]
-    below = naming.by_folder(paths)
+    below = split_names.by_folder(paths)
     if _are_initials(below):
         return [path.rpartition("/")[0][2:] for path in paths]
     if checks and below:
@@ -58,20 +58,20 @@ def labels(root: Path, paths: Sequence[str], class_of: ClassOf | None, checks: b
 
 
 def _are_initials(below: Below) -> bool:
-    """As in Places and SUN: a/abbey/ and b/beach/."""
-    if not all(len(top) == 1 and naming.is_nested(paths) for top, paths in below.items()):
+    """Whether classes are grouped by first letter, as in Places and SUN: a/abbey/, b/beach/."""
+    if not all(len(top) == 1 and split_names.is_nested(paths) for top, paths in below.items()):
         return False
-    inner = [(top, name) for top in below for name in naming.by_folder(below[top])]
+    inner = [(top, name) for top in below for name in split_names.by_folder(below[top])]
     words = sum(name[:3].isalpha() and len(name) > 2 for _, name in inner)
     return words > len(inner) / 2 and all(name[0].lower() == top.lower() for top, name in inner)
 
 
 def _check_names(root: Path, below: Below) -> None:
-    roles = [top for top in below if _is_annotation(top) or naming.subject(top) in _SOURCES]
+    roles = [top for top in below if _is_annotation(top) or split_names.subject(top) in _SOURCES]
     for top in below:
         if (
-            naming.is_container(top)
-            or (len(below) == 1 and naming.is_no_class(top))
+            split_names.is_container(top)
+            or (len(below) == 1 and split_names.is_no_class(top))
             or top.lower() in _HELD_OUT
             or len(roles) == len(below) > 1
             or (_is_annotation(top) and _mirrors_another(top, below))
@@ -84,23 +84,25 @@ def _check_names(root: Path, below: Below) -> None:
 
 
 def _mirrors_another(top: str, below: Below) -> bool:
-    """Whether it has the file names of another folder, other than mask/ beside no_mask/."""
+    """Whether `top` repeats another folder's file names. mask/ beside no_mask/ does not count."""
 
     def stems(folder: str) -> set[str]:
         return {
             _ANNOTATIONS.sub("", p.rpartition(".")[0].lower()).strip("_-.") for p in below[folder]
         }
 
-    word, own = naming.subject(top).rstrip("s"), stems(top)
+    word, own = split_names.subject(top).rstrip("s"), stems(top)
     return any(word not in other.lower() and own <= stems(other) for other in below)
 
 
 def _check_depth(root: Path, below: Below) -> None:
-    """Subfolders that differ only in their digits, such as clip1 and clip2, are taken for parts of
-    a class, unless every top folder has the same ones."""
+    """Refuse a tree whose classes could be either the top folders or their subfolders."""
     inner = {
-        top: naming.by_folder(paths) for top, paths in below.items() if naming.is_nested(paths)
+        top: split_names.by_folder(paths)
+        for top, paths in below.items()
+        if split_names.is_nested(paths)
     }
+    # Subfolders such as clip1 and clip2 are parts of a class, unless every class has the same.
     unclear = [top for top in inner if len({re.sub(r"\d", "", name) for name in inner[top]}) > 1]
     are_all_nested = len(inner) == len(below) > 1
     if are_all_nested and len(set.intersection(*map(set, inner.values()))) > 1:

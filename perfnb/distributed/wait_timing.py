@@ -18,13 +18,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from perfnb.data.trees import leaves
 from perfnb.probes.patches import never_compiled, not_compiled, patched
 from perfnb.recording.recorder import Recorder
+from perfnb.recording.roles import Role, module_role
+
+module_role(__name__, Role.PROFILER)
 
 
-class Waits:
-    """Like the other evidence, it leaves out the first step and whatever follows the last.
-
-    On CUDA the host does not wait where the device does, so nothing is reported there.
-    """
+class WaitTimer:
+    """Times collectives from the second step to the last. CPU only, as CUDA calls do not block."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._thread = recorder, get_ident()
@@ -46,7 +46,7 @@ class Waits:
         record = self._recorder.record
         if self._warm and record.environment["device"] == "cpu":
             for phase, seconds in self._in_step.items():
-                record.waits[phase] = record.waits.get(phase, 0.0) + seconds
+                self._recorder.add_wait(phase, seconds)
         self._in_step.clear()
         self._warm = True
 

@@ -1,28 +1,27 @@
-"""Tells what a path holds, and which of it is for training and which for validation."""
+"""Detects a path's format (folders, Parquet or tar), and its training and validation splits."""
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from perfnb.data.images import class_folders, class_names, naming, tars
+from perfnb.data.images import class_names, folder_labels, split_names, tars
 from perfnb.data.images.catalog import Catalog, stamp
-from perfnb.data.images.class_folders import ClassOf
 from perfnb.data.images.codecs import SUFFIXES
-from perfnb.data.images.folders import Folder, image_files, is_hidden, walk
+from perfnb.data.images.folder_labels import ClassOf
+from perfnb.data.images.image_files import Folder, image_files, is_hidden, walk
+from perfnb.data.user_messages import listed, warn
 from perfnb.errors import PerfnbError
 
 _SHARDS = (".parquet", *tars.ENDINGS)
 
 Parts = dict[str, Callable[[], Catalog]]
-"""By split, or under "" if none is named. Shards are opened only when they are wanted."""
+"""A function that opens each split, by name. The name is "" if the path has no splits."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Splits:
     train: Catalog
     """The training split, or else all that the path holds."""
     val: Catalog | None
-    """With the same classes. The validation split, or else a test split that has labels."""
+    """The validation split, or else a labelled test split. It has the classes of `train`."""
     is_for_training: bool
     """Whether a name below the path says that `train` is a training split."""
 
@@ -44,11 +43,9 @@ def is_image(path: str) -> bool:
 
 
 def holds_images(path: Path) -> bool:
-    return (
-        any(is_image(p) or is_shard(p) for p in walk(str(path)))
-        if path.is_dir()
-        else is_shard(path.name)
-    )
+    if not path.is_dir():
+        return is_shard(path.name)
+    return any(is_image(p) or is_shard(p) for p in walk(str(path)))
 
 
 def open_splits(
@@ -73,16 +70,15 @@ def open_splits(
     if class_of is None:
         train = _numbered_like_training(root, train)
     val = _held_out(root, parts, train.classes) if with_val else None
-    return Splits(
-        train, val, first == "train" and root.is_dir() and naming.named(root.name) is None
-    )
+    is_for_training = first == "train" and root.is_dir() and split_names.named(root.name) is None
+    return Splits(train, val, is_for_training)
 
 
 def _held_out(root: Path, parts: Parts, classes: list[str]) -> Catalog | None:
     for name in filter(parts.__contains__, ("val", "test")):
         val = parts[name]()
         # Competitions publish a split without labels, or in one folder that is no class.
-        has_classes = not all(map(naming.is_no_class, val.classes))
+        has_classes = not all(map(split_names.is_no_class, val.classes))
         if val and (class_names.share_any(val.classes, classes) or (has_classes and name == "val")):
             where = f"The {name} split of {root}"
             val = class_names.numbered_by(classes, val, where, "its training split")
@@ -97,11 +93,11 @@ def _held_out(root: Path, parts: Parts, classes: list[str]) -> Catalog | None:
 
 
 def _numbered_like_training(root: Path, part: Catalog) -> Catalog:
-    """data/val gets the labels of data/train, or a class that it lacks would shift the others."""
-    if naming.named(root.name) not in ("val", "test") or not isinstance(part.store, Folder):
+    """Number data/val by the classes of data/train, so that a missing class shifts no labels."""
+    if split_names.named(root.name) not in ("val", "test") or not isinstance(part.store, Folder):
         return part
     for train in sorted(root.parent.iterdir()):
-        if naming.named(train.name) == "train" and train.is_dir():
+        if split_names.named(train.name) == "train" and train.is_dir():
             tops = (top for top in train.iterdir() if top.is_dir() and not is_hidden(top.name))
             names = (top.name for top in tops if any(map(is_image, walk(str(top)))))
             classes = sorted({unicodedata.normalize("NFC", name) for name in names})
@@ -119,16 +115,7 @@ def _warn_of_unlabelled(root: Path, part: Catalog) -> None:
 
 def _warn_of_others(root: Path, names: list[str], why: str) -> None:
     if names:
-        more = f" and {len(names) - 1:,} more" * (len(names) > 1)
-        warn(f"Left out of {root}, since {why}: {names[0]}{more}.")
-
-
-def warn(message: str) -> None:
-    """At the first line outside perfnb."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("perfnb."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+        warn(f"Left out of {root}, since {why}: {listed(names, 1)}.")
 
 
 def _parts(root: Path, class_of: ClassOf | None) -> Parts:
@@ -150,31 +137,35 @@ def _parts(root: Path, class_of: ClassOf | None) -> Parts:
     if shards and (not has_classes or any(re.search(r"train-\d{4}", path) for path in shards)):
         return _shard_parts(root, shards, class_of)
     _warn_of_others(root, parquet, "its folders are taken for classes")
-    images = class_folders.without_annotations(images) if class_of is None else images
+    images = folder_labels.without_annotations(images) if class_of is None else images
     return _folder_parts(root, images, class_of)
 
 
 def _folder_parts(root: Path, images: list[str], class_of: ClassOf | None) -> Parts:
-    below = naming.by_folder(images)
-    if len(below) == 1 and naming.is_nested(*below.values()) and not naming.are_splits(below):
-        return _folder_parts(root.joinpath(*below), below.popitem()[1], class_of)  # an archive's
-    if not naming.are_splits(below):
-        inner = [top for top in below if naming.is_container(top)]
-        if class_of is None and len(inner) == 1 and naming.is_nested(below[inner[0]]):
+    below = split_names.by_folder(images)
+    if (
+        len(below) == 1
+        and split_names.is_nested(*below.values())
+        and not split_names.are_splits(below)
+    ):
+        return _folder_parts(root.joinpath(*below), below.popitem()[1], class_of)  # a wrapper
+    if not split_names.are_splits(below):
+        inner = [top for top in below if split_names.is_container(top)]
+        if class_of is None and len(inner) == 1 and split_names.is_nested(below[inner[0]]):
             parts = _folder_parts(root / inner[0], below.pop(inner[0]), class_of)
             _warn_of_others(root, list(below), f"the classes are in {inner[0]}")
             return parts
         return {"": partial(_folders, root, {"": images}, class_of, True)}
-    splits = naming.split_folders(below)
-    if not splits or ("train" not in splits and "train" in map(naming.of_folder, below)):
-        flat = [name for name in below if not naming.is_nested(below[name])]
+    splits = split_names.split_folders(below)
+    if not splits or ("train" not in splits and "train" in map(split_names.of_folder, below)):
+        flat = [name for name in below if not split_names.is_nested(below[name])]
         raise PerfnbError(
             f"{root} has images directly in {' and '.join(flat)}; put them in a subfolder for "
             "each class."
         )
     used = {folder.partition("/")[0] for folders in splits.values() for folder in folders}
     for name in below.keys() - used:
-        if not naming.is_nested(below[name]) and naming.of_folder(name) == "test":
+        if not split_names.is_nested(below[name]) and split_names.of_folder(name) == "test":
             used.add(name)  # published without labels
     why = "each split is one folder of class folders"
     _warn_of_others(root, [name for name in below if name not in used], why)
@@ -184,19 +175,21 @@ def _folder_parts(root: Path, images: list[str], class_of: ClassOf | None) -> Pa
     }
 
 
-def _folders(root: Path, below: naming.Below, class_of: ClassOf | None, checks: bool) -> Catalog:
-    """From the images in each of some folders of `root`, or under "" in `root` itself."""
+def _folders(
+    root: Path, below: split_names.Below, class_of: ClassOf | None, checks: bool
+) -> Catalog:
+    """Build one catalog from several folders of `root`. The folder "" is `root` itself."""
     paths, labels = list[str](), list[str]()
     for folder, inner in below.items():
         paths += (f"{folder}/{path}".lstrip("/") for path in inner)
-        labels += class_folders.labels(root / folder, inner, class_of, checks)
+        labels += folder_labels.labels(root / folder, inner, class_of, checks)
     return image_files(str(root), paths, labels)
 
 
 def _shard_parts(root: Path, shards: Sequence[str], class_of: ClassOf | None) -> Parts:
     if class_of is not None:
         raise PerfnbError(f"{root} holds shards, which have their own labels; leave class_of out.")
-    by_split = naming.split_shards(shards)
+    by_split = split_names.split_shards(shards)
     _warn_of_others(root, by_split.get(None, []), "the other shards make up its splits")
     firsts = [
         p for p in by_split.get("train", ()) if re.search(r"(^|/)train-0+-of-|train/0+\.parquet", p)
@@ -206,7 +199,7 @@ def _shard_parts(root: Path, shards: Sequence[str], class_of: ClassOf | None) ->
             f"{root} holds more than one data set ({firsts[0]}, {firsts[1]}); give the folder "
             "of one."
         )
-    if not any(map(naming.mentioned, shards)):
+    if not any(map(split_names.mentioned, shards)):
         by_split = {"": list(shards)}
     return {
         split: partial(_shards, [str(root / p) for p in paths])

@@ -1,8 +1,9 @@
-"""Collects the ranks' messages into one run, and shows that to the store and the view."""
+"""Receives the ranks' messages, and passes the merged run to the store and the view."""
 
 from __future__ import annotations
 
 import time
+from array import array
 from collections.abc import Iterable
 from contextlib import ExitStack
 
@@ -13,12 +14,12 @@ from perfnb.recording.recorder import Listener
 from perfnb.records.record import Record
 
 
-class Gathering:
+class Collector:
     def __init__(
         self, whole: Record, size: int, listeners: list[Listener], lead: Record | None = None
     ) -> None:
         """`lead` is rank 0's record, if that is in this process."""
-        whole.ranks = [messages.blank(whole.name) for _ in range(size)]
+        whole.ranks = [Record(whole.name, weights=array("d")) for _ in range(size)]
         whole.ranks[0] = lead or whole.ranks[0]
         self.whole = whole
         self._merger = Merger(whole)
@@ -39,7 +40,7 @@ class Gathering:
             for listener, due in self._due.items():
                 if due <= time.perf_counter():
                     listener.update(self.whole)
-                    # A little early, or a caller with the same interval would hit every other one.
+                    # Aim early, or a caller with the same interval would miss every other update.
                     self._due[listener] = time.perf_counter() + 0.8 * listener.interval
 
     def close(self, status: str, error: str | None) -> None:
