@@ -29,21 +29,19 @@ class Site:
     own: bool
     """Whether the function or the line is the user's."""
     line: int | None = None
-    """Set for a single line; a function is reported with its busiest."""
+    """None if the site is a whole function, which is reported with its busiest line."""
 
 
 def is_logger(module: str) -> bool:
     return bool(_LOGGERS.match(module))
 
 
-def logger_in(frames: tuple[Frame, ...]) -> str | None:
-    """The logging library that the user's innermost line has called, or `print`."""
-    last = max((at for at, frame in enumerate(frames) if frame.origin == USER), default=-1)
-    for frame in frames[last + 1 :]:
+def logger_in(stack: Stack) -> str | None:
+    """Return the logging library that the user's innermost line has called, or `print`."""
+    for frame in stack.frames[stack.user_depth :]:
         if frame.function.startswith("LightningModule.log") or is_logger(frame.origin):
             return "print" if frame.origin.startswith("ipykernel") else frame.origin
-    is_print = frames and last == len(frames) - 1 and _PRINTS.search(frames[-1].source)
-    return "print" if is_print else None
+    return "print" if _PRINTS.search(stack.running_line) else None
 
 
 def calls(stack: Stack, *functions: str) -> bool:
@@ -54,9 +52,8 @@ def calls(stack: Stack, *functions: str) -> bool:
 def is_computing(stack: Stack) -> bool:
     """Whether it is in a model, a backward pass or an optimizer, and not in code between them."""
     if stack.phase == "optimizer" and stack.between_calls:  # a closure's callbacks are between
-        own = [at for at, frame in enumerate(stack.frames) if frame.origin == USER]
-        steps = [at for at, frame in enumerate(stack.frames) if frame.function.endswith(".step")]
-        return not (own and steps and own[-1] > steps[-1])
+        steps = [at for at, f in enumerate(stack.frames, 1) if f.function.endswith(".step")]
+        return not steps or stack.user_depth <= steps[-1]
     return stack.phase in COMPUTE and not stack.between_calls
 
 
@@ -65,7 +62,7 @@ def _path(frames: Iterable[Frame]) -> Path:
 
 
 class Sites:
-    """The loop is the functions that the model runs under. Blame goes to what the loop calls."""
+    """Blames what the training loop calls. The loop is every function that the model runs under."""
 
     def __init__(self, stacks: list[Stack]) -> None:
         paths = {_path(stack.frames) for stack in stacks if is_computing(stack)}
@@ -76,7 +73,7 @@ class Sites:
         if not frames:
             return None
         if is_computing(stack):
-            frame = next((f for f in reversed(frames) if f.origin == USER), frames[-1])
+            frame = stack.own_frame
             return Site(frame.label, frame.file, frame.origin == USER, frame.line), frame
         depth = max((end for end in range(len(path) + 1) if path[:end] in self._loop), default=1)
         caller, called = frames[depth - 1], frames[depth:]
@@ -95,7 +92,7 @@ class Sites:
         return Site(frame.function, frame.file, False), frame
 
     def group(self, stacks: Iterable[Stack]) -> list[tuple[Site, str, list[Stack]]]:
-        """Each site with its place in words and its stacks, the one with the most time first."""
+        """Return each site with its description and its stacks, the slowest site first."""
         groups: dict[Site, list[Stack]] = {}
         lines: dict[Site, Counter[int]] = {}
         for stack in stacks:
@@ -103,16 +100,20 @@ class Sites:
                 site, frame = blamed
                 groups.setdefault(site, []).append(stack)
                 lines.setdefault(site, Counter())[frame.line] += round(stack.seconds * 1e6)
-        found = [
-            (
-                site,
-                f"`{site.function}` ({site.file}, line {lines[site].most_common(1)[0][0]})",
-                mine,
-            )
-            for site, mine in groups.items()
-        ]
+        found = []
+        for site, mine in groups.items():
+            line = lines[site].most_common(1)[0][0]
+            found.append((site, f"`{site.function}` ({site.file}, line {line})", mine))
         return sorted(found, key=lambda entry: -seconds_in(entry[2]))
 
 
 def seconds_in(stacks: Iterable[Stack]) -> float:
     return sum(stack.seconds for stack in stacks)
+
+
+def busiest(stacks: Iterable[Stack]) -> Stack:
+    return max(stacks, key=lambda stack: stack.seconds)
+
+
+def states_of(stacks: Iterable[Stack]) -> Counter[str]:
+    return sum((Counter(stack.states) for stack in stacks), Counter[str]())

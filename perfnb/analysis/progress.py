@@ -6,7 +6,7 @@ from perfnb.records.record import Record, warm_up_steps
 
 
 def epoch(record: Record) -> int:
-    """The epoch of the last finished step."""
+    """Return the epoch of the last finished step."""
     steps = len(record.steps)
     return int(record.steps.read(steps - 1)["epoch"][0]) if steps else 1
 
@@ -18,7 +18,7 @@ def fraction_done(record: Record) -> float | None:
 
 
 def seconds_left(record: Record) -> float | None:
-    """At the pace since warm-up, with validation and perfnb's own time spread over the steps."""
+    """Estimate the time left from the pace since warm-up, including validation and overhead."""
     steps = len(record.steps)
     if record.status != "running" or record.planned_steps is None or steps < 2:
         return None

@@ -11,7 +11,7 @@ _MAX_SLOW_STEPS = 100_000
 
 
 def usual_step(record: Record) -> dict[str, float]:
-    """The median of each column, over up to 2,000 evenly spread steps after the first."""
+    """Return the median of each column, over up to 2,000 evenly spread steps after the first."""
     count = len(record.steps)
     rows = np.unique(np.linspace(min(1, count - 1), count - 1, min(count, 2000)).astype(int))
     picked = record.steps.pick(rows.tolist())
@@ -19,7 +19,7 @@ def usual_step(record: Record) -> dict[str, float]:
 
 
 def slow_steps(record: Record) -> set[int]:
-    """Steps after the first with a long pause between phases, or three times the usual length."""
+    """Return the steps after the first that pause between phases, or take three times as long."""
     usual, found = usual_step(record), set[int]()
     for start, rows in record.steps.chunks():
         paused = rows["other"] - usual["other"] > max(MIN_STALL_SECONDS, usual["wall"] / 20)

@@ -1,4 +1,4 @@
-"""Series of any length in a bounded number of points, fed a little at a time.
+"""Reduces a growing series to a bounded number of points, for charts.
 
 Bucket widths are powers of two, so wide buckets are unions of narrow ones, and thinning what was
 already thinned gives the same result as thinning the whole.

@@ -7,24 +7,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from perfnb.analysis.compare import rounds
+from perfnb.analysis.compare import bench_times
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.analysis.compare.tune_result import Tuning
 from perfnb.api import screen
 from perfnb.errors import PerfnbError, one_of
 from perfnb.records import format, store, user_files
 from perfnb.records.exports import KINDS, tables, tensorboard, trace
-from perfnb.records.exports.names import stem
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
-_BY_SUFFIX = {
-    ".json": "trace",
-    ".html": "html",
-    ".htm": "html",
-    ".csv": "csv",
-    ".parquet": "parquet",
-}
+_BY_SUFFIX = {f".{kind}": kind for kind in ("html", "csv", "parquet")}
+_BY_SUFFIX |= {".json": "trace", ".htm": "html"}
 
 
 def export(
@@ -46,18 +40,18 @@ def export(
     """
     target = user_files.as_path("path", path)
     by_suffix = _BY_SUFFIX.get(target.suffix.lower())
-    if to is None and by_suffix is None:
+    kind = by_suffix if to is None else to
+    if kind is None:
         raise PerfnbError(
             f"The path {str(target)!r} does not say which format to write; give `to` as one of "
             f"{', '.join(KINDS)}."
         )
-    kind = by_suffix if to is None else to
     one_of("to", kind, KINDS)
     is_folder = os.path.isdir(target) or os.fspath(path).endswith(("/", os.sep))
     if not is_folder and by_suffix not in (None, kind):
         raise PerfnbError(f"{target} is named as {by_suffix}, not {kind}; change one of the two.")
     record = _record(ref)
-    if kind in ("tensorboard", "trace") and rounds.is_benchmark(record):
+    if kind in ("tensorboard", "trace") and bench_times.is_benchmark(record):
         raise PerfnbError(
             f"Run {record.id} holds timed rounds, not the steps that {kind} shows; export it as "
             "html, csv or parquet."
@@ -65,13 +59,13 @@ def export(
     is_folder |= by_suffix is None and kind not in ("html", "trace")
     user_files.check_folder(target if is_folder else target.parent)
     try:
-        return _write(record, target, str(kind), is_folder)
+        return _write(record, target, kind, is_folder)
     except OSError as error:
         raise user_files.cannot_write(target, error) from None
 
 
 def _record(ref: str | Run | Tuning | Comparison) -> Record:
-    """A result in hand is used as it is, since it is whole even if the store was not written."""
+    """Prefer a result's own record, which is whole even if the store could not be written."""
     if isinstance(ref, Run | Tuning):
         return ref._record
     if not isinstance(ref, Comparison):
@@ -87,11 +81,10 @@ def _write(record: Record, target: Path, kind: str, is_folder: bool) -> Path:
     if kind in ("csv", "parquet"):
         found, main = _tables(record)
         if is_folder:
-            return tables.write_all(found, target / stem(record), kind)
+            return tables.write_all(found, target / record.file_stem, kind)
         return tables.write_one(found, target, kind, main)
-    file = (
-        target / f"{stem(record)}.{'html' if kind == 'html' else 'json'}" if is_folder else target
-    )
+    suffix = "html" if kind == "html" else "json"
+    file = target / f"{record.file_stem}.{suffix}" if is_folder else target
     if kind == "html":
         from perfnb.views.report import page
 
@@ -103,15 +96,15 @@ def _write(record: Record, target: Path, kind: str, is_folder: bool) -> Path:
 
 
 def _tables(record: Record) -> tuple[tables.Tables, str]:
-    """All that the run has, and the name of the one that says most."""
+    """Return all the run's tables, and the name of the one to write to a single file."""
     found = tables.of_run(record)
     if record.kind == "tune":
         return found | {"changes": Tuning(record).table}, "changes"
-    if not rounds.is_benchmark(record):
+    if not bench_times.is_benchmark(record):
         return found, "steps"
     timed = [
         (case, member.name, at, seconds)
-        for case, members in rounds.read_cases(record).items()
+        for case, members in bench_times.read_cases(record).items()
         for member in members
         for at, seconds in enumerate(member.times, 1)
     ]

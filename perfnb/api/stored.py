@@ -11,22 +11,11 @@ from perfnb.api import screen
 from perfnb.records import format, store
 from perfnb.records.run import Run
 
-_COLUMNS = (
-    "id",
-    "name",
-    "status",
-    "started",
-    "model",
-    "data",
-    "steps",
-    "wall",
-    "throughput",
-    "best_val_accuracy",
-)
+_COLUMNS = "id name status started model data steps wall throughput best_val_accuracy".split()
 
 
 class _Runs(pd.DataFrame):
-    """Is shown without its row numbers, which would pass for a way to name a run."""
+    """A table that hides its row numbers, which users would mistake for run ids."""
 
     @property
     def _constructor(self) -> type[_Runs]:
@@ -61,7 +50,7 @@ def load(ref: str | Run) -> Run:
 def show(ref: str | Run = "last") -> Run:
     """Display a run's report, and return the run."""
     run = ref if isinstance(ref, Run) else load(ref)
-    screen.show(run._record)
+    screen.show(run)
     return screen.as_result(run, shown=True)
 
 

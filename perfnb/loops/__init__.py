@@ -1,1 +1,1 @@
-"""Follows a loop that perfnb did not write: hooks fill a journal, and a reader finds steps."""
+"""Observes the user's own loop: hooks fill a journal, and a reader finds the steps in it."""

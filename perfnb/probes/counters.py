@@ -6,13 +6,13 @@ import gc
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from perfnb.probes import resource_usage
 from perfnb.probes.patches import never_compiled
 from perfnb.recording.cores import available_cores
+from perfnb.records.facts import Facts, GcPauses
 
 _LONGEST_KEPT = 2
 
@@ -35,12 +35,12 @@ class Counters:
             gc.callbacks.remove(self.on_collection)
 
     def restart(self) -> None:
-        self._gc: dict[str, Any] = {"seconds": 0.0, "count": 0, "full": 0, "longest": []}
+        self._gc: GcPauses = {"seconds": 0.0, "count": 0, "full": 0, "longest": []}
         self._began, self._used = time.perf_counter(), resource_usage.of_thread()
         self._faults = resource_usage.process_faults()
-        # Any step may be the last, so the totals are noted soon after it, with its number.
-        self._gc_at: tuple[int, dict[str, Any]] = 0, {}
-        self._used_at: tuple[int, dict[str, Any]] = 0, {}
+        # Any step may turn out to be the last, so we keep a snapshot from soon after the latest.
+        self._gc_at = 0, self._gc.copy()
+        self._used_at: tuple[int, Facts] = 0, {}
 
     def notice(self) -> None:
         if self._beats() != self._used_at[0] and threading.get_ident() == self._thread:
@@ -56,22 +56,22 @@ class Counters:
         if began and self._phase() != "perfnb":
             pause, totals = now - began, self._gc
             if self._beats() != self._gc_at[0]:
-                self._gc_at = self._beats(), dict(totals)
+                self._gc_at = self._beats(), totals.copy()
             totals["seconds"] += pause
             totals["count"] += 1
             totals["full"] += about["generation"] == 2
             totals["longest"] = sorted([*totals["longest"], pause])[-_LONGEST_KEPT:]
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Facts:
         last = self._beats() or None
         return {
-            "gc": self._gc_at[1] if self._gc_at[0] == last else dict(self._gc),
+            "gc": self._gc_at[1] if self._gc_at[0] == last else self._gc.copy(),
             **(self._used_at[1] if self._used_at[0] == last else self._usage()),
             "threads": torch.get_num_threads(),
             "cores": available_cores(),
         }
 
-    def _usage(self) -> dict[str, Any]:
+    def _usage(self) -> Facts:
         used = resource_usage.of_thread().since(self._used)
         return {
             "thread": {

@@ -1,4 +1,4 @@
-"""From Python's frames to ones that can be stored: whose code it is, and where."""
+"""Turns Python's frames into stored ones, which say whose code it is and where."""
 
 from __future__ import annotations
 
@@ -16,19 +16,13 @@ from typing import Any
 
 from perfnb.probes import thread_frames
 from perfnb.recording.cell_numbers import cell_number
+from perfnb.recording.roles import Role, role_of
 from perfnb.records.diagnosis import USER, Frame
 from perfnb.records.masking.source import mask_source
 
 Point = tuple[CodeType, int]
 _SOURCE_LENGTH = 120
-_PLUMBING = (
-    "perfnb.probes",
-    "perfnb.distributed.waits",
-    "perfnb.loops",
-    "torch.nn.modules.module",
-    "torch.utils._contextlib",
-    "contextlib",
-)
+_WRAPPERS = ("torch.nn.modules.module", "torch.utils._contextlib", "contextlib")
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -38,12 +32,12 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, asking leaves a copy in a function, which would outlast a `del`."""
+    """Return a frame's variables, without leaving Python 3.12's cached copy to outlast a `del`."""
     kept, code = thread_frames.f_locals(frame), frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return kept
     found = dict(kept)
-    # Held by the frame, by this function and by this call, and so not by the user's `locals()`.
+    # Three references (the frame, `kept` and this call) mean that the user's code holds none.
     if sys.version_info < (3, 13) and sys.getrefcount(kept) == 3:
         for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             kept.pop(name, None)
@@ -51,13 +45,13 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 def points(stack: list[FrameType]) -> list[Point]:
-    """Outermost first, from frames that are innermost first."""
+    """Return each frame's code and line, outermost first. `stack` is innermost first."""
     return [(frame.f_code, frame.f_lineno or 0) for frame in reversed(stack)]
 
 
 @cache
 def _libraries() -> list[tuple[str, str]]:
-    """Folders of installed code, longest first, each with the package that it stands for."""
+    """Return the folders of installed code, longest first, each with its modules' name prefix."""
     folders = {*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")}
     folders |= {p for p in sys.path if os.path.basename(p) in ("site-packages", "dist-packages")}
     found = [(os.path.join(folder, ""), "") for folder in folders]
@@ -67,7 +61,7 @@ def _libraries() -> list[tuple[str, str]]:
 
 @lru_cache(4096)
 def origin(filename: str) -> str:
-    """USER, or the name of the installed module."""
+    """Return USER, or the name of the installed module."""
     for folder, package in _libraries():
         if filename.startswith(folder):
             dotted = filename[len(folder) :].removesuffix(".py").replace(os.sep, ".")
@@ -88,7 +82,7 @@ def _file_label(filename: str) -> str:
 
 
 def _masked_line(filename: str, line: int) -> str:
-    """The whole file is masked, since what makes a literal a secret may be on an earlier line."""
+    """Mask the whole file and return one line, since an earlier line may show it is a secret."""
     lines = _masked_lines(tuple(linecache.getlines(filename)))
     return lines[line - 1].strip() if 0 < line <= len(lines) else ""
 
@@ -102,11 +96,16 @@ def describe_point(code: CodeType, line: int) -> Frame:
     name, whose = code.co_filename, origin(code.co_filename)
     source = _masked_line(name, line)[:_SOURCE_LENGTH] if whose == USER else ""
     function = code.co_qualname.replace("<locals>.", "")
-    return Frame(function, whose, _file_label(name), line, source)
+    return Frame(function, whose, _file_label(name), line, source, role_of(code, whose))
+
+
+def _is_plumbing(code: CodeType) -> bool:
+    module = origin(code.co_filename)
+    return module.startswith(_WRAPPERS) or role_of(code, module) == Role.PROFILER
 
 
 def describe(stack: Iterable[Point]) -> tuple[Frame, ...]:
-    """From the user's first frame on, less the frames that only pass a call along."""
-    kept = [point for point in stack if not origin(point[0].co_filename).startswith(_PLUMBING)]
+    """Describe the frames from the user's first on, without wrappers and the profiler's own."""
+    kept = [point for point in stack if not _is_plumbing(point[0])]
     first = next((at for at, (code, _) in enumerate(kept) if is_users(code)), 0)
     return tuple(describe_point(*point) for point in kept[first:])

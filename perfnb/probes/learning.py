@@ -1,4 +1,4 @@
-"""Looks at every loss and learning rate, since the metrics hold only means and some steps."""
+"""Checks every loss and learning rate, since the logged metrics are only means and samples."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from perfnb.probes.patches import around_backward, never_compiled, not_compiled
+from perfnb.records.facts import BadLoss, Losses
 
 
 class Learning:
@@ -22,8 +23,8 @@ class Learning:
         """Whether a GradScaler is in use."""
         self._had_rate = False
         self._count = self._bad_in_a_row = 0
-        self._first_bad: dict[str, Any] | None = None
-        self._streak: dict[str, Any] | None = None
+        self._first_bad: BadLoss | None = None
+        self._streak: BadLoss | None = None
         """The first of the bad losses since the last finite one."""
 
     def add_loss(self, step: int, loss: float) -> None:
@@ -64,7 +65,7 @@ class Learning:
         with around_backward(wrap), register_optimizer_step_pre_hook(self.add_rates):
             yield
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Losses:
         return {
             "scaled": self.scaled,
             "had_rate": self._had_rate,

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from perfnb.probes import autograd_graph
+from perfnb.records.facts import GrowingVariable
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_NODES = 3000, 3, 20_000
 _ITEMS_WEIGHED, _MOST_ITEMS_WEIGHED = 8, 4096
@@ -36,8 +37,8 @@ class _Trend:
     item_nodes: float = 0.0
 
 
-class Growth:
-    """Compares lengths between looks. What is ever emptied or replaced is not growing."""
+class MemoryGrowth:
+    """Tracks variables' lengths over time. One that is ever emptied or replaced is ignored."""
 
     def __init__(self) -> None:
         self._trends: dict[str, _Trend] = {}
@@ -64,7 +65,7 @@ class Growth:
                     trend.rises += 1
                     trend.item_bytes, trend.item_nodes = _weigh(value, added)
 
-    def facts(self) -> list[dict[str, Any]]:
+    def facts(self) -> list[GrowingVariable]:
         """Bytes and autograd nodes a step, for each variable that kept growing."""
         found = []
         for name, trend in self._trends.items():
@@ -72,8 +73,8 @@ class Growth:
             rises, idle = (4, 0) if trend.kind == "array" else (2, 1)
             if trend.rises >= rises and trend.looks_since_rise <= idle and not trend.restarted:
                 rate = (trend.last[1] - trend.first[1]) / (trend.last[0] - trend.first[0])
-                growth = {"bytes": rate * trend.item_bytes, "nodes": rate * trend.item_nodes}
-                found.append({"name": name, "kind": trend.kind, **growth})
+                size, nodes = rate * trend.item_bytes, rate * trend.item_nodes
+                found.append(GrowingVariable(name=name, kind=trend.kind, bytes=size, nodes=nodes))
         return found
 
 
@@ -110,7 +111,7 @@ def _growable(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """An object's own, found without running any of its code."""
+    """Return an object's `__dict__` without running any of its code."""
     try:
         state = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -129,7 +130,7 @@ def _kind(value: Any) -> str:
 
 
 def _measure(value: Any) -> tuple[tuple[int, ...], int]:
-    """What must stay the same for it to be the same thing, and its length."""
+    """Return an identity, which changes if the value is replaced, and the value's length."""
     if _kind(value) == "array":
         return tuple(value.shape[1:]), value.shape[0]
     if _kind(value) == "sum":
@@ -141,7 +142,7 @@ def _measure(value: Any) -> tuple[tuple[int, ...], int]:
 
 
 def _weigh(value: Any, added: int) -> tuple[float, float]:
-    """The mean bytes and autograd nodes of the newest items, less what older ones hold too."""
+    """The mean bytes and autograd nodes of the newest items, not shared with older items."""
     if _kind(value) == "array":
         return value.nbytes / value.shape[0], 0.0
     if _kind(value) == "sum":
@@ -156,15 +157,15 @@ def _weigh_newest(value: Any, count: int) -> tuple[float, float]:
     base = _base(value)
     newest_first = reversed(dict.values(value)) if base is dict else base.__reversed__(value)
     items = list(itertools.islice(newest_first, count + _ITEMS_WEIGHED))
-    scale = _Scale()
-    scale.add(items[count:], 0)
-    scale.bytes = scale.nodes = 0
+    counter = _SizeCounter()
+    counter.add(items[count:], 0)
+    counter.bytes = counter.nodes = 0
     for item in items[:count]:
-        scale.add(item, 1)
-    return scale.bytes / count, scale.nodes / count
+        counter.add(item, 1)
+    return counter.bytes / count, counter.nodes / count
 
 
-class _Scale:
+class _SizeCounter:
     def __init__(self) -> None:
         self.bytes = self.nodes = 0
         self._seen: set[Any] = set()

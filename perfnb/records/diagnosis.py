@@ -1,28 +1,30 @@
-"""Findings, and the sampled stacks that they rest on, as plain data."""
+"""Findings and sampled stacks. Give a new field a default, since older runs do not store it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
-MODULE_COLUMNS = (
-    "path",
-    "type",
-    "depth",
-    "calls",
-    "forward",
-    "backward",
-    "own_forward",
-    "own_backward",
-)
-OP_COLUMNS = ("name", "shapes", "count", "total", "own", "mean", "spread", "min", "max")
 FUNCTION_COLUMNS = ("function", "where", "source", "phase", "seconds", "share")
 USER = "user"
 WARM_UP = "first step"
 """The phase of the stacks that were sampled in the first step."""
 AFTER = "after the last step"
 BETWEEN_CALLS = {"forward": "forward, between calls", "optimizer": "optimizer, between calls"}
-"""What a sample is placed under, to become a stack of that phase that is `between_calls`."""
+"""By phase, the label of a sample that becomes a stack with `between_calls` set."""
+
+
+class Role(StrEnum):
+    """The parts of perfnb's own code that rules look for in a stack. See `recording.roles`."""
+
+    PROFILER = "profiler"  # its frames are left out of stacks
+    TRAINING = "training"
+    THREAD_WAIT = "thread wait"
+    IMAGES = "images"
+    STOCK_IMAGES = "stock images"
+    IMAGE_WORKERS = "image workers"
+    RAY_DATA = "ray data"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Finding:
     where: str
     """A function with its cell or file and line, a module's path, or a variable's name."""
     share: float
-    """Of the run's wall time."""
+    """The share of the run's wall time that it costs."""
     message: str
     fix: str
     """Code to paste."""
@@ -49,12 +51,13 @@ class Finding:
 class Frame:
     function: str
     origin: str
-    """USER for the user's own code, or else the module that holds it."""
+    """USER for the user's own code, or else the name of the module that holds it."""
     file: str
     """A cell's number, as in `cell 4`, or a file's name."""
     line: int
     source: str = ""
     """The line's text, for the user's own code."""
+    role: str = ""
 
     @property
     def label(self) -> str:
@@ -82,14 +85,36 @@ class Stack:
     between_calls: bool = False
     """In `forward` or `optimizer`, but outside any module and the backward pass."""
 
+    @property
+    def user_depth(self) -> int:
+        """The number of frames up to and including the user's innermost one, or 0."""
+        return max((at for at, f in enumerate(self.frames, 1) if f.origin == USER), default=0)
+
+    @property
+    def own_frame(self) -> Frame:
+        """The user's innermost frame, or else the innermost of all."""
+        return self.frames[self.user_depth - 1]
+
+    @property
+    def callee(self) -> Frame | None:
+        """The library frame that the user's innermost line has called."""
+        return next(iter(self.frames[self.user_depth :]), None)
+
+    @property
+    def running_line(self) -> str:
+        """The innermost frame's source. It is empty unless that frame is the user's."""
+        return self.frames[-1].source if self.frames else ""
+
+    def has(self, *roles: Role) -> bool:
+        return any(frame.role in roles for frame in self.frames)
+
 
 def functions(stacks: list[Stack], wall: float) -> list[dict[str, Any]]:
-    """Sampled time by phase and by the user's innermost line, largest first."""
+    """Sum the sampled time by phase and by the user's innermost line, largest first."""
     sums: dict[tuple[str, str, str, str], float] = {}
     for stack in stacks:
         if stack.frames and stack.seconds:
-            frames = stack.frames
-            frame = next((f for f in reversed(frames) if f.origin == USER), frames[-1])
+            frame = stack.own_frame
             key = frame.label, frame.place, frame.source, stack.phase
             sums[key] = sums.get(key, 0) + stack.seconds
     return [

@@ -1,4 +1,4 @@
-"""What a run ran on."""
+"""Describes the machine and the library versions that a run used."""
 
 from __future__ import annotations
 
@@ -14,10 +14,6 @@ from perfnb import __version__
 
 
 def describe_machine() -> dict[str, Any]:
-    return {**describe_platform(), "git_commit": _git_commit()}
-
-
-def describe_platform() -> dict[str, Any]:
     return {
         "perfnb": __version__,
         "python": platform.python_version(),
@@ -25,6 +21,7 @@ def describe_platform() -> dict[str, Any]:
         "platform": platform.platform(),
         "cpu": _cpu_name(),
         "cores": psutil.cpu_count(),
+        "git_commit": _git_commit(),
     }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +20,7 @@ from perfnb.records import diagnosis_file, owner
 from perfnb.records.best import Bests
 from perfnb.records.masking.fields import mask_header, mask_record
 from perfnb.records.masking.text import mask_label
-from perfnb.records.record import GAUGE_COLUMNS, METRIC_COLUMNS, PHASES, STEP_COLUMNS, Record
-from perfnb.records.rows import BLOCK_ROWS
+from perfnb.records.record import PHASES, Record
 
 VERSION = 1
 HEADER = "run.json"
@@ -29,21 +29,13 @@ ENDINGS = {status: f"ended.{status}" for status in ("finished", "interrupted", "
 """An empty file of this name gives the status of a run whose last header could not be written."""
 _CUT_SHORT = "The disk was full or failed when this run ended, so only its first part is stored."
 
+STREAMS = ("steps", "metrics", "gauges")
 _TYPES = {
-    "name": pa.string(),
-    "step": pa.int64(),
-    "epoch": pa.int64(),
-    "samples": pa.int64(),
-    "whole_phase": pa.bool_(),
+    "steps": {"epoch": "int64", "samples": "int64"},
+    "metrics": {"name": "string", "step": "int64", "epoch": "int64", "whole_phase": "bool"},
+    "gauges": {"step": "int64"},
 }
-SCHEMAS = {
-    stream: pa.schema([(column, _TYPES.get(column, pa.float64())) for column in columns])
-    for stream, columns in (
-        ("steps", STEP_COLUMNS),
-        ("metrics", METRIC_COLUMNS),
-        ("gauges", GAUGE_COLUMNS),
-    )
-}
+"""Any other column is float64."""
 _PLAIN_FIELDS = {
     "name": str,
     "kind": str,
@@ -56,6 +48,7 @@ _PLAIN_FIELDS = {
     "planned_epochs": int | None,
     "seconds": dict,
 }
+_OPTIONAL_DICTS = ("sections", "stages", "waits")
 
 
 def stream_path(folder: Path, stream: str) -> Path:
@@ -77,39 +70,35 @@ def encode_header(record: Record) -> bytes:
         **{name: getattr(record, name) for name in _PLAIN_FIELDS},
         "kernels": [[*use, calls] for use, calls in record.kernels.copy().items()],
         "sampled": record.sampled,
-        "sections": record.sections.copy(),
-        "stages": record.stages.copy(),
+        **{name: getattr(record, name).copy() for name in _OPTIONAL_DICTS},
         "ranks": len(record.ranks),
-        "waits": record.waits,
         "diagnosed": bool(record.facts),
         "directions": record.bests.directions,
-        "rows": {stream: len(getattr(record, stream)) for stream in SCHEMAS},
+        "rows": {stream: len(getattr(record, stream)) for stream in STREAMS},
         "throughput": finite(record.throughput),
         "best": {name: finite(best.value) for name, best in record.bests.items()},
-        "owner": owner.this_process(),
+        "owner": owner.describe(os.getpid()),
         "written": time.time(),
     }
     mask_header(header)
     return json.dumps(header, allow_nan=False).encode()
 
 
-def encode_rows(record: Record, stream: str, start: int) -> bytes:
-    """Rows from `start` on, as one message of an Arrow IPC stream."""
-    schema = SCHEMAS[stream]
-    columns = []
-    for name, values in getattr(record, stream).read(start).items():
-        if name == "name":
-            columns.append(pa.array([record.metric_names[int(i)] for i in values], pa.string()))
-        else:
-            columns.append(pa.array(values.astype(schema.field(name).type.to_pandas_dtype())))
-    return bytes(pa.record_batch(columns, schema=schema).serialize())
+def rows_from(record: Record, stream: str, start: int) -> pa.RecordBatch:
+    columns = getattr(record, stream).read(start)
+    for name, kind in _TYPES[stream].items():
+        values = pa.array(columns[name].astype(np.int64))
+        is_name = kind == "string"
+        columns[name] = (
+            pa.array(record.metric_names, kind).take(values) if is_name else values.cast(kind)
+        )
+    return pa.record_batch(columns)
 
 
 @contextmanager
 def _naming_damage(folder: Path) -> Iterator[None]:
-    run = (
-        folder.parent.parent if folder.parent.name == "ranks" and folder.name.isdigit() else folder
-    )
+    is_rank = folder.parent.name == "ranks" and folder.name.isdigit()
+    run = folder.parent.parent if is_rank else folder
     try:
         yield
     except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
@@ -120,7 +109,7 @@ def _naming_damage(folder: Path) -> Iterator[None]:
 
 
 def read_header(folder: Path) -> dict[str, Any]:
-    """The checked contents of run.json. The folder's name is the id, so a copy is its own run."""
+    """Read and check run.json. The folder's name is the id, so a copied run is a new one."""
     with _naming_damage(folder):
         header: dict[str, Any] = json.loads((folder / HEADER).read_bytes())
         if header["format"] > VERSION:
@@ -136,7 +125,7 @@ def read_header(folder: Path) -> dict[str, Any]:
         header["id"] = folder.name
         header["started"] = datetime.fromisoformat(header["started"]).astimezone()
         header["seconds"] = {phase: float(header["seconds"][phase]) for phase in PHASES}
-        header["rows"] = {stream: int(header["rows"][stream]) for stream in SCHEMAS}
+        header["rows"] = {stream: int(header["rows"][stream]) for stream in STREAMS}
         header["whole"] = header["status"] not in ("running", "crashed")
         if header["status"] == "running":
             header["status"] = _status_without_last_header(folder, header)
@@ -163,30 +152,14 @@ def read_record(folder: Path) -> Record:
     header = read_header(folder)
     with _naming_damage(folder):
         record = Record(**{name: header[name] for name in ("id", "started", *_PLAIN_FIELDS)})
-        for stream in SCHEMAS:
-            table = _read_stream(
-                stream_path(folder, stream), header["rows"][stream], header["whole"]
-            )
-            if table is None:
-                continue
-            columns = []
-            for name in SCHEMAS[stream].names:
-                column = table[name].combine_chunks()
-                if name == "name":
-                    encoded = column.dictionary_encode()
-                    record.metric_names = list(map(mask_label, encoded.dictionary.to_pylist()))
-                    column = encoded.indices
-                columns.append(column.to_numpy(zero_copy_only=False))
-            for start in range(0, len(table), BLOCK_ROWS):
-                rows = np.column_stack([column[start : start + BLOCK_ROWS] for column in columns])
-                getattr(record, stream).extend(rows)
-        for _, steps in record.steps.chunks():
-            record.samples += int(steps["samples"].sum())
-            record.step_seconds += float(steps["wall"].sum())
+        for stream, rows in header["rows"].items():
+            if table := _read_stream(stream_path(folder, stream), rows, header["whole"]):
+                _add_rows(record, stream, table)
+        totals = record.steps.totals()
+        record.samples, record.step_seconds = int(totals["samples"]), totals["wall"]
         record.sampled = [int(step) for step in header.get("sampled", ())]
-        record.sections = dict(header.get("sections", {}))
-        record.stages = dict(header.get("stages", {}))
-        record.waits = dict(header.get("waits", {}))
+        for name in _OPTIONAL_DICTS:
+            setattr(record, name, dict(header.get(name, {})))
         record.ranks = [read_record(rank_path(folder, r)) for r in range(header.get("ranks", 0))]
         if header.get("diagnosed"):
             diagnosis_file.decode((folder / diagnosis_file.NAME).read_bytes(), record)
@@ -198,8 +171,21 @@ def read_record(folder: Path) -> Record:
     return record
 
 
+def _add_rows(record: Record, stream: str, table: pa.Table) -> None:
+    """Add the table's rows. Gauges may have any columns; other streams keep those that we know."""
+    rows, columns = getattr(record, stream), {}
+    for name in table.column_names if stream == "gauges" else rows.columns:
+        column = table[name].combine_chunks()
+        if (stream, name) == ("metrics", "name"):
+            encoded = column.dictionary_encode()
+            record.metric_names = list(map(mask_label, encoded.dictionary.to_pylist()))
+            column = encoded.indices
+        columns[name] = column.to_numpy(zero_copy_only=False)
+    rows.add(columns)
+
+
 def _read_stream(path: Path, rows: int, is_whole: bool) -> pa.Table | None:
-    """The first `rows` rows. Whatever follows was written after the header, and may be torn."""
+    """Read the first `rows` rows. Any more were written after the header, and may be torn."""
     batches, found = [], 0
     try:
         if rows:

@@ -1,8 +1,7 @@
-"""Is the process that was writing a run still there?"""
+"""Tells whether the process that was writing a run is still alive."""
 
 from __future__ import annotations
 
-import os
 import socket
 import time
 from functools import cache
@@ -14,12 +13,8 @@ STALE_SECONDS = 600
 """A run on another host counts as crashed when it has written nothing for this long."""
 
 
-def this_process() -> dict[str, Any]:
-    return _describe(os.getpid())
-
-
 @cache
-def _describe(pid: int) -> dict[str, Any]:
+def describe(pid: int) -> dict[str, Any]:
     return {"host": socket.gethostname(), "pid": pid, "created": psutil.Process(pid).create_time()}
 
 

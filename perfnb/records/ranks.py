@@ -7,18 +7,15 @@ import math
 from perfnb.records.record import STEP_PHASES, Record
 
 OWN_PHASES = (*STEP_PHASES[:-1], "validation", "other")
-RANK_COLUMNS = ("status", "host", "steps", "samples", *OWN_PHASES, "waiting")
 
 
 def own_seconds(rank: Record) -> dict[str, float]:
-    """By OWN_PHASES and `waiting`, which is NaN where it is not known.
+    """Return the seconds in each of OWN_PHASES, and `waiting`, which is NaN if unknown.
 
     The first step, in which ranks are still starting up, is left out.
     """
-    first, totals = rank.steps.read(0, 1), rank.steps.totals()
-    seconds = {phase: totals[phase] - first[phase].sum() for phase in STEP_PHASES}
-    seconds["validation"] = rank.seconds["validation"]
-    found = {phase: float(seconds[phase]) - rank.waits.get(phase, 0.0) for phase in OWN_PHASES}
+    seconds = rank.steps.totals(start=1) | {"validation": rank.seconds["validation"]}
+    found = {phase: seconds[phase] - rank.waits.get(phase, 0.0) for phase in OWN_PHASES}
     # A wait between two calls is noted under `other`, but may be booked under their phase.
     for phase in ("validation", "optimizer", "forward", "backward"):
         moved = min(max(0.0, -found["other"]), max(0.0, found[phase]))

@@ -1,8 +1,13 @@
-"""Everything known about one run, as plain data. The recorder writes it; all others only read."""
+"""Everything known about one run, as plain data.
+
+The Recorder writes a live record. The store rebuilds one from its files, and a run of several
+processes merges one from its ranks'. Analysis and views only read it.
+"""
 
 from __future__ import annotations
 
 import math
+import re
 import secrets
 from array import array
 from collections.abc import Iterator
@@ -10,10 +15,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+import numpy as np
+
 from perfnb.records.best import Bests
 from perfnb.records.diagnosis import Finding, Stack
+from perfnb.records.facts import Facts
 from perfnb.records.masking.text import mask_label
-from perfnb.records.rows import Rows
+from perfnb.records.rows import Floats, Rows
+from perfnb.records.spans import Span
 
 Kind = Literal["train", "profile", "bench", "tune"]
 
@@ -22,28 +31,16 @@ PHASES = ("setup", "data", "forward", "backward", "optimizer", "validation", "ot
 
 STEP_COLUMNS = ("epoch", "samples", "wall", *STEP_PHASES)
 METRIC_COLUMNS = ("name", "step", "epoch", "value", "whole_phase")
-KERNEL_COLUMNS = ("op", "device", "dtype", "layout", "ran", "why", "calls")
-STAGE_COLUMNS = ("threads", "busy", "blocked", "starved")
-"""The last three are seconds, summed over the threads: working, held up by the stage after it or
-by the memory budget, and waiting for the stage before it."""
 GAUGE_COLUMNS = (
-    "time",
-    "step",
-    "memory_bytes",
-    "peak_memory_bytes",
-    "queued_batches",
-    "queue_fill",
-    "consumer_wait",
-    "producer_wait",
-    "cache_hits",
-    "cache_misses",
-    "cache_evictions",
-    "cache_bytes",
+    *("time", "step", "memory_bytes", "peak_memory_bytes"),
+    *("queued_batches", "queue_fill", "consumer_wait", "producer_wait"),
+    *("cache_hits", "cache_misses", "cache_evictions", "cache_bytes"),
 )
+"""Every run has these, since format 1 promises them. Any other gauge adds its own column."""
 
 
 def warm_up_steps(steps: int) -> int:
-    """The first tenth of a run's steps, at least 1 and at most 20, are not in its throughput."""
+    """Return how many of a run's first steps are left out of its throughput."""
     return min(20, max(1, steps // 10))
 
 
@@ -83,23 +80,22 @@ class Record:
     metric_names: list[str] = field(default_factory=list)
     gauges: Rows = field(default_factory=lambda: Rows(GAUGE_COLUMNS))
     kernels: dict[tuple[str, ...], int] = field(default_factory=dict)
-    """Calls, by the other KERNEL_COLUMNS."""
+    """Calls, by op, device, dtype, layout, the backend that ran, and why."""
     bests: Bests = field(default_factory=lambda: Bests({}))
     sampled: list[int] = field(default_factory=list)
     """The steps that were slowed by timing their modules or operators, in order."""
     sections: dict[str, list[float]] = field(default_factory=dict)
     """Seconds and calls, by the name given to `perfnb.section`."""
     modules: list[dict[str, Any]] = field(default_factory=list)
-    """MODULE_COLUMNS, and what the `module` rule needs. Parents come before their children."""
+    """The rows of `Run.modules`, plus the `module` rule's evidence. Parents precede children."""
     ops: list[dict[str, Any]] = field(default_factory=list)
     stacks: list[Stack] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)
-    """What else the findings rest on. Empty until the run has been diagnosed."""
+    facts: Facts = field(default_factory=Facts)
+    """Empty until the run has been diagnosed."""
     findings: list[Finding] = field(default_factory=list)
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
-    """STAGE_COLUMNS by stage of `perfnb.images`, in the order that data passes them."""
-    spans: list[tuple[str, str, float, float]] = field(default_factory=list)
-    """Thread, name, start and seconds of the run's first pieces of work, for its trace."""
+    """The rows of `Run.stages`, in the order that data passes through them."""
+    spans: list[Span] = field(default_factory=list)
     ranks: list[Record] = field(default_factory=list)
     """Each process's own record, by rank. Empty for a run of one process."""
     waits: dict[str, float] = field(default_factory=dict)
@@ -122,8 +118,14 @@ class Record:
         samples = self.samples - float(left_out["samples"].sum())
         return samples / seconds if seconds > 0 else math.nan
 
+    @property
+    def file_stem(self) -> str:
+        """The run's name and id as a file name that is valid on any system."""
+        name = self.name.encode(errors="ignore")[:80].decode(errors="ignore")
+        return "-".join(re.findall(r"\w+", f"{name} {self.id}"))
+
     def unsteady_steps(self) -> list[int]:
-        """The steps of the warm-up, and the sampled ones."""
+        """Return the warm-up steps and the sampled ones, which throughput leaves out."""
         steps = len(self.steps)
         return sorted(s for s in {*range(warm_up_steps(steps)), *self.sampled} if s < steps)
 
@@ -143,8 +145,21 @@ class Record:
         if whole_phase:
             self.bests.offer(name, value, step, epoch)
 
+    def metric_points(self) -> dict[str, Floats]:
+        """Return the metric rows, less the epoch means of metrics that are also logged by step."""
+        rows = self.metrics.read()
+        by_step = rows["whole_phase"] == 0
+        keep = by_step | ~np.isin(rows["name"], np.unique(rows["name"][by_step]))
+        return {name: column[keep] for name, column in rows.items()}
+
+    def series(self, name: str) -> tuple[Floats, Floats]:
+        """Return a metric's steps and values, which are empty if it was never logged."""
+        rows, names = self.metric_points(), self.metric_names
+        mine = rows["name"] == (names.index(name) if name in names else -1)
+        return rows["step"][mine], rows["value"][mine]
+
     def phase_means(self, start: int = 0) -> Iterator[tuple[str, float, int, int]]:
-        """(name, value, step, epoch) of each mean over a phase, from metric row `start` on."""
+        """Yield (name, value, step, epoch) of each mean over an epoch, from row `start` on."""
         rows = self.metrics.read(start)
         for at in rows["whole_phase"].nonzero()[0]:
             name = self.metric_names[int(rows["name"][at])]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -13,10 +13,9 @@ BLOCK_ROWS = 2**13
 
 
 class Rows:
-    """Rows of float64 in flat blocks: an append makes no object for the collector to walk.
+    """Rows of float64 in flat blocks, so that appending gives the garbage collector no work.
 
-    A full block is kept by column, and a column that is constant in it, as the epoch and the batch
-    size mostly are, takes no room.
+    A full block is kept by column. A column that is constant in a block takes no room.
     """
 
     def __init__(self, columns: Sequence[str]) -> None:
@@ -43,6 +42,17 @@ class Rows:
             if len(self._open) == self._size:
                 self._seal()
 
+    def add(self, columns: Mapping[str, Floats | Sequence[float]]) -> None:
+        """Append rows by column name. A new name adds a column; every gap is filled with NaN."""
+        if new := [name for name in columns if name not in self.columns]:
+            wider = Rows((*self.columns, *new))
+            wider.add(self.read())
+            vars(self).update(vars(wider))
+        gaps = np.broadcast_to(np.nan, max(map(len, columns.values())))
+        for start in range(0, len(gaps), BLOCK_ROWS):
+            block = slice(start, start + BLOCK_ROWS)
+            self.extend(np.column_stack([columns.get(name, gaps)[block] for name in self.columns]))
+
     def _by_column(self, values: array[float]) -> Floats:
         return np.frombuffer(values).reshape(-1, len(self.columns)).T
 
@@ -51,10 +61,10 @@ class Rows:
             np.broadcast_to(c[0], len(c)) if (c == c[0]).all() else c.copy()
             for c in self._by_column(self._open)
         )
-        self._open, self._full = array("d"), [*self._full, block]  # no interrupt parts these
+        self._open, self._full = array("d"), [*self._full, block]  # Ctrl-C cannot split this
 
     def read(self, start: int = 0, stop: int | None = None) -> dict[str, Floats]:
-        """A copy of these rows, by column."""
+        """Return a copy of these rows, by column."""
         width, (start, stop, _) = len(self.columns), slice(start, stop).indices(len(self))
         found, at = np.empty((width, max(0, stop - start))), start
         while at < stop:
@@ -70,7 +80,7 @@ class Rows:
         return dict(zip(self.columns, found, strict=True))
 
     def pick(self, rows: Sequence[int]) -> dict[str, Floats]:
-        """A copy of a few rows, by column."""
+        """Return a copy of a few rows, by column."""
         width = len(self.columns)
         picked = [
             [column[at] for column in self._full[block]]
@@ -80,16 +90,18 @@ class Rows:
         ]
         return dict(zip(self.columns, np.array(picked).reshape(-1, width).T, strict=True))
 
-    def totals(self) -> dict[str, float]:
-        """Each column's sum. A full block is only added up once."""
+    def totals(self, start: int = 0) -> dict[str, float]:
+        """Return each column's sum from row `start` on. A full block is only added up once."""
         blocks, sums = self._summed
         for block in self._full[blocks:]:
             sums = sums + [column.sum() for column in block]
         self._summed = len(self._full), sums
         sums = sums + self._by_column(self._open[:]).sum(1)
+        if start:
+            sums -= [column.sum() for column in self.read(0, start).values()]
         return dict(zip(self.columns, sums.tolist(), strict=True))
 
     def chunks(self, size: int = 2**15) -> Iterator[tuple[int, dict[str, Floats]]]:
-        """All rows, without a copy of the whole: each chunk's first row, and its columns."""
+        """Yield all rows in chunks, each with the number of its first row, to save memory."""
         for start in range(0, len(self), size):
             yield start, self.read(start, start + size)

@@ -1,4 +1,4 @@
-"""The public face of a record."""
+"""`Run`: the read-only view of a record that users get."""
 
 from __future__ import annotations
 
@@ -10,22 +10,39 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from perfnb.records.diagnosis import (
-    FUNCTION_COLUMNS,
-    MODULE_COLUMNS,
-    OP_COLUMNS,
-    Finding,
-    functions,
-)
-from perfnb.records.ranks import RANK_COLUMNS, own_seconds
-from perfnb.records.record import KERNEL_COLUMNS, STAGE_COLUMNS, Kind, Record
+from perfnb.records.diagnosis import FUNCTION_COLUMNS, Finding, functions
+from perfnb.records.ranks import OWN_PHASES, own_seconds
+from perfnb.records.record import Kind, Record
+
+
+def _field(name: str, doc: str | None = None) -> Any:
+    """Return a read-only property that gives a copy of the record's attribute of this name."""
+    return property(lambda run: copy.deepcopy(getattr(run._record, name)), doc=doc)
+
+
+def _by_name(rows: dict[str, Any], index: str, columns: str) -> pd.DataFrame:
+    rows = rows.copy()  # another thread may be adding to them
+    return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name=index), columns.split())
 
 
 class Run:
-    """One training run. Times are in seconds; steps count from 0 and epochs from 1.
+    """One recorded run. Times are in seconds; steps count from 0 and epochs from 1.
 
     Every table is a fresh copy, so changing one changes nothing else.
     """
+
+    id: str = _field("id")
+    name: str = _field("name")
+    kind: Kind = _field("kind", "What made the run: `train`, `profile`, `bench` or `tune`.")
+    started: datetime = _field("started")
+    status: str = _field("status", "`running`, `finished`, `interrupted`, `failed` or `crashed`.")
+    error: str | None = _field("error", "The exception that ended a failed run.")
+    config: dict[str, Any] = _field("config")
+    environment: dict[str, Any] = _field("environment")
+    notes: dict[str, str] = _field("notes", "What perfnb chose and why, by topic.")
+    wall: float = _field("wall")
+    throughput: float = _field("throughput", "Samples a second after warm-up; NaN under 2 steps.")
+    findings: list[Finding] = _field("findings", "What is worth fixing, largest first, once ended.")
 
     def __init__(self, record: Record, model: Any = None) -> None:
         self._record = record
@@ -36,58 +53,9 @@ class Run:
         return f"<Run {self.id} {self.name!r}: {self.status}, {steps:,} steps in {self.wall:.1f} s>"
 
     @property
-    def id(self) -> str:
-        return self._record.id
-
-    @property
-    def name(self) -> str:
-        return self._record.name
-
-    @property
-    def kind(self) -> Kind:
-        """The function that made the run: `train`, `profile`, `bench` or `tune`."""
-        return self._record.kind
-
-    @property
-    def started(self) -> datetime:
-        return self._record.started
-
-    @property
-    def status(self) -> str:
-        """`running`, `finished`, `interrupted`, `failed` or `crashed`."""
-        return self._record.status
-
-    @property
-    def error(self) -> str | None:
-        """The exception that ended a failed run."""
-        return self._record.error
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return copy.deepcopy(self._record.config)
-
-    @property
-    def environment(self) -> dict[str, Any]:
-        return copy.deepcopy(self._record.environment)
-
-    @property
-    def notes(self) -> dict[str, str]:
-        """What perfnb chose and why, by topic, such as `prefetch` and `kernels`."""
-        return dict(self._record.notes)
-
-    @property
     def model(self) -> Any:
         """The trained module, on the run that `train` returned. Weights are not stored."""
         return self._model
-
-    @property
-    def wall(self) -> float:
-        return self._record.wall
-
-    @property
-    def throughput(self) -> float:
-        """Training samples a second after warm-up; NaN for a run of fewer than two steps."""
-        return self._record.throughput
 
     @property
     def breakdown(self) -> pd.Series:
@@ -103,17 +71,9 @@ class Run:
     @property
     def metrics(self) -> pd.DataFrame:
         """`name step value`. Training values are means since the point before."""
-        rows = self._record.metrics.read()
-        windowed = np.unique(rows["name"][rows["whole_phase"] == 0])
-        keep = (rows["whole_phase"] == 0) | ~np.isin(rows["name"], windowed)
-        names = pd.Index(self._record.metric_names, dtype=str)
-        return pd.DataFrame(
-            {
-                "name": names.take(rows["name"][keep].astype(np.intp)),
-                "step": rows["step"][keep].astype(np.int64),
-                "value": rows["value"][keep],
-            }
-        )
+        rows, names = self._record.metric_points(), pd.Index(self._record.metric_names, dtype=str)
+        frame = pd.DataFrame({"name": names.take(rows["name"].astype(np.intp))})
+        return frame.assign(step=rows["step"].astype(np.int64), value=rows["value"])
 
     @property
     def epochs(self) -> pd.DataFrame:
@@ -126,27 +86,20 @@ class Run:
     @property
     def best(self) -> pd.DataFrame:
         """By metric name, its best value in `epochs`, for metrics whose direction is known."""
-        bests = self._record.bests
-        return pd.DataFrame(
-            [astuple(best) for best in bests.values()],
-            index=pd.Index(list(bests), name="name"),
-            columns=["value", "step", "epoch", "direction"],
-        )
-
-    @property
-    def findings(self) -> list[Finding]:
-        """What is worth fixing, largest first. Empty for a healthy run, and until a run ends."""
-        return list(self._record.findings)
+        bests = {name: astuple(best) for name, best in self._record.bests.items()}
+        return _by_name(bests, "name", "value step epoch direction")
 
     @property
     def modules(self) -> pd.DataFrame:
         """Seconds a step by module. `forward` and `backward` include children; `own_` do not."""
-        return pd.DataFrame(self._record.modules, columns=MODULE_COLUMNS)
+        columns = "path type depth calls forward backward own_forward own_backward".split()
+        return pd.DataFrame(self._record.modules, columns=columns)
 
     @property
     def ops(self) -> pd.DataFrame:
         """A row per operator and input shapes, over the steps that `ops=True` sampled."""
-        return pd.DataFrame(self._record.ops, columns=OP_COLUMNS)
+        columns = "name shapes count total own mean spread min max".split()
+        return pd.DataFrame(self._record.ops, columns=columns)
 
     @property
     def functions(self) -> pd.DataFrame:
@@ -156,9 +109,7 @@ class Run:
     @property
     def sections(self) -> pd.DataFrame:
         """`seconds` and `calls` by the name given to `perfnb.section`."""
-        sections = self._record.sections.copy()
-        names = pd.Index(list(sections), name="name")
-        return pd.DataFrame(list(sections.values()), names, ["seconds", "calls"])
+        return _by_name(self._record.sections, "name", "seconds calls")
 
     @property
     def ranks(self) -> pd.DataFrame:
@@ -169,22 +120,22 @@ class Run:
             | {"samples": own.samples, **own_seconds(own)}
             for own in self._record.ranks
         ]
-        return pd.DataFrame(rows, columns=RANK_COLUMNS).rename_axis("rank")
+        columns = "status", "host", "steps", "samples", *OWN_PHASES, "waiting"
+        return pd.DataFrame(rows, columns=columns).rename_axis("rank")
 
     @property
     def stages(self) -> pd.DataFrame:
-        """By stage of `perfnb.images`: `threads`, and their seconds `busy blocked starved`."""
-        stages = self._record.stages.copy()
-        names = pd.Index(list(stages), name="stage")
-        return pd.DataFrame(list(stages.values()), names, STAGE_COLUMNS)
+        """By stage of `perfnb.images`: its `threads`, and their summed seconds `busy`, `blocked` by
+        the next stage or the memory budget, and `starved` by the stage before."""
+        return _by_name(self._record.stages, "stage", "threads busy blocked starved")
 
     @property
     def kernels(self) -> pd.DataFrame:
         """What ran where, and why: `op device dtype layout ran why calls`."""
         rows = [(*use, calls) for use, calls in self._record.kernels.copy().items()]
-        return pd.DataFrame(rows, columns=KERNEL_COLUMNS)
+        return pd.DataFrame(rows, columns="op device dtype layout ran why calls".split())
 
     @property
     def gauges(self) -> pd.DataFrame:
-        """Memory, prefetch queue and cache counts, about once a second. NaN where not in use."""
+        """Memory, prefetch queue, cache and other gauges, about once a second. NaN if unused."""
         return pd.DataFrame(self._record.gauges.read()).astype({"step": "int64"})

@@ -11,14 +11,14 @@ from perfnb.records import diagnosis_file, format
 
 DEFAULT_HOME = ".perfnb"
 _IGNORE = ".gitignore"
-_STREAMS = [format.stream_path(Path(), stream).name for stream in format.SCHEMAS]
+_STREAMS = [format.stream_path(Path(), stream).name for stream in format.STREAMS]
 _FILES = [*_STREAMS, diagnosis_file.NAME, *format.ENDINGS.values(), format.HEADER_DRAFT]
 _FILES.append(format.HEADER)  # last, so that a run that is half deleted is still listed
 _OWN_FILES_ONLY = "".join(f"{name}\n" for name in (_IGNORE, *_FILES)).encode()
 
 
 def is_run(folder: Path) -> bool:
-    """Whether perfnb made it, even if it is damaged. Other tools write a run.json too."""
+    """Whether perfnb made the folder, even if it is damaged. Other tools write run.json too."""
     if all(os.path.exists(folder / name) for name in _STREAMS):
         return True
     try:
@@ -29,7 +29,7 @@ def is_run(folder: Path) -> bool:
 
 
 def hide_from_git(folder: Path) -> None:
-    """A `.perfnb` with only runs is ignored whole. Elsewhere a new run ignores its own files."""
+    """Write a .gitignore for the whole store if it holds only runs, or else for this run."""
     home = folder.parent
     is_ours = (entry == folder or is_run(entry) for entry in home.iterdir())
     if home.name == DEFAULT_HOME and not os.path.lexists(home / _IGNORE) and all(is_ours):
@@ -39,24 +39,21 @@ def hide_from_git(folder: Path) -> None:
 
 
 def remove_own_files(folder: Path) -> None:
-    """The folder goes too, unless something else is in it. Links are not followed."""
+    """Remove a run's files, and its folder if that leaves it empty. Links are not followed."""
     ranks = format.rank_path(folder, 0).parent
     if ranks.is_dir() and not ranks.is_symlink():
         for rank in ranks.iterdir():
             if rank.name.isdigit() and not rank.is_symlink() and is_run(rank):
                 remove_own_files(rank)
-        _remove_if_empty(ranks)
+        with suppress(OSError):
+            ranks.rmdir()
     for name in _FILES:
         (folder / name).unlink(missing_ok=True)
     if _holds(folder / _IGNORE, _OWN_FILES_ONLY, b""):
         (folder / _IGNORE).unlink()
-    _remove_if_empty(folder)
+    with suppress(OSError):  # it holds the user's files
+        folder.rmdir()
 
 
 def _holds(path: Path, *contents: bytes) -> bool:
     return path.is_file() and path.read_bytes() in contents
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

@@ -13,7 +13,7 @@ from perfnb.records.masking.text import mask_label
 
 MAX_NAME_LENGTH = 200
 MIN_PREFIX = 4
-"""A shorter start of an id is more likely a row's number."""
+"""A shorter prefix of an id is refused, since it is more likely meant as a row number."""
 
 
 def check_name(name: Any) -> None:
@@ -36,7 +36,7 @@ def home() -> Path:
 
 
 def scan() -> tuple[list[dict[str, Any]], dict[str, PerfnbError]]:
-    """The headers of the stored runs, newest first, and why each other run folder did not open."""
+    """Return the stored runs' headers, newest first, and the error of each that did not open."""
     headers, problems = [], {}
     for folder in _folders():
         try:
@@ -47,7 +47,7 @@ def scan() -> tuple[list[dict[str, Any]], dict[str, PerfnbError]]:
 
 
 def summary(header: dict[str, Any]) -> dict[str, Any]:
-    """What a listing says of a run."""
+    """Return a run's row in a listing."""
     return {
         **{key: header[key] for key in ("id", "name", "status")},
         "started": header["started"].replace(microsecond=0, tzinfo=None),
@@ -61,7 +61,7 @@ def summary(header: dict[str, Any]) -> dict[str, Any]:
 
 
 def _folders() -> list[Path]:
-    """Only folders with a run's files count, so `delete` can never remove anything else."""
+    """List only the folders that hold a run, so that `delete` never removes anything else."""
     try:
         entries = list(home().iterdir())
     except FileNotFoundError:
@@ -78,7 +78,7 @@ def find(ref: str) -> Path:
 
 
 class Index:
-    """The store as it was when this was made, for looking up many runs in one scan."""
+    """A snapshot of the store, for looking up many runs in one scan."""
 
     def __init__(self) -> None:
         self.home = home()
@@ -86,7 +86,7 @@ class Index:
         self._ids = [header["id"] for header in self.headers] + list(problems)
 
     def find(self, ref: str) -> Path:
-        """The folder that `ref` means: an id, `last`, a name (its newest run) or an id's prefix."""
+        """Return the folder for an id, `last`, a name (its newest run) or an id's prefix."""
         if not isinstance(ref, str) or not ref:
             raise PerfnbError(f"{ref!r} does not name a run; give an id, a name or 'last'.")
         if ref in self._ids:
@@ -125,13 +125,15 @@ class Index:
         return [self.home / header["id"] for header in chosen]
 
     def newest_sides(self) -> list[list[str]]:
-        """Ids: of the newest sweep's candidates, or of two names, or of two runs, older first."""
+        """Return the ids to compare by default: the newest sweep, or the last two names or runs."""
         self._need_runs()
         done = [h for h in self.headers if h["status"] == "finished"] or self.headers[:1]
         swept = [header for header in done if _sweep(header) and _sweep(header) == _sweep(done[0])]
         if len(sides := _by_name(swept)) > 1:
             return [sides[name] for name in sorted(sides)]
-        alike = list(_by_name([h for h in done if _kind(h) == _kind(done[0])]).values())
+        alike = list(
+            _by_name([h for h in done if _comparison_key(h) == _comparison_key(done[0])]).values()
+        )
         return (alike if len(alike) > 1 else [[found] for found in alike[0]])[:2][::-1]
 
     def _need_runs(self) -> None:
@@ -154,15 +156,15 @@ def _sweep(header: dict[str, Any]) -> Any:
     return (header["config"].get("trial") or {}).get("group")
 
 
-def _kind(header: dict[str, Any]) -> Any:
-    """The same for runs that can be compared."""
+def _comparison_key(header: dict[str, Any]) -> Any:
+    """Return a key that is equal for runs that can be compared."""
     config = header["config"]
     timed = [(entry["case"], entry["name"]) for entry in config.get("candidates", ())]
     return config.get("suite"), len(timed) > 1 and timed
 
 
 def _standing_for(named: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The finished runs, with the trials that failed beside them; else those that failed."""
+    """Return the finished runs and their sweeps' failed trials, or else all the failed runs."""
     finished = [header for header in named if header["status"] == "finished"]
     failed = [header for header in named if header["status"] in ("failed", "crashed")]
     sweeps = set(map(_sweep, finished)) - {None}

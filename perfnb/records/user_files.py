@@ -1,4 +1,4 @@
-"""The one way to write a file among the user's own.
+"""Writes exports safely among the user's own files.
 
 A file appears whole or not at all. It replaces an existing one only if perfnb wrote that and nobody
 has changed it since. The proof is a checksum: inside the file where its format has room for one,
@@ -71,7 +71,7 @@ def cannot_write(path: Path, error: OSError) -> PerfnbError:
 def write(files: Mapping[Path, Writer], own_opening: bytes | None = None) -> None:
     """Write all the files, or none if one is refused or the disk is full. Links are followed.
 
-    A log that grows cannot keep a checksum. `own_opening` is how only that log can begin.
+    A growing log cannot keep a checksum, so it is recognised by its first bytes, `own_opening`.
     """
     with ExitStack() as cleanup:
         drafts = {}

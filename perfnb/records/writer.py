@@ -15,14 +15,15 @@ from perfnb.records.record import Record
 class StoreWriter:
     """A listener that appends new rows and then replaces the header, which counts them.
 
-    A write that fails costs one warning, and is made again at the next update.
+    A write that fails gives one warning, and is retried at the next update.
     """
 
     interval = 1.0
 
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._written: dict[Path, dict[str, tuple[int, int]]] = {}  # rows and bytes, by stream
+        # By folder and stream: the rows and bytes that are on disk, and their columns.
+        self._written: dict[Path, dict[str, tuple[int, int, tuple[str, ...]]]] = {}
         self._warned = False
 
     def update(self, record: Record) -> None:
@@ -56,17 +57,20 @@ class StoreWriter:
             self._write(own, format.rank_path(folder, rank))
         if folder not in self._written and record.status == "running":
             _write_header(record, folder)  # or for a moment the run would look damaged
-        written = self._written.setdefault(folder, dict.fromkeys(format.SCHEMAS, (0, 0)))
-        for stream, (rows, offset) in written.items():
-            total = len(getattr(record, stream))
-            if offset and total == rows:
+        written = self._written.setdefault(folder, {})
+        for stream in format.STREAMS:
+            table = getattr(record, stream)
+            rows, offset, columns = written.get(stream, (0, 0, ()))
+            if columns != table.columns:  # a stream has one schema, so a new gauge restarts it
+                rows = offset = 0
+            elif rows == len(table):
                 continue
-            data = b"" if offset else bytes(format.SCHEMAS[stream].serialize())
-            data += format.encode_rows(record, stream, rows)
+            batch = format.rows_from(record, stream, rows)
+            data = (b"" if offset else bytes(batch.schema.serialize())) + bytes(batch.serialize())
             with format.stream_path(folder, stream).open("r+b" if offset else "wb") as file:
                 file.seek(offset)  # over whatever a failed write left
                 file.write(data)
-            written[stream] = total, offset + len(data)
+            written[stream] = rows + len(batch), offset + len(data), table.columns
         if record.facts:
             (folder / diagnosis_file.NAME).write_bytes(diagnosis_file.encode(record))
         _write_header(record, folder)
@@ -79,7 +83,7 @@ def _write_header(record: Record, folder: Path) -> None:
 
 
 def _salvage(record: Record, folder: Path) -> None:
-    """After a failed write, leave a run with its true status or none. This takes no disk space."""
+    """After a failed write, store the true status with no disk space, or remove an empty run."""
     for rank, own in enumerate(record.ranks):
         _salvage(own, format.rank_path(folder, rank))
     if not (folder / format.HEADER).exists():

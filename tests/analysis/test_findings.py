@@ -10,10 +10,10 @@ import pytest
 
 from perfnb.analysis.findings import diagnose
 from perfnb.records import format
-from perfnb.records.diagnosis import USER, Frame, Stack
+from perfnb.records.diagnosis import USER, Frame, Role, Stack
 from perfnb.records.masking.text import MASK
 from perfnb.records.record import GAUGE_COLUMNS, STEP_PHASES, Record
-from perfnb.views.report.text import verdict
+from perfnb.views.report.diagnosis import verdict
 
 RECORDED = Path(__file__).parent / "recorded"
 
@@ -35,7 +35,7 @@ def test_a_planted_fault_comes_first(job, kind, where, words):
     assert top.kind == kind and top.where.startswith(where) and words in top.message
     assert all(0 <= other.share <= top.share < 1 for other in rest)
     assert 1 <= top.gain <= 1 / (1 - top.share)
-    assert top.fix and ast.parse(top.fix)
+    assert (top.fix or top.speedups) and ast.parse(top.fix)
 
 
 def test_a_stalls_share_is_its_time():
@@ -89,6 +89,7 @@ def test_input_advice_follows_the_cause(state, advice, fix, gain):
     (found,) = diagnose(made_up(Stack("data", frames, 20, states={state: 9}), data=0.02))
     assert (found.where, found.cause) == ("get_batch (cell 4, line 12)", state)
     assert advice in found.message and fix in found.fix
+    assert not found.speedups  # there is no loader for them to act on
     # One thread hides only as much loading as there is computing.
     assert (found.share, found.gain) == pytest.approx((2 / 3, gain), rel=0.01)
 
@@ -115,7 +116,7 @@ def test_waiting_for_a_core_is_blamed_on_threads_only_if_there_are_too_many(thre
     thread = {"wall": 10, "cpu": 4, "system": 0, "faults": 0}
     found = diagnose(made_up(facts={"thread": thread, "threads": threads}))
     assert [finding.kind for finding in found] == kinds
-    assert all(f.fix == "torch.set_num_threads(2)" and f.share == pytest.approx(0.6) for f in found)
+    assert all(f.speedups == {"threads": 2} and f.share == pytest.approx(0.6) for f in found)
 
 
 @pytest.mark.parametrize(
@@ -272,8 +273,7 @@ def with_workers(count, state, wait=0.02, doing="Connection.poll", cores=2):
         "data", (*FETCH, *inner, *library("x", doing), ITEM), 1000 * wait, states={state: 9}
     )
     (found,) = diagnose(made_up(stack, data=wait, facts={"workers": count, "cores": cores}))
-    advised = re.search(r"\.\.\., num_workers=(\d+)", found.fix)
-    return advised and int(advised[1])
+    return found.speedups.get("workers")
 
 
 def test_the_number_of_workers_is_one_that_can_help():
@@ -290,7 +290,7 @@ def test_the_number_of_workers_is_one_that_can_help():
 def test_no_workers_are_advised_for_computing_on_one_core():
     stack = Stack("data", (*FETCH, ITEM), 20, states={"python": 9})
     (found,) = diagnose(made_up(stack, data=0.02, facts={"cores": 1}))
-    assert "workers" not in found.fix + found.message
+    assert "workers" not in found.fix + found.message and not found.speedups
 
 
 def test_workers_that_each_epoch_starts_again_are_to_persist():
@@ -298,32 +298,65 @@ def test_workers_that_each_epoch_starts_again_are_to_persist():
     wait = library("torch.utils.data", "_MultiProcessingDataLoaderIter._next_data")
     stacks = Stack("data", (FETCH[0], *start), 4), Stack("data", (*FETCH, *wait, ITEM), 6)
     (found,) = diagnose(made_up(*stacks, data=0.01))
-    assert "persistent_workers=True" in found.fix and "num_workers=2" not in found.fix
+    assert found.speedups == {"persistent_workers": True}
 
 
 @pytest.mark.parametrize("device", ["cpu", "Tesla T4"])
 @pytest.mark.parametrize(
-    ("frames", "state", "flag", "keyword", "gain"),
+    ("frames", "state", "flag", "speedups", "gain"),
     [
-        ((*FETCH, ITEM), "blocked", "--prefetch 2", "prefetch=2", "1.5×"),
-        ((*FETCH, ITEM), "python", "--workers 2", "workers=2", "3.0×"),
+        ((*FETCH, ITEM), "blocked", "--prefetch 2", {"prefetch": 2}, "1.5×"),
+        ((*FETCH, ITEM), "python", "--workers 2", {"workers": 2}, "3.0×"),
         (
             (FETCH[0], line("yield make()", 12, "batches")),
             "python",
             "--prefetch 2",
-            "prefetch=2",
+            {"prefetch": 2},
             "1.5×",
         ),
     ],
 )
 def test_under_train_slow_loading_gets_the_flag_and_its_gain(
-    device, frames, state, flag, keyword, gain
+    device, frames, state, flag, speedups, gain
 ):
     record = made_up(Stack("data", frames, 20, states={state: 9}), data=0.02, device=device)
     record.kind = "train"
     (found,) = diagnose(record)
     assert flag in found.message and gain in found.message and "earlier" in found.message
-    assert f"perfnb.train(..., {keyword})" in found.fix
+    assert found.speedups == speedups and not ast.parse(found.fix).body
+
+
+@pytest.mark.parametrize(
+    ("state", "role", "speedups"),
+    [
+        ("blocked", "", {"prefetch": 2}),
+        ("python", "", {"workers": 2, "persistent_workers": True}),
+        ("blocked", Role.THREAD_WAIT, {"workers": 2, "persistent_workers": True}),
+    ],
+)
+def test_in_a_profile_a_slow_loader_gets_a_speed_up(state, role, speedups):
+    frames = FETCH[0], Frame("f", "anywhere", "library.py", 1, role=role), FETCH[1], ITEM
+    (found,) = diagnose(made_up(Stack("data", frames, 20, states={state: 9}), data=0.02))
+    assert found.speedups == speedups and not ast.parse(found.fix).body
+
+
+def test_a_wait_for_ray_data_is_named_and_gets_no_speed_up():
+    frames = FETCH[0], Frame("f", "anywhere", "library.py", 1, role=Role.RAY_DATA)
+    (found,) = diagnose(made_up(Stack("data", frames, 20, states={"blocked": 9}), data=0.02))
+    assert found.message == "Each step waits 20 ms for data, from Ray Data: 67% of the run."
+    assert (found.where, found.cause, found.speedups) == ("Ray Data", "", {})
+
+
+@pytest.mark.parametrize(("full", "speedups"), [(9, {"freeze_gc": True}), (0, {})])
+def test_freezing_is_advised_only_against_full_collections(full, speedups):
+    pauses = {"seconds": 2, "count": 90, "full": full, "longest": [0.1, 0.1]}
+    (found,) = diagnose(made_up(facts={"gc": pauses}))
+    assert found.speedups == speedups and ("set_threshold" in found.fix) == (not full)
+
+
+def test_page_faults_get_the_cache():
+    found = diagnose(format.read_record(RECORDED / "large-activations"))[0]
+    assert (found.speedups, found.fix) == ({"cache": True}, "")
 
 
 def test_copies_of_a_slow_layer_are_one_finding():

@@ -1,23 +1,25 @@
-"""The rules: pure functions from a record's evidence to findings."""
+"""The rules that turn a record into findings. Each file is named after its kind of finding."""
 
 from __future__ import annotations
 
-from perfnb.analysis.findings import between, inputs, layers, learning, memory, process
+from perfnb.analysis.findings import gc, input, logging, memory_growth, module, stall, sync, threads
 from perfnb.analysis.findings.evidence import Evidence
+from perfnb.analysis.findings.not_learning import learning_failures
+from perfnb.analysis.findings.page_faults import repeated_faults
 from perfnb.records.diagnosis import Finding
 from perfnb.records.record import Record
 
 RULES = (
-    inputs.waiting,
-    inputs.validation_waiting,
-    layers.out_of_proportion,
-    between.stalls,
-    between.logging,
-    between.syncs,
-    process.collections,
-    process.threads,
-    memory.page_faults,
-    memory.growth,
+    input.waiting,
+    input.validation_waiting,
+    module.out_of_proportion,
+    stall.stalls,
+    logging.slow_logging,
+    sync.syncs,
+    gc.collections,
+    threads.too_many,
+    repeated_faults,
+    memory_growth.growth,
 )
 
 
@@ -27,8 +29,8 @@ def can_judge(record: Record) -> bool:
 
 
 def diagnose(record: Record) -> list[Finding]:
-    """A run that is not learning hears that first; the rest come largest first."""
+    """Return the run's findings: `not-learning` first, and the rest largest first."""
     evidence = Evidence(record)
-    rules = RULES if evidence.is_enough else (memory.growth,)
+    rules = RULES if evidence.is_enough else (memory_growth.growth,)
     costs = sorted((f for rule in rules for f in rule(evidence)), key=lambda f: -f.share)
-    return learning.not_learning(record) + costs
+    return learning_failures(record) + costs

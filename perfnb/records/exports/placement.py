@@ -1,4 +1,4 @@
-"""Puts a run's steps on its clock: exactly where spans were kept, and from sums where not."""
+"""Places a run's steps in time: exactly where spans were kept, and by their lengths elsewhere."""
 
 from __future__ import annotations
 
@@ -28,15 +28,14 @@ class Stretch:
 
 
 class Placement:
-    """Times are in seconds since the record's spans count."""
+    """Times are in seconds, on the same clock as the record's spans."""
 
     def __init__(self, record: Record) -> None:
         own = [span[1:] for span in record.spans if span[0] == TRAINING]
         self.opening = next((seconds for name, _, seconds in own if name == OPENING), 0.0)
         """The gauges' times count from here."""
         self._steps = record.steps.read()
-        self.ends = np.zeros(len(record.steps))
-        """Of each step."""
+        self.ends = np.zeros(len(record.steps))  # when each step ended
         ends = [start for name, start, _ in own if name == STEP_END][: len(self.ends)]
         self.ends[: len(ends)] = ends
         begun = self.opening + record.seconds["setup"]
@@ -44,7 +43,7 @@ class Placement:
             begun = min((at for name, at, _ in own if name in STEP_PHASES), default=0.0)
         starts = [min([begun, *ends[:1]]), *ends]
         self.exact = [self._stretch(at, at + 1, starts[at], end) for at, end in enumerate(ends)]
-        """Each lasts from the end of the one before, so any validation is in it."""
+        """Each starts when the step before it ends, so it includes any validation."""
         self.summed = list(self._lay_out(len(ends), starts[-1], record.gauges.read()))
 
     def _stretch(self, first: int, stop: int, start: float, end: float) -> Stretch:
@@ -53,7 +52,7 @@ class Placement:
         return Stretch(first, stop - 1, start, end, sums, slowest)
 
     def _lay_out(self, first: int, at: float, gauges: dict[str, Floats]) -> Iterator[Stretch]:
-        """End to end, but never before a gauge that was read when they had not yet run."""
+        """Lay the steps end to end, but never before a gauge reading that preceded them."""
         steps = len(self.ends)
         width = max(1, -((first - steps) // MAX_STRETCHES))
         for start in range(first, steps, width):

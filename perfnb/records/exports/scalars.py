@@ -1,4 +1,4 @@
-"""A run's curves as tagged points: the same ones whether it is read as it grows or at its end."""
+"""A run's curves as tagged points, which are the same whether it is read live or at its end."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SUMMED = ("samples", "wall", *STEP_PHASES)
 
 
 class Scalars:
-    """Follows one record. Each call of `new` gives what the calls before it did not."""
+    """Follows one record. Each call of `new` yields the points added since the last call."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
@@ -31,7 +31,7 @@ class Scalars:
         self._window: list[list[float]] = []
 
     def time_of(self, step: int) -> float:
-        """The run's start plus the time in steps up to this one's end, as a Unix time."""
+        """Return the Unix time of a step's end, counting only the time spent in steps."""
         known = min(step + 1, len(self._elapsed))
         return self._record.started.timestamp() + (self._elapsed[known - 1] if known else 0)
 
@@ -47,7 +47,7 @@ class Scalars:
             yield step, values
 
     def _speeds(self, ended: bool) -> Iterator[Point]:
-        """Every `log_every` steps and at each epoch's end, over the steps since the last point."""
+        """Yield the mean speed every `log_every` steps and at the end of each epoch."""
         steps, elapsed, sampled = self._record.steps, self._elapsed, set(self._record.sampled)
         while (first := len(elapsed)) < len(steps):
             rows = steps.read(first, first + _CHUNK)
@@ -57,7 +57,7 @@ class Scalars:
                     self._epoch = epoch
                     yield from self._speed(step - 1)
                 elapsed.append((elapsed[-1] if step else 0) + row[1])
-                if step not in sampled:  # which perfnb itself has slowed
+                if step not in sampled:  # perfnb itself slowed those steps
                     self._window.append(row)
                 if step % self._every == 0:
                     yield from self._speed(step)

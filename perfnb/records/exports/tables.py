@@ -25,7 +25,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def of_run(record: Record) -> Tables:
-    """Each table of `Run`, so that a new one is exported by itself, and what else a run holds."""
+    """Return all of a run's tables. A new DataFrame property of `Run` is found automatically."""
     run = Run(record)
     tables = {"run": pd.DataFrame([{k: _encodable(v) for k, v in _summary(run).items()}])}
     for name, member in vars(Run).items():
@@ -42,32 +42,29 @@ def of_run(record: Record) -> Tables:
 
 
 def _encodable(value: Any) -> Any:
-    """A file's name that is not UTF-8 leaves surrogates in a path or an error."""
-    if isinstance(value, dict):
+    """Make a cell storable: nested values become JSON, and text loses any surrogates."""
+    is_too_wide = isinstance(value, int) and value.bit_length() > 63
+    if is_too_wide or isinstance(value, dict | list | tuple):
         return json.dumps(value)
     return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
 def _summary(run: Run) -> dict[str, Any]:
-    row = {name: getattr(run, name) for name in ("id", "name", "status", "error")}
+    row = {name: getattr(run, name) for name in ("id", "name", "kind", "status", "error")}
     row |= {"started": run.started.isoformat(), "wall": run.wall, "throughput": run.throughput}
     for group in ("config", "environment", "notes"):
-        for key, value in getattr(run, group).items():
-            is_nested = isinstance(value, dict | list | tuple)
-            is_too_wide = isinstance(value, int) and value.bit_length() > 63
-            row[f"{group}.{key}"] = json.dumps(value) if is_nested or is_too_wide else value
+        row |= {f"{group}.{key}": value for key, value in getattr(run, group).items()}
     return row
 
 
 def write_all(tables: Mapping[str, pd.DataFrame], folder: Path, kind: str) -> Path:
-    """`folder` is the run's own."""
     filled = {folder / f"{name}.{kind}": _flat(t) for name, t in tables.items() if not t.empty}
     user_files.write({path: partial(_WRITERS[kind], table) for path, table in filled.items()})
     return folder
 
 
 def write_one(tables: Mapping[str, pd.DataFrame], path: Path, kind: str, main: str) -> Path:
-    """The table that the file is named after, or else `main`."""
+    """Write the table that the file is named after, or else `main`."""
     name = path.stem if path.stem in tables.keys() - {"run"} else main
     if tables[name].empty:
         filled = ", ".join(name for name, table in tables.items() if not table.empty)

@@ -11,13 +11,12 @@ from typing import IO, Any
 
 from perfnb.errors import PerfnbError
 from perfnb.records import user_files
-from perfnb.records.exports.names import stem
 from perfnb.records.exports.scalars import Scalars
 from perfnb.records.record import Record
 
 
 def _library() -> tuple[Any, Any]:
-    """Not torch's SummaryWriter, which needs torch, and loses a write's error in its thread."""
+    """Import TensorBoard's classes. torch's SummaryWriter needs torch, and hides write errors."""
     try:
         events = import_module("tensorboard.compat.proto.event_pb2")
         records = import_module("tensorboard.summary.writer.record_writer")
@@ -33,7 +32,7 @@ class _Log:
 
     def __init__(self, directory: Path, record: Record) -> None:
         self._started = record.started.timestamp()
-        self.path = directory / stem(record) / f"events.out.tfevents.{self._started:.0f}.perfnb"
+        self.path = directory / record.file_stem / f"events.out.tfevents.{self._started:.0f}.perfnb"
         self._scalars = Scalars(record)
         self._size = 0
 
@@ -55,7 +54,7 @@ class _Log:
         self._size = self.path.stat().st_size
 
     def _opening(self) -> bytes:
-        """The first event. It holds the microsecond at which the run began, so it is its alone."""
+        """Return the first event, which identifies the run by the microsecond at which it began."""
         (new_event, new_writer), file = _library(), io.BytesIO()
         event = new_event(wall_time=self._started, file_version="brain.Event:2")
         new_writer(file).write(event.SerializeToString())
@@ -72,7 +71,7 @@ class _Log:
 
 
 def write(record: Record, directory: Path) -> Path:
-    """Returns the run's own folder in `directory`."""
+    """Write the run's log, and return its folder inside `directory`."""
     _library()
     if not record.steps and not record.metrics:
         raise PerfnbError(
@@ -84,7 +83,7 @@ def write(record: Record, directory: Path) -> Path:
 
 
 class TensorBoardWriter:
-    """A listener. If a write fails it warns, and tries once more, for the whole log, at the end."""
+    """A listener. If a write fails it warns, and rewrites the whole log when the run ends."""
 
     interval = 2.0
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from perfnb.errors import PerfnbError
 from perfnb.records.exports.placement import Placement, Stretch
-from perfnb.records.record import GAUGE_COLUMNS, STEP_PHASES, Record
+from perfnb.records.record import STEP_PHASES, Record
 from perfnb.records.rows import Floats
 from perfnb.records.spans import (
     MAX_OTHER_SPANS,
@@ -31,9 +31,11 @@ _SUMS_NOTE = (
 )
 
 Event = dict[str, Any]
+Slice = tuple[int, int, str]  # start and end in microseconds, and name
 
 
 def encode(record: Record) -> Iterator[str]:
+    """Return the JSON in pieces. A run with nothing to trace is refused at once."""
     ranks = record.ranks or [record]
     if not any(rank.steps or rank.spans for rank in ranks):
         raise PerfnbError(f"Run {record.id} has no steps to trace; export it as html or csv.")
@@ -74,22 +76,27 @@ class _Process:
         yield from self._threads(record)
         if record.waits:
             waits = {f"{phase}_ms": 1e3 * seconds for phase, seconds in record.waits.items()}
-            yield self._mark("waited for other ranks, in all", 0, "p", waits)
-        yield from self._gauges(record, placement.opening)
-        yield from self._metrics(logged, placement.ends)
+            yield self._event("i", "waited for other ranks, in all", 0, s="p", args=waits)
+        gauges, points = record.gauges.read(), logged.metric_points()
+        for name in record.gauges.columns[2:]:
+            yield from self._counter(name, placement.opening + gauges["time"], gauges[name])
+        for code, name in enumerate(logged.metric_names):
+            mine = (points["name"] == code) & (points["step"] < len(placement.ends))
+            times = placement.ends[points["step"][mine].astype(np.intp)]
+            yield from self._counter(name, times, points["value"][mine])
 
     def _metadata(self, kind: str, **args: Any) -> Event:
         return {"ph": "M", "name": kind, "pid": self._pid, "tid": self._tid, "args": args}
 
+    def _event(self, kind: str, name: str, at: int, **more: Any) -> Event:
+        place = {"pid": self._pid, "tid": self._tid, "ts": self._offset + at}
+        return {"ph": kind, "name": name, **place, **more}
+
     def _new_track(self, name: str) -> Iterator[Event]:
-        """The slices that follow are on it."""
+        """Start a track. The slices that follow go on it."""
         self._tid = next(self._tracks)
         yield self._metadata("thread_name", name=name)
         yield self._metadata("thread_sort_index", sort_index=self._tid)
-
-    def _slice(self, name: str, began: int, ended: int, **more: Any) -> Event:
-        place = {"pid": self._pid, "tid": self._tid, "ts": self._offset + began}
-        return {"ph": "X", "name": name, **place, "dur": ended - began, **more}
 
     def _stretch(self, stretch: Stretch, **args: Any) -> Event:
         first, last, sums = stretch.first, stretch.last, stretch.sums
@@ -98,7 +105,8 @@ class _Process:
         if last > first:
             args["slowest_step"] = stretch.slowest
         name = f"steps {first} to {last}" if last > first else f"step {first}"
-        return self._slice(name, round(stretch.start * 1e6), round(stretch.end * 1e6), args=args)
+        began, ended = round(stretch.start * 1e6), round(stretch.end * 1e6)
+        return self._event("X", name, began, dur=ended - began, args=args)
 
     def _steps(self, placement: Placement) -> Iterator[Event]:
         if placement.exact:
@@ -110,12 +118,12 @@ class _Process:
             yield self._stretch(stretch, note=_SUMS_NOTE) | {"cat": "sums"}
             at = stretch.start
             for phase in STEP_PHASES:
-                began, at = at, min(stretch.end, at + stretch.sums[phase])
-                if round(at * 1e6) > round(began * 1e6):
-                    yield self._slice(phase, round(began * 1e6), round(at * 1e6), cat="sums")
+                began, at = round(at * 1e6), min(stretch.end, at + stretch.sums[phase])
+                if (length := round(at * 1e6) - began) > 0:
+                    yield self._event("X", phase, began, dur=length, cat="sums")
 
     def _threads(self, record: Record) -> Iterator[Event]:
-        threads: dict[str, list[tuple[int, int, str]]] = {TRAINING: []}
+        threads: dict[str, list[Slice]] = {TRAINING: []}
         for thread, name, start, seconds in record.spans[:]:
             if (thread, name) != (TRAINING, STEP_END):
                 threads.setdefault(thread, []).append((*microseconds(start, seconds), name))
@@ -127,30 +135,13 @@ class _Process:
             is_cut = own >= MAX_TRAINING_SPANS if thread == TRAINING else others >= MAX_OTHER_SPANS
             for number, lane in enumerate(_lanes(threads[thread]), 1):
                 yield from self._new_track(title if number == 1 else f"{title} ({number})")
-                yield from (self._slice(name, began, ended) for began, ended, name in lane)
+                yield from (self._event("X", name, at, dur=end - at) for at, end, name in lane)
                 if is_cut:  # or the blank that follows would look like idleness
-                    yield self._mark("not recorded from here on", max(s[1] for s in lane), "t", {})
-
-    def _mark(self, name: str, at: int, scope: str, args: dict[str, float]) -> Event:
-        place = {"pid": self._pid, "tid": self._tid, "ts": self._offset + at}
-        return {"ph": "i", "s": scope, "name": name, **place, "args": args}
-
-    def _gauges(self, record: Record, opening: float) -> Iterator[Event]:
-        gauges = record.gauges.read()
-        for name in GAUGE_COLUMNS[2:]:
-            yield from self._counter(name, opening + gauges["time"], gauges[name])
-
-    def _metrics(self, record: Record, ends: Floats) -> Iterator[Event]:
-        rows = record.metrics.read()
-        for code, name in enumerate(record.metric_names):
-            mine = (rows["name"] == code) & (rows["step"] < len(ends))
-            if (windowed := mine & (rows["whole_phase"] == 0)).any():
-                mine = windowed
-            times = ends[rows["step"][mine].astype(np.intp)]
-            yield from self._counter(name, times, rows["value"][mine])
+                    last = max(ended for _, ended, _ in lane)
+                    yield self._event("i", "not recorded from here on", last, s="t", args={})
 
     def _counter(self, name: str, times: Floats, values: Floats) -> Iterator[Event]:
-        """Of a long series, the lowest and the highest point of each stretch."""
+        """Yield a series. A long one is thinned to the lowest and highest point of each part."""
         known = np.flatnonzero(np.isfinite(values))
         if len(known) > _MAX_POINTS:
             parts = np.array_split(known, _MAX_POINTS // 2)
@@ -161,9 +152,9 @@ class _Process:
             yield {"ph": "C", "name": name, "pid": self._pid, "ts": at, "args": {"value": value}}
 
 
-def _lanes(spans: list[tuple[int, int, str]]) -> list[list[tuple[int, int, str]]]:
-    """A track's slices must nest. Two threads of one name may overlap, and then get a lane each."""
-    lanes: list[tuple[list[tuple[int, int, str]], list[tuple[int, int, str]]]] = []
+def _lanes(spans: list[Slice]) -> list[list[Slice]]:
+    """Split spans into lanes in which they nest, since two threads of one name may overlap."""
+    lanes: list[tuple[list[Slice], list[Slice]]] = []
     for span in sorted(spans, key=lambda span: (span[0], -span[1])):
         began, ended, name = span
         if ended <= began:

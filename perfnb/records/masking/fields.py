@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from perfnb.records.diagnosis import Finding
 from perfnb.records.masking.source import mask_code, mask_message, mask_source, mask_text
 from perfnb.records.masking.text import EVERYDAY, MASK, is_secret_name, mask_label
 from perfnb.records.record import Record
@@ -31,7 +31,7 @@ def mask_header(header: dict[str, Any]) -> None:
 
 
 def mask_record(record: Record) -> None:
-    """While a run goes on this is quick, since most of its text comes at its end."""
+    """Mask a record. This is quick while it runs, since most of its text is added at the end."""
     for key in _OF_THE_HEADER:
         setattr(record, key, _masked(getattr(record, key), _BY_KEY.get(key, mask_text)))
     record.activity = mask_text(record.activity)
@@ -41,26 +41,21 @@ def mask_record(record: Record) -> None:
         return
     for part in (record.sections, record.modules, record.ops, record.facts):
         _masked(part, mask_text)
-    record.findings = list(map(_masked_finding, record.findings))
+    record.findings = [replace(f, **_masked(dict(vars(f)), mask_text)) for f in record.findings]
     for stack in record.stacks:
         if any(f.source and f.source != mask_source(f.source) for f in stack.frames):
             stack.frames = tuple(replace(f, source=mask_source(f.source)) for f in stack.frames)
     spans = record.spans[:]  # a thread may still be adding to them
     if any(mask_label(label) != label for label in {text for span in spans for text in span[:2]}):
         record.spans = [(mask_label(t), mask_label(name), *times) for t, name, *times in spans]  # type: ignore[misc]
-    calls: dict[tuple[str, ...], int] = {}
+    calls = Counter[tuple[str, ...]]()
     for use, count in record.kernels.copy().items():
-        use = tuple(map(mask_text, use))
-        calls[use] = calls.get(use, 0) + count
-    record.kernels = calls
-
-
-def _masked_finding(finding: Finding) -> Finding:
-    return replace(finding, **_masked(dict(vars(finding)), mask_text))
+        calls[tuple(map(mask_text, use))] += count
+    record.kernels = dict(calls)
 
 
 def _masked(value: Any, mask: Mask) -> Any:
-    """Dicts and lists are changed in place, since whoever fills them still holds them."""
+    """Mask any value. Dicts and lists change in place, since their writers still hold them."""
     if isinstance(value, str):
         return mask(value)
     if type(value) is tuple:

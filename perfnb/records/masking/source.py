@@ -52,7 +52,7 @@ class _Bracket:
     """Whether the whole bracket is part of a secret's value."""
     position: int = 0
     names: list[str] = field(default_factory=list)
-    """Those of the current argument or statement, as are the next two."""
+    """This and the next two fields describe the current argument or statement."""
     is_assigned: bool = False
     is_secret: bool = False
 
@@ -72,7 +72,7 @@ class _Bracket:
 
 
 class _Scanner:
-    """Is called with each token in turn, and returns the text to put in its place."""
+    """A callback for `_TOKEN.sub` that returns the masked text of each token in turn."""
 
     def __init__(self, comment: Callable[[str], str]) -> None:
         self._comment = comment
@@ -132,7 +132,7 @@ class _Scanner:
 
 
 def mask_code(code: str) -> str:
-    """For code that perfnb suggests, whose comments are its own."""
+    """Mask code that perfnb suggests, and keep its comments."""
     return _TOKEN.sub(_Scanner(_mask_comment), code)
 
 
@@ -143,17 +143,17 @@ def _mask_comment(comment: str) -> str:
 
 @lru_cache(256)
 def mask_source(source: str) -> str:
-    """For the user's own code. Comments go, since they can say anything. Lines keep their place."""
+    """Mask the user's code and drop its comments, which may hold anything. Line numbers stay."""
     return _TOKEN.sub(_Scanner(lambda comment: ""), source)
 
 
 @lru_cache(4096)
 def mask_text(text: str) -> str:
-    """For an error, a note or a setting. It may quote code, as a dict's repr does."""
+    """Mask an error, a note or a setting. It may quote code, as a dict's repr does."""
     return mask_plain(mask_code(text) if "'" in text or '"' in text else text)
 
 
 def mask_message(message: str) -> str:
-    """For perfnb's own sentences, which quote the user's code between backticks."""
+    """Mask perfnb's own sentences, which quote the user's code between backticks."""
     parts = message.split("`")
     return "`".join((mask_source if at % 2 else mask_text)(part) for at, part in enumerate(parts))

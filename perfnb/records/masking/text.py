@@ -75,7 +75,7 @@ def _hidden(value: str) -> str:
 
 
 def _told_apart(value: str) -> str:
-    """For what may be no secret: four digits of its hash keep two data sets from looking alike."""
+    """Mask what may not be a secret. Four digits of its hash keep two data sets distinct."""
     digest = hashlib.sha256(value.encode(errors="replace")).hexdigest()
     return value if holds_nothing(value) else MASK + digest[:4]
 
@@ -89,14 +89,14 @@ def _query(found: re.Match[str]) -> str:
 
 @lru_cache(4096)
 def mask_label(text: str) -> str:
-    """For a name that things are looked up by: only URL credentials and issued tokens go."""
+    """Mask only URL credentials and well-known tokens, in a name that is used for look-ups."""
     text = _URL_USER.sub(lambda found: _hidden(found[0]), text)
     text = _URL_QUERY.sub(_query, text)
     return _ISSUED.sub(MASK, text)
 
 
 def mask_shapes(text: str) -> str:
-    """Masks what looks like a secret wherever it stands."""
+    """Mask what looks like a secret wherever it stands."""
     text = _PRIVATE_KEY.sub(lambda found: MASK + "\n" * found[0].count("\n"), text)
     return _RUN.sub(_run, mask_label(text))
 
@@ -130,7 +130,7 @@ def _is_random(text: str) -> bool:
 
 
 def mask_plain(text: str) -> str:
-    """Masks by shape, and also the value in `password=x`, `--token x` or `Authorization: x`."""
+    """Mask by shape, and also the value in `password=x`, `--token x` or `Authorization: x`."""
     text = _HEADER.sub(lambda m: (m[1] or m[3]) + _hidden(m[2] or m[4]), mask_shapes(text))
     text = _COMMAND_USER.sub(lambda found: found[1] + _hidden(found[2]), text)
     kept, done = list[str](), 0

@@ -1,13 +1,14 @@
-"""`straggler`, and the findings of a run of several processes."""
+"""`straggler`: the ranks wait for a slow one. This also merges the ranks' own findings."""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from perfnb.analysis.blame import Site
-from perfnb.analysis.findings import learning
+from perfnb.analysis.findings import not_learning
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
 from perfnb.records.diagnosis import Finding
 from perfnb.records.ranks import OWN_PHASES, own_seconds
@@ -17,7 +18,7 @@ MIN_SHARE = 0.15
 MIN_SECONDS_A_STEP = 0.001
 _MORE_SAMPLES = 1.1
 _ECHOES = ("stall", "module", "sync")
-"""Kinds that a rank may find in what is only its wait for another."""
+"""A rank that is only waiting for another may report these kinds by mistake."""
 _DOING = {
     "data": "loading data",
     "forward": "in the forward pass",
@@ -35,40 +36,31 @@ _SLOW_MACHINE = (
     "# Look for other work or fewer threads on rank {rank}'s machine, and for larger inputs in its"
     " share."
 )
-_RAY_DATA = "# Leave the cluster more free CPUs to decode on, or put the files on a faster disk."
 _MORE_WORK = "# Give every rank batches of the same size, and as many of them."
 
 
 def of_all_ranks(whole: Record) -> list[Finding]:
-    """Each finding once, with the ranks that have it, unless all do."""
-    found = list(stragglers(whole))
+    """Return each of the ranks' findings once, and name the ranks unless all of them have it."""
+    slowest = list(stragglers(whole))
+    found = slowest.copy()
     held: dict[tuple[str, str], dict[int, Finding]] = {}
     for rank, own in enumerate(whole.ranks):
-        is_waiting = bool(found) and found[0].where != f"rank {rank}"
-        for finding in map(_for_ray, own.findings):
+        is_waiting = any(straggler.where != f"rank {rank}" for straggler in slowest)
+        for finding in own.findings:
             if not (is_waiting and finding.kind in _ECHOES):
                 held.setdefault((finding.kind, finding.where), {})[rank] = finding
     for by_rank in held.values():
         largest = max(by_rank.values(), key=lambda finding: finding.share)
         if len(by_rank) == len(whole.ranks):
             found.append(largest)
-        elif not (found and found[0].kind == "straggler" and largest.fix == found[0].fix):
+        elif not any(f.fix == largest.fix and f.speedups == largest.speedups for f in slowest):
             ranks = f"Rank{'s' * (len(by_rank) > 1)} {', '.join(map(str, by_rank))}"
             found.append(replace(largest, message=f"{ranks}: {largest.message}"))
-    return sorted(found, key=lambda finding: (finding.kind != learning.KIND, -finding.share))
-
-
-def _for_ray(finding: Finding) -> Finding:
-    """Samples see no further than the call that waits for Ray Data."""
-    if finding.kind != "input" or not finding.where.startswith("RayBatches."):
-        return finding
-    what = finding.message.partition(", mostly in")[0]
-    message = f"{what}, from Ray Data: {finding.share:.0%} of the run."
-    return replace(finding, where="Ray Data", message=message, fix=_RAY_DATA, cause="")
+    return sorted(found, key=lambda finding: (finding.kind != not_learning.KIND, -finding.share))
 
 
 def stragglers(whole: Record) -> Iterator[Finding]:
-    """The rank that waits least is the one that is waited for."""
+    """Report the rank that waits least, since that is the one that the others wait for."""
     times = {rank: own_seconds(own) for rank, own in enumerate(whole.ranks) if own.waits}
     if len(times) < 2:
         return
@@ -83,6 +75,7 @@ def stragglers(whole: Record) -> Iterator[Finding]:
     samples = statistics.median(other.samples for other in others)
     more_samples = own.samples / max(1, samples)
     more_time = 1 + sum(extra.values()) / sum(usual[phase] for phase in OWN_PHASES)
+    speedups: dict[str, Any] = {}
     # More samples explain it only if the time for each is about the same.
     if more_samples > _MORE_SAMPLES and more_time < 1.5 * more_samples:
         cause, fix = "samples", _MORE_WORK
@@ -93,14 +86,15 @@ def stragglers(whole: Record) -> Iterator[Finding]:
         fix = _FIXES.get(cause, _SLOW_MACHINE).format(rank=rank)
         if where := _place(own, others[0], cause, extra[cause]):
             why += f", mostly in {where}"
-            fix = next((f.fix for f in own.findings if f.where == where.replace("`", "")), fix)
+            if same := next((f for f in own.findings if f.where == where.replace("`", "")), None):
+                fix, speedups = same.fix, same.speedups
     what = f"The other ranks wait {duration(seconds / steps)} a step for rank {rank}, since {why}"
-    finding = Evidence(whole).finding("straggler", f"rank {rank}", seconds, what, fix)
+    finding = Evidence(whole).finding("straggler", f"rank {rank}", seconds, what, fix, **speedups)
     yield replace(finding, cause=cause)
 
 
 def _place(slow: Record, other: Record, phase: str, extra: float) -> str | None:
-    """The user's code that holds most of the `extra` seconds, if any does."""
+    """Return the user's code that holds most of the `extra` seconds, if any does."""
 
     def by_site(record: Record) -> dict[Site, tuple[str, float]]:
         evidence = Evidence(record)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from perfnb.records.diagnosis import Finding
+from perfnb.records.facts import Losses
 from perfnb.records.record import Record
 
 KIND = "not-learning"
@@ -29,15 +29,15 @@ _SET_RATE = """\
 # is stepped, and that its length is in the unit that it is stepped in: steps or epochs."""
 
 
-def not_learning(record: Record) -> list[Finding]:
-    """These cost no time, so their share is 0. They are reported however short the run is."""
+def learning_failures(record: Record) -> list[Finding]:
+    """Return these findings however short the run is. They cost no time, so their share is 0."""
     seen = record.facts.get("learning", {})
     found = []
     if bad := next(_bad_losses(record, seen), None):
         where, message = bad
         fix = _CHECK_VALIDATION if where == "val/loss" else _FIND_NAN
         found.append(Finding(KIND, where, 0.0, message, fix))
-    rates = _points(record, "train/lr")[1]
+    rates = record.series("train/lr")[1]
     # The metric holds only the first parameter group, at the logged steps.
     if len(rates) and not rates.any() and not seen.get("had_rate"):
         message = "The learning rate is 0 in every step, so the optimizer changes no weight."
@@ -45,20 +45,18 @@ def not_learning(record: Record) -> list[Finding]:
     return found
 
 
-def _bad_losses(record: Record, seen: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _bad_losses(record: Record, seen: Losses) -> Iterator[tuple[str, str]]:
     """Yield a metric's name and a message, the most exact first."""
     first, streak = seen.get("first_bad"), seen.get("streak")
     if seen.get("scaled"):
-        first = (
-            streak if streak and seen["bad_in_a_row"] >= min(_OVERFLOWS, seen["count"]) else None
-        )
+        first = streak if seen["bad_in_a_row"] >= min(_OVERFLOWS, seen["count"]) else None
     if first:
         when = f"at step {first['step']:,}"
         if not record.steps and record.kind == "profile" and not seen.get("scaled"):
             when = f"in backward pass {first['count']:,}"
         yield "train/loss", _message("loss", first["is_nan"], when, lasts=bool(streak))
     for name in sorted(filter(_LOSS.fullmatch, record.metric_names)):
-        steps, values = _points(record, name)
+        steps, values = record.series(name)
         bad, is_val = np.flatnonzero(~np.isfinite(values)), name == "val/loss"
         if not len(bad) or (seen.get("scaled") and not is_val):
             continue
@@ -74,14 +72,3 @@ def _message(what: str, is_nan: bool, when: str, lasts: bool) -> str:
     value = "NaN" if is_nan else "infinite"
     ending = "and is not finite at the end of the run" if lasts else "though later ones are finite"
     return f"The {what} is {value} {when}, {ending}."
-
-
-def _points(record: Record, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """A metric's steps and values, without the epoch means that repeat its other points."""
-    if name not in record.metric_names:
-        return np.empty(0), np.empty(0)
-    rows = record.metrics.read()
-    mine = rows["name"] == record.metric_names.index(name)
-    if (windows := mine & (rows["whole_phase"] == 0)).any():
-        mine = windows
-    return rows["step"][mine], rows["value"][mine]

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable
 
-from perfnb.records.diagnosis import USER, Stack
+from perfnb.records.diagnosis import Stack
 
 _READS = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(|\b(float|int|bool)\(")
 _COPIES = re.compile(r"\.(to|cuda|copy_)\(|\b(tensor|as_tensor)\(.*device")
@@ -21,32 +19,24 @@ _FREE_ON_CPU = {"item", "cpu", "detach", "synchronize", "append", "size", "len",
 
 def reads_back(stack: Stack) -> bool:
     """Whether the line reads a value from a device, which waits for all the queued work."""
-    if not stack.frames:
-        return False
-    innermost = stack.frames[-1]
-    return (
-        innermost.function.endswith(("synchronize", "__format__", "Tensor.__array__"))
+    return bool(stack.frames) and (
+        stack.frames[-1].function.endswith(("synchronize", "__format__", "Tensor.__array__"))
         or any(frame.origin.startswith(_READING_MODULES) for frame in stack.frames)
-        or bool(_READS.search(_own_line(stack)))
+        or bool(_READS.search(stack.running_line))
     )
 
 
 def copies(stack: Stack) -> bool:
     """Whether the line copies to a device, which by default also waits for the queued work."""
-    return bool(_COPIES.search(_own_line(stack)))
+    return bool(_COPIES.search(stack.running_line))
 
 
 def only_reads_back(stack: Stack) -> bool:
-    """Whether the line does nothing else, so that it cannot have taken time without a device."""
-    calls = set(_CALLS.findall(_own_line(stack)))
+    """Whether the line only reads a value back, which takes no time without a device."""
+    calls = set(_CALLS.findall(stack.running_line))
     return bool(calls & {"item", "synchronize"}) and calls <= _FREE_ON_CPU
 
 
-def runs_python(stacks: Iterable[Stack]) -> bool:
-    """Whether most samples found the interpreter running, which no wait for a device does."""
-    states = sum((Counter(stack.states) for stack in stacks), Counter[str]())
-    return 2 * states["python"] > states.total()
-
-
-def _own_line(stack: Stack) -> str:
-    return stack.frames[-1].source if stack.frames and stack.frames[-1].origin == USER else ""
+def runs_python(stack: Stack) -> bool:
+    """Whether most samples found the interpreter running, which rules out a wait for a device."""
+    return 2 * stack.states.get("python", 0) > sum(stack.states.values())

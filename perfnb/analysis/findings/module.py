@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from perfnb.analysis.findings.evidence import Evidence, duration
+from perfnb.analysis.blame import states_of
+from perfnb.analysis.findings.evidence import Evidence
 from perfnb.records.diagnosis import Finding, Frame
 
 MIN_SHARE = 0.15
 MIN_SECONDS = 0.0005
 LOOP = 16
 _PER_CALL, _PER_ELEMENT, _PER_BULK = 100e-6, 10e-9, 3
-"""What is in proportion: this a call, this an element, and this many times the backward of its
-large operators, whose forward is usually about half as long."""
+"""A module's fair time: seconds per call and per element, plus a multiple of its large operators'
+backward time. Their forward pass usually takes half as long as that."""
 _SMALL_CALL = 0.001
 _CELLS = ("RNNCell", "GRUCell", "LSTMCell")
 
@@ -52,19 +53,19 @@ def out_of_proportion(evidence: Evidence) -> Iterator[Finding]:
     computing -= evidence.timed(s for s in evidence.stacks("forward") if s.between_calls)
     by_code: dict[Frame, list[_Suspect]] = {}
     for at, row in enumerate(rows):
-        # torch's own layers, which have no code here, take as long as their work does.
+        # torch's own layers have no `code`, and are never blamed.
         if row["code"] is not None and (suspect := _suspect(evidence, rows, at)):
             by_code.setdefault(Frame(*row["code"]), []).append(suspect)
     for code, suspects in by_code.items():
         own, top = sum(s.own for s in suspects), max(suspects, key=lambda suspect: suspect.own)
-        # Sampled steps may be slower than the rest, so they only share the steady time out.
+        # Sampled steps may be slower than the rest, so we take only proportions from them.
         seconds = computing * own / probed
         if own < MIN_SECONDS or seconds < MIN_SHARE * evidence.loop:
             continue
         others = f"and {len(suspects) - 1} more like it take" if suspects[1:] else "takes"
         what = (
             f"`{top.row['path']}` ({top.row['type']}, {code.place}) {others} "
-            f"{duration(seconds / evidence.steps)} a step, "
+            f"{evidence.per_step(seconds)} a step, "
             f"{sum(s.backward for s in suspects) / own:.0%} of it backward, "
         )
         if top.repeats >= LOOP:
@@ -108,9 +109,6 @@ def _children(rows: list[dict[str, Any]], at: int) -> Iterator[dict[str, Any]]:
 
 def _is_native(evidence: Evidence, code: Frame) -> bool:
     """Whether the samples in this function mostly found it inside long calls into C."""
-    native = other = 0
-    for stack in evidence.stacks("forward"):
-        if any((f.file, f.function) == (code.file, code.function) for f in stack.frames):
-            native += stack.states.get("native", 0)
-            other += sum(stack.states.values()) - stack.states.get("native", 0)
-    return 2 * native >= other
+    place, stacks = (code.file, code.function), evidence.stacks("forward")
+    states = states_of(s for s in stacks if any((f.file, f.function) == place for f in s.frames))
+    return 3 * states["native"] >= states.total()

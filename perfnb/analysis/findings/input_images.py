@@ -6,34 +6,27 @@ from dataclasses import replace
 
 import numpy as np
 
+from perfnb.analysis.blame import busiest
 from perfnb.analysis.findings.evidence import Evidence, duration
-from perfnb.records.diagnosis import Finding, Stack
+from perfnb.records.diagnosis import Finding, Role, Stack
 
 BUSY = 0.75
-"""A stage that is the limit works throughout the loop's wait; this share of it counts as that."""
-
-_LOADER = "perfnb.data.images."
-
-
-def is_of_images(stack: Stack) -> bool:
-    return any(frame.origin.startswith(_LOADER) for frame in stack.frames)
+"""A stage is the bottleneck if it is busy for at least this share of the loop's wait."""
+ROLES = Role.IMAGES, Role.STOCK_IMAGES, Role.IMAGE_WORKERS
 
 
 def waiting(evidence: Evidence, stacks: list[Stack], seconds: float) -> Finding:
-    unit = "step" if evidence.has_steps else "batch"
-    what = f"Each {unit} waits {duration(seconds / evidence.steps)} for images"
-    top = max(stacks, key=lambda stack: stack.seconds)
-    if any(frame.function == "Images._stock" for frame in top.frames):
+    what = f"Each {evidence.unit} waits {evidence.per_step(seconds)} for images"
+    top, workers = busiest(stacks), f"workers={evidence.facts['cores']}"
+    if top.has(Role.STOCK_IMAGES):
         where, why = "DataLoader with Pillow", "A plain run decodes them the stock way."
-        fix = (
-            f"perfnb.train(..., plain=False)  # or workers={evidence.facts['cores']}, to stay stock"
-        )
-    elif any(frame.function == "Images._in_processes" for frame in top.frames):
+        fix = f"perfnb.train(..., plain=False)  # or {workers}, to stay stock"
+    elif top.has(Role.IMAGE_WORKERS):
         where, why = "perfnb.images: transform", "Worker processes decode them and run it."
-        fix = _call(evidence, f"workers={evidence.facts['cores']}") + "  # or a cheaper transform"
+        fix = _call(evidence, workers) + "  # or a cheaper transform"
     elif not evidence.record.stages:
         where, why = "perfnb.images", "With workers=0, the loop decodes them itself."
-        fix = _call(evidence, f"workers={evidence.facts['cores']}")
+        fix = _call(evidence, workers)
     else:
         where, why, fix = _limit(evidence, seconds)
     found = evidence.finding("input", where, seconds, what, fix)
@@ -45,11 +38,11 @@ def _call(evidence: Evidence, keywords: str) -> str:
 
 
 def _limit(evidence: Evidence, seconds: float) -> tuple[str, str, str]:
-    """Where, why, and the fix."""
+    """Return the bottleneck's name, an explanation and the fix."""
     stages, cores = evidence.record.stages, evidence.facts["cores"]
     read, decode, crop = stages["read"], stages["decode"], stages["crop"]
     threads = int(decode["threads"])
-    # Seconds a thread. Decode and crop take turns on the same ones.
+    # Seconds per thread. Decode and crop share their threads.
     reading, decoding = read["busy"] / read["threads"], (decode["busy"] + crop["busy"]) / threads
     name = "read" if reading > decoding else "decode" if decode["busy"] > crop["busy"] else "crop"
     stage = stages[name]
@@ -86,7 +79,7 @@ def _limit(evidence: Evidence, seconds: float) -> tuple[str, str, str]:
 
 
 def at_epoch_starts(evidence: Evidence) -> float:
-    """Seconds of waiting, but for the run's first step."""
+    """Return the seconds spent waiting for the first batch of each epoch after the first."""
     total, last = 0.0, None
     for _, rows in evidence.record.steps.chunks():
         epochs = rows["epoch"]

@@ -1,0 +1,56 @@
+"""The measurements that probes hand to the findings' rules, besides steps and stacks.
+
+They are stored as JSON, so a run from an older version may lack a key that was added later.
+"""
+
+from typing import TypedDict
+
+
+class GcPauses(TypedDict):
+    seconds: float
+    count: int
+    full: int  # collections of the oldest generation
+    longest: list[float]
+
+
+class ThreadUsage(TypedDict):
+    wall: float
+    cpu: float
+    system: float
+    faults: int
+
+
+class GrowingVariable(TypedDict):
+    name: str
+    kind: str
+    bytes: float  # per step
+    nodes: float  # autograd nodes per step
+
+
+class BadLoss(TypedDict):
+    step: int
+    count: int  # its position among all the losses, from 1
+    is_nan: bool
+
+
+class Losses(TypedDict, total=False):
+    scaled: bool  # a GradScaler was in use
+    had_rate: bool  # some learning rate was not 0
+    count: int
+    bad_in_a_row: int  # at the end of the run
+    first_bad: BadLoss | None
+    streak: BadLoss | None  # the first of those last bad losses
+
+
+class Facts(TypedDict, total=False):
+    gc: GcPauses
+    thread: ThreadUsage  # of the training thread
+    faults: int  # page faults of the whole process
+    threads: int  # torch's
+    cores: int  # that the process may use
+    workers: int  # of the DataLoader that the loop waited for
+    beats: int  # iterations of the loop, also if it has no optimizer
+    op_steps: int  # steps whose operators were timed
+    outside_modules: float  # seconds per step of forward and backward that were in no module
+    growth: list[GrowingVariable]
+    learning: Losses
