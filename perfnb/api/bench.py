@@ -6,7 +6,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -54,13 +54,13 @@ def bench(
     Args:
         suite: Your own callables by name, which take no arguments; the first is the baseline. Or
             `"kernels"`, `"memory"`, `"ingest"` or `"overhead"`, to time perfnb beside stock torch.
-        path: For ingest: your images, in place of JPEGs that are made here.
-        repeats: Timed rounds per case, after a warm-up that is reported apart: 10. Ingest takes
-            up to 5, as fit half a minute a case.
+        path: For ingest: your images, in place of generated JPEGs.
+        repeats: Timed rounds per case (default 10), after a warm-up that is reported separately.
+            Ingest defaults to as many as fit in half a minute per case, at most 5.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Timing waits for it.
         precision: The dtype of the kernels' input: `"float32"` or `"bfloat16"`.
         compile: Also time torch's ops under `torch.compile`, which takes minutes to set up.
-        epoch_size: For ingest: the images in an epoch, or several such sizes; 512 and 8,192.
+        epoch_size: For ingest: the images in an epoch, or a list of sizes (default 512 and 8,192).
         consumer: For ingest: `"nothing"`, or `"resnet50"` to train it on each batch.
         max_bytes: For ingest: the memory budget of `perfnb.images`.
         ray: For ingest: the address of a running cluster, to time Ray Data too.
@@ -88,31 +88,33 @@ def bench(
     if suite != "kernels" and (compile or precision != "float32"):
         raise PerfnbError("compile and precision apply to the kernels suite; leave them out.")
     device = checked_device(device)
-    config: dict[str, Any] = {
-        "repeats": repeats or REPEATS,
-        "device": str(device),
-        "candidates": [],
-    }
-    if suite == "ingest":
-        from perfnb.suites.ingest import plan
-        from perfnb.suites.ingest import suite as ingest
-
-        timing.refuse_emulation()
-        planned = plan.plan(path, epoch_size, consumer, max_bytes, ray, device)
-        config.update(suite=suite, repeats=repeats or ingest.REPEATS, **planned.describe())
-        recorder = _recorder(name or "bench ingest", config, device)
-        with _shown(recorder, display):
-            ingest.Suite(planned, repeats, device, recorder).run()
-    elif isinstance(suite, str):
-        timing.refuse_emulation()
-        cases = _cases(suite, device, precision, compile)
-        config.update(suite=suite, precision=precision)
-        recorder = _recorder(name or f"bench {suite}", config, device)
-        _time_suite(cases, recorder, device, display)
-    else:
+    config = {"repeats": repeats or REPEATS, "device": str(device), "candidates": []}
+    if isinstance(suite, Mapping):
         default = f"bench {' vs '.join(suite)}"[: store.MAX_NAME_LENGTH]
         recorder = _recorder(name or default, {"suite": "callables", **config}, device)
         _time_callables(suite, recorder, device, display)
+        return screen.as_result(Comparison(recorder.record), shown=display)
+    timing.refuse_emulation()
+    if suite == "ingest":
+        from perfnb.suites.ingest.plan import plan
+        from perfnb.suites.ingest.suite import MOST_ROUNDS, Suite
+
+        planned = plan(path, epoch_size, consumer, max_bytes, ray, device)
+        config.update(suite=suite, repeats=repeats or MOST_ROUNDS, **planned.describe())
+    else:
+        cases = _cases(suite, device, precision, compile)
+        config.update(suite=suite, precision=precision)
+    recorder = _recorder(name or f"bench {suite}", config, device)
+    if display:
+        recorder.listen(BenchmarkView(screen.notebook() is not None))
+    with screen.quiet_interrupt(recorder.record), recorder.running():
+        if suite == "ingest":
+            Suite(planned, repeats, device, recorder).run()
+        else:
+            # Both sides of a kernel get a retained heap, or page faults would decide.
+            with heap.retain_heap() if suite == "kernels" else nullcontext(), torch.enable_grad():
+                for case, candidates in cases:
+                    timing.time_case(case, candidates, repeats or REPEATS, device, recorder)
     return screen.as_result(Comparison(recorder.record), shown=display)
 
 
@@ -133,9 +135,8 @@ def _check_callables(callables: Mapping[Any, Any]) -> None:
 
 
 def _recorder(name: str, config: dict[str, Any], device: torch.device) -> Recorder:
-    record = Record(name, kind="bench", config=config)
-    record.environment = {**describe_machine(), **describe_device(device)}
-    recorder = Recorder(record)
+    recorder = Recorder(Record(name, kind="bench", config=config))
+    recorder.describe(environment=describe_machine() | describe_device(device))
     recorder.listen(StoreWriter(store.home()))
     return recorder
 
@@ -143,40 +144,11 @@ def _recorder(name: str, config: dict[str, Any], device: torch.device) -> Record
 def _cases(
     suite: str, device: torch.device, precision: str, compile: bool
 ) -> Iterator[tuple[str, list[timing.Candidate]]]:
+    from perfnb.suites import kernels, memory, overhead
+
     if suite == "kernels":
-        from perfnb.suites import kernels
-
         return kernels.cases(device, getattr(torch, precision), compile)
-    if suite == "memory":
-        from perfnb.suites import memory
-
-        return memory.cases(device)
-    from perfnb.suites import overhead
-
-    return overhead.cases(device)
-
-
-@contextmanager
-def _shown(recorder: Recorder, display: bool) -> Iterator[None]:
-    if display:
-        recorder.listen(BenchmarkView(screen.notebook() is not None))
-    with screen.quiet_interrupt(recorder.record), recorder.running():
-        yield
-
-
-def _time_suite(
-    cases: Iterator[tuple[str, list[timing.Candidate]]],
-    recorder: Recorder,
-    device: torch.device,
-    display: bool,
-) -> None:
-    config = recorder.record.config
-    with _shown(recorder, display), ExitStack() as stack:
-        if config["suite"] == "kernels":  # for both sides, or page faults would decide
-            stack.enter_context(heap.retain_heap())
-        stack.enter_context(torch.enable_grad())
-        for case, candidates in cases:
-            timing.time_case(case, candidates, config["repeats"], device, recorder)
+    return (memory if suite == "memory" else overhead).cases(device)
 
 
 def _time_callables(
@@ -186,7 +158,7 @@ def _time_callables(
     with screen.quiet_interrupt(record), progress(record.name, display) as bar, recorder.running():
         timing.time_callables(callables, record.config["repeats"], device, recorder, bar)
     if display:
-        screen.show_comparison(Comparison(record))
+        screen.show(Comparison(record))
     if heap.retentions() > retentions and heap.changed_for_good() and len(callables) > 1:
         warnings.warn(
             "A callable changed this process's allocator for good, which affects the others too; "

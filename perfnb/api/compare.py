@@ -8,15 +8,16 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from perfnb.analysis.compare import gate
+from perfnb.analysis.compare.bench_times import is_benchmark
 from perfnb.analysis.compare.comparison import Comparison
-from perfnb.analysis.compare.digest import Digest, digest
-from perfnb.analysis.compare.rounds import is_benchmark
-from perfnb.analysis.compare.study import Study, groups_of
+from perfnb.analysis.compare.run_groups import Study, groups_of
+from perfnb.analysis.compare.run_summary import RunSummary, summarize
 from perfnb.analysis.compare.verdict import MARGIN
 from perfnb.api import screen
 from perfnb.errors import PerfnbError
@@ -27,9 +28,10 @@ from perfnb.records.run import Run
 
 One = str | Run | Comparison
 Side = One | Sequence[One]
+_Member = Path | Record | RunSummary
 
 _READERS = 2
-"""Runs that are read at once; one of a million steps takes a few hundred megabytes meanwhile."""
+"""How many runs are read at once. Reading a million steps takes a few hundred megabytes."""
 
 
 def compare(
@@ -40,7 +42,7 @@ def compare(
     html: str | os.PathLike[str] | None = None,
     display: bool = True,
 ) -> Comparison:
-    """Set runs against a baseline, each with a speed-up, an interval and a verdict.
+    """Compare runs with a baseline, giving each a speed-up, an interval and a verdict.
 
     Args:
         baseline: A `Run`, a `Comparison`, an id, `"last"`, a name (all its finished runs), or a
@@ -55,39 +57,39 @@ def compare(
     """
     margin = _share("margin", margin)
     limit = None if fail_if_slower is None else _share("fail_if_slower", fail_if_slower)
-    page = None if html is None else user_files.as_path("html", html)
+    path = None if html is None else user_files.as_path("html", html)
     if baseline is None and (others or limit is not None):
         raise PerfnbError("There is no baseline; name it first, and then the runs to compare.")
     reader = _Reader(margin, is_gate=limit is not None)
     sides = reader.index.newest_sides() if baseline is None else [baseline, *others]
     result = Comparison(reader.source(sides), margin)
     if display and baseline is None and screen.notebook() is not None:
-        _pick(result, sides, reader)
+        from perfnb.views.compare import picker
+
+        picker.show(reader.index.headers, sides, result, reader.source)
     elif display:
-        screen.show_comparison(result)
+        screen.show(result)
     else:
         for warning in result.warnings:
             warnings.warn(warning, stacklevel=2)
-    if page is not None:
-        _write(result, page)
+    if path is not None:
+        from perfnb.views.compare.html import page
+
+        print(f"Wrote {user_files.write_page(path, page(result))}")
     if limit is not None:
         gate.enforce(result, limit)
     return screen.as_result(result, shown=display)
 
 
 def _share(name: str, given: Any) -> float:
-    """A bare 5 is refused: it would mean 500%, and let every regression through."""
-    value, most = math.nan, 1.0
+    """Read 0.05 or '5%'. A bare 5 is refused: as 500% it would let every regression through."""
+    value, percent = math.nan, isinstance(given, str) and given.strip().endswith("%")
     if isinstance(given, str):
-        percent = given.strip().endswith("%")
-        try:
+        with suppress(ValueError):
             value = float(given.strip().removesuffix("%")) / (100 if percent else 1)
-        except ValueError:
-            value = math.nan
-        most = math.inf if percent else most
     elif isinstance(given, numbers.Real) and not isinstance(given, bool):
         value = float(given)
-    if not 0 <= value < most:
+    if not 0 <= value < (math.inf if percent else 1):
         raise PerfnbError(f"{name} is {given!r:.40}; give a share such as '5%' or 0.05.")
     return value
 
@@ -97,14 +99,14 @@ class _Reader:
 
     def __init__(self, margin: float, is_gate: bool) -> None:
         self._margin, self._is_gate = margin, is_gate
-        self._digests: dict[Path, Digest] = {}
+        self._summaries: dict[Path, RunSummary] = {}
 
     @cached_property
     def index(self) -> store.Index:
         return store.Index()
 
     def source(self, given: Sequence[Any]) -> Record | Study:
-        sides: list[list[Path | Record | Digest]] = []
+        sides: list[list[_Member]] = []
         lost: tuple[str, ...] = ("failed", "crashed") if len(given) > 1 else ()
         if self._is_gate:
             lost = ("failed", "crashed", "interrupted", "running")
@@ -113,29 +115,27 @@ class _Reader:
                 sides += [list(group.runs) for group in side._source.groups]
             else:
                 sides.append(list(self._members(side, lost)))
-        if len(sides) == 1 and len(sides[0]) == 1 and not isinstance(only := sides[0][0], Digest):
+        if list(map(len, sides)) == [1] and not isinstance(only := sides[0][0], RunSummary):
             record = format.read_record(only) if isinstance(only, Path) else only
             if is_benchmark(record):
                 return record
             sides = [[record]]
         with ThreadPoolExecutor(_READERS, "perfnb reader") as pool:
-            pending = [pool.map(self._digest, side) for side in sides]
+            pending = [pool.map(self._summary, side) for side in sides]
             runs = [list(side) for side in pending]
         if len(runs) == 1 and sum(run.cases is not None for run in runs[0]) > 1:
-            # Alone they would be one row that says nothing, so the newest meets the others.
+            # One group alone has no verdict, so compare its newest benchmark with the earlier ones.
             runs.append([max(runs[0], key=lambda run: run.started)])
         return Study(groups_of(_apart(runs)), self._margin).with_working_baseline()
 
-    def _members(self, side: Any, lost: tuple[str, ...]) -> Iterator[Path | Record | Digest]:
-        """A name also brings its runs whose status is among `lost`, so that they are reported."""
+    def _members(self, side: Any, lost: tuple[str, ...]) -> Iterator[_Member]:
+        """Yield a side's runs. A name includes runs with a status in `lost`, to warn of them."""
         if isinstance(side, str):
             index = self.index
             is_one_name = any(h["name"] == mask_label(side) for h in index.headers)
             names = set(map(mask_label, [side] if is_one_name else side.split(",")))
-            unfinished = (h for h in index.headers if h["name"] in names and h["status"] in lost)
-            yield from dict.fromkeys(
-                [*index.find_all(side), *(index.home / h["id"] for h in unfinished)]
-            )
+            ids = (h["id"] for h in index.headers if h["name"] in names and h["status"] in lost)
+            yield from dict.fromkeys([*index.find_all(side), *map(index.home.joinpath, ids)])
         elif isinstance(side, Run):
             yield side._record
         elif isinstance(side, Comparison):
@@ -152,16 +152,16 @@ class _Reader:
                 "of those."
             )
 
-    def _digest(self, member: Path | Record | Digest) -> Digest:
+    def _summary(self, member: _Member) -> RunSummary:
         if isinstance(member, Path):
-            if member not in self._digests or self._digests[member].status == "running":
-                self._digests[member] = digest(format.read_record(member))
-            return self._digests[member]
-        return digest(member) if isinstance(member, Record) else member
+            if member not in self._summaries or self._summaries[member].status == "running":
+                self._summaries[member] = summarize(format.read_record(member))
+            return self._summaries[member]
+        return summarize(member) if isinstance(member, Record) else member
 
 
-def _apart(sides: list[list[Digest]]) -> list[list[Digest]]:
-    """A run that is in two groups stays in the smaller, so `compare NAME last` does as meant."""
+def _apart(sides: list[list[RunSummary]]) -> list[list[RunSummary]]:
+    """Keep a run that is in two groups only in the smaller, so that `compare NAME last` works."""
     taken: set[str] = set()
     for side in sorted(sides, key=len):
         first = side[0]
@@ -172,19 +172,3 @@ def _apart(sides: list[list[Digest]]) -> list[list[Digest]]:
             )
         taken.update(run.id for run in side)
     return sides
-
-
-def _pick(result: Comparison, first: Sequence[Any], reader: _Reader) -> None:
-    from perfnb.views.compare import picker
-
-    def choose(sides: list[list[str]]) -> Comparison:
-        result._source = reader.source(sides)
-        return result
-
-    picker.show(reader.index.headers, first, result, choose)
-
-
-def _write(result: Comparison, path: Path) -> None:
-    from perfnb.views.compare import view as comparison
-
-    print(f"Wrote {user_files.write_page(path, comparison.page(result))}")

@@ -11,7 +11,7 @@ from perfnb.trials.interleaving import Report
 
 @contextmanager
 def progress(title: str, display: bool) -> Iterator[Report]:
-    """The bar is gone when the block ends, and the result takes its place."""
+    """Yield a function that updates a progress bar. The bar is erased when the block ends."""
     if not display:
         yield lambda done, activity: None
         return

@@ -7,27 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import perfnb
-from perfnb.commands.arguments import (
-    DEVICE,
-    DISPLAY,
-    NAME,
-    PRECISION,
-    WHOLE,
-    Argument,
-    Cell,
-    Command,
-    Namespace,
-    number,
-    object_or,
-    switch,
-    text,
-)
+from perfnb.commands import arguments
+from perfnb.commands.arguments import WHOLE, Argument, Cell, Command, Namespace, switch, text
 from perfnb.commands.objects import resolve
 from perfnb.commands.words import Word
 
 
 def _suite(word: str, namespace: Namespace) -> Any:
-    """A variable counts only if it is a dict: `kernels` is often the imported module."""
+    """Read a suite. A variable counts only if it is a dict, since `kernels` may be a module."""
     if isinstance(word, Word) or ":" in word or isinstance((namespace or {}).get(word), Mapping):
         return resolve(word, namespace)
     return word
@@ -57,13 +44,13 @@ _BENCH = (
     Argument(
         "path",
         "PATH",
-        object_or(path=True),
+        arguments.object_or(path=True),
         "for ingest, a folder of your images or shards: JPEGs made here",
         positional=True,
     ),
     Argument("repeats", "N", WHOLE, "timed rounds per case: 10, or for ingest up to 5"),
-    DEVICE,
-    PRECISION,
+    arguments.DEVICE,
+    arguments.PRECISION,
     switch("compile", "also time torch.compile: off"),
     Argument("epoch_size", "N", WHOLE, "images in an epoch of ingest: 512 and 8192", many=True),
     Argument(
@@ -76,12 +63,12 @@ _BENCH = (
     Argument(
         "max_bytes",
         "SIZE",
-        number(_bytes, "a size such as 64MB"),
+        arguments.number(_bytes, "a size such as 64MB"),
         "the memory budget of ingest, such as 64MB: a quarter of what is available",
     ),
     Argument("ray", "ADDRESS", text, "a running cluster, to time Ray Data in ingest too: none"),
-    NAME,
-    DISPLAY,
+    arguments.NAME,
+    arguments.DISPLAY,
 )
 
 BENCH = Command(

@@ -1,6 +1,6 @@
 """Runs the body of a cell magic as IPython would run the cell.
 
-`run_cell` would report success after an error, so that "Run All" went on.
+IPython's `run_cell` would swallow an error, and "Run All" would then go on to the next cell.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from perfnb.errors import PerfnbError
 
 
 def runner(shell: Any, source: str) -> Cell:
-    """The cell is compiled at the first call, so that a mistake on the magic's line comes first."""
+    """Return a function that runs the cell. It compiles late, so errors in flags come first."""
     compiled = cache(lambda: _compile(shell, source))
 
     def run() -> Any:
@@ -32,7 +32,7 @@ def runner(shell: Any, source: str) -> Cell:
 
 
 def _compile(shell: Any, source: str) -> list[CodeType]:
-    """The statements, and then the last expression unless a semicolon hides its value."""
+    """Compile the statements, and separately the last expression if its value is to be shown."""
     # A first line stands in for the magic's, so that line numbers are those that the user sees.
     blank = "\n" * (1 + len(source) - len(source.lstrip("\n")))
     python = blank + shell.transform_cell(source).lstrip("\n")
@@ -50,12 +50,11 @@ def _compile(shell: Any, source: str) -> list[CodeType]:
 
 def _ends_in_semicolon(python: str) -> bool:
     tokens = tokenize.generate_tokens(io.StringIO(python).readline)
-    return [t.string for t in tokens if t.string.strip() and t.type != tokenize.COMMENT][-1:] == [
-        ";"
-    ]
+    code = [t.string for t in tokens if t.string.strip() and t.type != tokenize.COMMENT]
+    return code[-1:] == [";"]
 
 
 def _execution_number(shell: Any) -> int:
-    """The number beside the running cell. IPython 9.6 and later count up before a cell runs."""
+    """Return the running cell's number. IPython 9.6 and later count up before a cell runs."""
     running = shell.displayhook.exec_result
     return int(getattr(running, "execution_count", None) or shell.execution_count)

@@ -1,4 +1,4 @@
-"""What Tab offers on a magic's line. It comes from the grammar, and runs no code of the user's."""
+"""Tab completion for the magic. It reads the grammar, and never runs the user's code."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MAX_PATHS = 500
 
 
 def complete(line: str, namespace: Mapping[str, Any]) -> tuple[str, list[Offer]]:
-    """For a line up to the cursor: the end of it to replace, and what may replace that."""
+    """Given the line up to the cursor, return the text to replace and the completions for it."""
     magic = _MAGIC.match(line)
     if magic is None:
         return "", []
@@ -72,7 +72,7 @@ def _offers(
 def _position(
     command: Command, words: list[str]
 ) -> tuple[Argument | None, Argument | None, list[Argument]]:
-    """The flag that awaits a value, the next positional, and the arguments that were given."""
+    """Return the flag that awaits a value, the next positional, and the arguments given so far."""
     flags = {a.flag: a for a in command.arguments if not a.positional}
     positionals = [a for a in command.arguments if a.positional]
     flag: Argument | None = None
@@ -115,7 +115,7 @@ def _values(
 
 
 def _listed(help: str) -> list[str]:
-    """The words that a help text opens with, as in `auto (default), step or epoch`."""
+    """Return the choices that a help text opens with, as in `auto (default), step or epoch`."""
     words, at = list[str](), 0
     while listed := _LISTED.match(help, at):
         words, at = [*words, listed[1]], listed.end()
@@ -128,7 +128,7 @@ def _variables(namespace: Mapping[str, Any], fits: Callable[[type], bool]) -> li
 
 
 def _is_a(kind: type, *names: str) -> bool:
-    """By name, so that Tab never waits for torch to load."""
+    """Check the base classes by name, so that Tab never waits for torch to load."""
     return any(base.__name__ in names for base in kind.__mro__)
 
 
@@ -189,7 +189,7 @@ def _paths(start: str) -> list[Offer]:
 
 
 def _quoted(word: str, typed: str) -> str:
-    """As `words.split` will read it back."""
+    """Quote a word so that `words.split` reads it back unchanged."""
     is_plain = not re.search(r"""[{}$"]""", word)
     if is_plain and typed[:1] == '"':
         return f'"{word}"'

@@ -18,9 +18,7 @@ EXAMPLES = {
         "%%profile --name mine": "as the first line of a cell that trains",
         "profile --ops train.py --lr 0.1": "a script, with its own flags after its name",
     },
-    "tune": {
-        "tune [job.py:]net [job.py:]loader --budget 60": "what speeds your job up",
-    },
+    "tune": {"tune [job.py:]net [job.py:]loader --budget 60": "what speeds your job up"},
     "bench": {
         "bench kernels": "perfnb's kernels beside torch's",
         "bench ingest": "perfnb's image loader beside a DataLoader",
@@ -70,7 +68,7 @@ def _single(program: str) -> str:
 
 
 def _lines(entries: dict[str, str], program: str) -> list[str]:
-    """Each can be pasted as it is: what it does is a comment."""
+    """Format examples so that they can be pasted, with their purpose as a comment."""
     in_notebook, shown = program[0] == "%", {}
     for words, purpose in entries.items():
         if not words.startswith("$" if in_notebook else "%%"):

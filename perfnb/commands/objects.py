@@ -21,7 +21,7 @@ _REFERENCE = re.compile(r"(?P<module>.+\.py|[^\W\d][\w.]+):(?P<attribute>[^\W\d]
 def resolve(
     word: str, namespace: dict[str, Any] | None, built_in: Sequence[str] = (), path: bool = False
 ) -> Any:
-    """A variable, a built-in name, a path, or `file.py:attr` or `package.module:attr`."""
+    """Resolve a variable, a built-in name, a path, `file.py:attr` or `package.module:attr`."""
     if isinstance(word, Word):
         return word.value
     if namespace is not None and word in namespace:
@@ -56,7 +56,7 @@ def _attribute(owner: Any, dotted: str, word: str) -> Any:
 
 
 def _module(name: str) -> ModuleType:
-    """Imported once, so that `job.py:net` and `job.py:optimizer` belong together."""
+    """Import a module only once, so that `job.py:net` and `job.py:optimizer` belong together."""
     if not name.endswith(".py"):
         _make_importable(Path.cwd())
         try:
@@ -68,7 +68,7 @@ def _module(name: str) -> ModuleType:
     file = Path(name).expanduser().resolve()
     if not file.is_file():
         raise PerfnbError(f"There is no file {name}; check the path.")
-    _make_importable(file.parent)  # as for a script: its neighbours, and its workers, need this
+    _make_importable(file.parent)  # so that it and its workers can import its neighbours
     key = file.stem
     while key in sys.modules:
         if Path(getattr(sys.modules[key], "__file__", None) or "").resolve() == file:

@@ -1,4 +1,4 @@
-"""From words to a call. argparse does the work, and its complaints become PerfnbErrors."""
+"""Parses a command's words with argparse and runs it. argparse's errors become PerfnbErrors."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def execute(
 
 
 def parse(name: str, words: list[str], program: str, namespace: Namespace) -> dict[str, Any]:
-    """The keyword arguments that `words` give; those left out keep the function's defaults."""
+    """Return the keywords that `words` give. The others keep the function's defaults."""
     command, parser = COMMANDS[name], _parser(name, program)
     words, passed_on = _spelt_out(command, words, parser.prog), {}
     for argument in command.arguments:

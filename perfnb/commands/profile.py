@@ -9,17 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import perfnb
-from perfnb.commands.arguments import (
-    DISPLAY,
-    NAME,
-    WHOLE,
-    Argument,
-    Cell,
-    Command,
-    number,
-    switch,
-    text,
-)
+from perfnb.commands import arguments
+from perfnb.commands.arguments import WHOLE, Argument, Cell, Command, number, switch, text
 from perfnb.commands.train import TENSORBOARD
 from perfnb.errors import PerfnbError
 
@@ -39,12 +30,12 @@ def _profile_script(keywords: dict[str, Any]) -> Any:
         raise PerfnbError(
             "There is nothing to profile; name a script, or begin a cell with %%perfnb profile."
         )
-    script, *arguments = keywords.pop("script")
+    script, *flags = keywords.pop("script")
     file = Path(os.path.expanduser(script))
     if not file.is_file():
         raise PerfnbError(f"There is no file {script}; check the path.")
     argv, path = sys.argv, sys.path[:]
-    sys.argv = [str(file), *arguments]
+    sys.argv = [str(file), *flags]
     sys.path.insert(0, str(file.resolve().parent))
     try:
         with perfnb.profile(**{"name": file.name, **keywords}) as run:
@@ -58,26 +49,19 @@ def _profile_script(keywords: dict[str, Any]) -> Any:
     return run
 
 
+_SCRIPT_HELP = "a file, and then its own arguments"
 PROFILE = Command(
     "find what slows down a cell or a script, unchanged",
     (
-        Argument(
-            "script",
-            "SCRIPT",
-            text,
-            "a file, and then its own arguments",
-            True,
-            many=True,
-            rest=True,
-        ),
-        NAME,
+        Argument("script", "SCRIPT", text, _SCRIPT_HELP, positional=True, many=True, rest=True),
+        arguments.NAME,
         switch("ops", "also time each operator: off"),
         Argument(
             "min_time", "SECONDS", number(float, "a number"), "with --ops, hide shorter ones: 0"
         ),
         Argument("log_every", "N", WHOLE, "steps between metric points: 10"),
         TENSORBOARD,
-        DISPLAY,
+        arguments.DISPLAY,
     ),
     epilog="For a cell, make %%perfnb profile its first line. A script's flags follow its name.",
     call=_profile_script,

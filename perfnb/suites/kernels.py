@@ -60,7 +60,7 @@ def _our_crop(x: Tensor, mean: Tensor, std: Tensor, *_: Tensor) -> Tensor:
 
 
 def _torchs_crop(x: Tensor, mean: Tensor, std: Tensor, *_: Tensor) -> Tensor:
-    """Slices, and then whole-batch ops in place: several times faster than gathering."""
+    """Slice, and then normalise the batch in place, which is several times faster than gather."""
     size, *boxes = _boxes(x)
     crops = []
     for n, (top, left, flip) in enumerate(zip(*boxes, strict=True)):
@@ -88,13 +88,8 @@ def cases(
         raise PerfnbError(
             f"The kernels cannot run here: {why}; install perfnb[cuda], or use 'cpu'."
         )
-    return (
-        (
-            f"{case.label}, {'×'.join(map(str, case.shape))}",
-            _candidates(case, device, dtype, compile),
-        )
-        for case in CASES
-    )
+    named = ((f"{case.label}, {'×'.join(map(str, case.shape))}", case) for case in CASES)
+    return ((name, _candidates(case, device, dtype, compile)) for name, case in named)
 
 
 def _candidates(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from perfnb.errors import PerfnbError
-from perfnb.loops.session import Observation
+from perfnb.loops.observation import Observation
 from perfnb.probes.ops import start_quietly
 from perfnb.probes.schedule import MODULE_STEPS, is_watching
 from perfnb.recording.recorder import Recorder
@@ -28,7 +28,7 @@ from perfnb.trials.timing import Candidate
 JOBS = {"a tiny step": (8, 16), "a larger step": (256, 1024)}
 """The batch size and the width of a two-layer MLP."""
 TURNS = 40
-"""In a round, so that it holds about one of the profile's writes to the store."""
+"""Trials per round, so that a round includes about one of the profile's writes to the store."""
 WHOLE_RUN = 500
 AGE = 60.0
 """The steady cases time a run that is this many seconds old; a younger one samples more often."""
@@ -59,7 +59,7 @@ class _Loop:
 
 
 class _Profile:
-    """One run, watching in turns. Its writes to the store fall due by the time it has watched."""
+    """A profile that is switched on and off. Its clock, which schedules writes, stops when off."""
 
     def __init__(self, home: Path) -> None:
         self._watched, self._since = 0.0, time.perf_counter()
@@ -93,7 +93,7 @@ def _in_steady_state(loop: _Loop, folder: Path, stack: ExitStack) -> list[Candid
     profile = _Profile(folder)
     with profile.watching():
         loop.steps(max(MODULE_STEPS) + 2)
-    profile.observation.watcher.sampler.sampled_seconds = AGE
+    profile.observation.probes.sampler.sampled_seconds = AGE
     found = [
         Candidate("unwatched", "baseline", 0, loop.step, turns=TURNS),
         Candidate("perfnb profile", "candidate", 0, loop.step, profile.watching),

@@ -1,1 +1,1 @@
-"""The engine of interleaved trials, and what runs on it: suites, callables, sweeps and `tune`."""
+"""Runs timed trials in turns and in isolation, for `bench`, sweeps and `tune`."""

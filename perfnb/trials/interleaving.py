@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from perfnb.trials.state import State
 
 Report = Callable[[float, str], None]
-"""Is told, between trials, the share of the work that is done and what comes next."""
+"""A callback that gets the share of the work done and the next activity, between trials."""
 
 
 def describe(error: BaseException) -> str:
@@ -21,7 +21,7 @@ def describe(error: BaseException) -> str:
 class Trials:
     """A trial is a function of a candidate's name that returns its seconds per unit of work.
 
-    One of `may_fail` that raises is out of the rounds that follow. Any other error ends them all.
+    A candidate in `may_fail` that raises is dropped from later rounds. Other errors propagate.
     """
 
     def __init__(self, names: Iterable[str], state: State, may_fail: Collection[str] = ()) -> None:
@@ -30,7 +30,7 @@ class Trials:
         self.errors: dict[str, Exception] = {}
         self._state = state
         self._may_fail = may_fail
-        # Unseeded, so that whatever an order favours does not recur in every comparison.
+        # Unseeded, so that the bias of one order does not repeat in every comparison.
         self._shuffler = random.Random()
 
     @property
@@ -38,11 +38,11 @@ class Trials:
         return [name for name in self.times if name not in self.errors]
 
     def warm_up(self, trial: Callable[[str], float]) -> dict[str, float]:
-        """Once each, in the order given. These times are returned and not kept."""
+        """Run each candidate once, in order, and return its time without recording it."""
         return {name: self._attempt(trial, name) for name in self.running}
 
     def round(self, trial: Callable[[str], float], passes: int = 1) -> dict[str, float]:
-        """Each candidate's mean over `passes` trials. Many short ones share a slow spell evenly."""
+        """Record each candidate's mean over `passes` trials, which spread a slow spell evenly."""
         means = dict.fromkeys(self.times, 0.0)
         for _ in range(passes):
             for name in self._shuffler.sample(self.running, len(self.running)):
@@ -57,7 +57,7 @@ class Trials:
         except Exception as error:
             if name not in self._may_fail:
                 raise
-            traceback.clear_frames(error.__traceback__)  # after running out of memory, above all
+            traceback.clear_frames(error.__traceback__)  # frees its tensors, in case memory ran out
             self.errors[name] = error
             return math.nan
         finally:

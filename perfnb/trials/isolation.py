@@ -1,8 +1,7 @@
 """Runs a trial in a forked copy of this process.
 
-A trial that crashes or overruns can then be ended, and none changes the allocator for the next. A
-fork, unlike a fresh interpreter, has the notebook's objects, settings and imports, and starts at
-once.
+A trial that crashes or overruns can then be killed, and cannot change the allocator for the next.
+Unlike a fresh interpreter, a fork starts at once and has the notebook's objects and imports.
 """
 
 from __future__ import annotations
@@ -25,6 +24,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from perfnb.kernels.usage import allow_threads
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.trials.interleaving import describe
 
@@ -33,7 +33,7 @@ T = TypeVar("T")
 _OMP_PAUSE_SOFT = _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.25
 _GRACE_SECONDS = 3.0
-"""For an interrupted trial to store its run."""
+"""The time that an interrupted trial gets to store its run."""
 
 
 class OutOfTime(Exception):
@@ -41,18 +41,15 @@ class OutOfTime(Exception):
 
 
 def _openmp_runtimes() -> list[ctypes.CDLL]:
-    """GNU's, whose thread pool hangs a forked child unless it is ended first."""
-    mapped = (line.split(maxsplit=5)[-1] for line in _maps())
+    """Return the loaded copies of libgomp, whose thread pool hangs a fork unless it is paused."""
+    maps = Path("/proc/self/maps").read_text(errors="replace")
+    mapped = (line.split(maxsplit=5)[-1] for line in maps.splitlines())
     paths = {path for path in mapped if Path(path).name.startswith("libgomp")}
     return [ctypes.CDLL(path) for path in paths]
 
 
-def _maps() -> list[str]:
-    return Path("/proc/self/maps").read_text(errors="replace").splitlines()
-
-
 def _obstacle(device: torch.device) -> str | None:
-    """Why a trial on `device` cannot be forked, if it cannot."""
+    """Return the reason why a trial on `device` cannot be forked, or None."""
     if device.type != "cpu":
         return "CUDA does not survive a fork"
     if platform.libc_ver()[0] != "glibc":
@@ -65,7 +62,7 @@ def _obstacle(device: torch.device) -> str | None:
 
 
 class Isolation:
-    """Runs trials in children where it can, and otherwise here."""
+    """Runs trials in child processes if possible, and otherwise in this process."""
 
     def __init__(self, device: torch.device) -> None:
         self.obstacle = _obstacle(device)
@@ -74,7 +71,7 @@ class Isolation:
         return work() if self.obstacle else forked(work, deadline)
 
     def prove(self, work: Callable[[], T], seconds: float) -> T | None:
-        """Try in a child what has just worked here: a job may need threads that a child lacks."""
+        """Check that `work` also runs in a child, which lacks our threads. If not, stop forking."""
         if self.obstacle is None:
             try:
                 return forked(work, time.perf_counter() + seconds)
@@ -86,7 +83,7 @@ class Isolation:
 
 
 def forked(work: Callable[[], T], deadline: float | None = None) -> T:
-    """What `work` returns or raises in a child, which is killed at `deadline` by perf_counter."""
+    """Call `work` in a child process, which is killed at `deadline`, a perf_counter time."""
     for library in _openmp_runtimes():
         library.omp_pause_resource_all(_OMP_PAUSE_SOFT)  # it starts again when it is next needed
     _flush()
@@ -99,8 +96,8 @@ def forked(work: Callable[[], T], deadline: float | None = None) -> T:
                 group = os.fork()
             if not group:
                 _serve(work, writer, draws)
-            # A group of its own, so that its loader's workers can be ended with it. Both sides set
-            # it, since either may run first.
+            # The child gets its own process group, so that its DataLoader workers die with it.
+            # Parent and child both set it, since either may run first.
             with suppress(OSError):
                 os.setpgid(group, group)
             writer.close()
@@ -125,7 +122,7 @@ def forked(work: Callable[[], T], deadline: float | None = None) -> T:
 
 @contextmanager
 def _interrupts_blocked() -> Iterator[None]:
-    """On this thread, and so in a child, where one would unwind into its parent's code."""
+    """Block SIGINT, so that Ctrl-C cannot make a new child unwind into its parent's code."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
@@ -155,7 +152,7 @@ def _receive(reader: Connection, child: int, deadline: float | None) -> tuple[bo
 
 
 def _end_with_parent() -> None:
-    """Or a restarted kernel would leave its trial running."""
+    """Die when the parent does, so that a restarted kernel leaves no trial running."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
@@ -164,7 +161,7 @@ def _serve(work: Callable[[], Any], writer: Connection, draws: Any) -> NoReturn:
         _end_with_parent()
         os.setpgid(0, 0)
         # Numba ends a process whose parent has used OpenMP, not knowing that the pool is gone, so
-        # the work is done by a grandchild. That also leaves someone to report a crash.
+        # the work is done by a grandchild. The child can then also report a crash.
         if worker := os.fork():
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             if status := os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]):
@@ -173,8 +170,7 @@ def _serve(work: Callable[[], Any], writer: Connection, draws: Any) -> NoReturn:
         else:
             _end_with_parent()
             random.setstate(draws)  # Python seeds it anew in every child
-            if jit := sys.modules.get("perfnb.kernels.jit"):
-                vars(jit)["_pid"] = os.getpid()  # or the kernels would keep to one thread
+            allow_threads()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             answer = _attempt(work)
             _flush()

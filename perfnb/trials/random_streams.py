@@ -1,4 +1,4 @@
-"""Finds the private random streams that a job draws from, so that they can be put back."""
+"""Finds the private random streams that a job draws from, so that they can be restored."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ def attribute(owner: Any, name: str) -> Access:
 
 
 def private_streams(sources: Iterable[Any]) -> Iterator[Access]:
-    """Generators that `sources` hold or name, and the epoch counters that samplers seed by."""
+    """Yield the generators that `sources` can reach, and the epoch counters of their samplers."""
     seen: dict[int, Any] = {}
     queue = deque((source, _DEPTH) for source in sources)
     while queue and len(seen) < _MOST_OBJECTS:
         value, depth = queue.popleft()
         if id(value) in seen or issubclass(type(value), _LEAVES):
             continue
-        if type(value) in (dict, OrderedDict, set) and not value:  # a module has a dozen
+        if type(value) in (dict, OrderedDict, set) and not value:  # each nn.Module has a dozen
             continue
         seen[id(value)] = value
         if access := _stream(value):
@@ -79,21 +79,16 @@ def _children(value: Any) -> Iterator[Any]:
     elif kind is FunctionType:
         yield from _named_by(value)
     elif issubclass(kind, type):
-        yield from (member for base in value.__mro__ for member in _own_members(base))
+        for members in (list(vars(base).values()) for base in value.__mro__):
+            if any(type(m) is FunctionType and is_users(m.__code__) for m in members):
+                yield from members  # only of the classes that the user wrote
     else:
         yield kind
     yield from attributes(value).values()
 
 
-def _own_members(kind: type) -> list[Any]:
-    """Those of a class that the user wrote."""
-    members = list(vars(kind).values())
-    is_own = any(type(m) is FunctionType and is_users(m.__code__) for m in members)
-    return members if is_own else []
-
-
 def _named_by(function: FunctionType) -> Iterator[Any]:
-    """A library's globals are left alone: its generators name temporary files and the like."""
+    """Yield what a user's function refers to. A library's generators may name temporary files."""
     if not is_users(function.__code__):
         yield getattr(function, "__wrapped__", None)
         return

@@ -1,4 +1,4 @@
-"""What a trial could leave behind for the next: random streams and process-wide settings."""
+"""Restores the random streams and process-wide settings that a trial may have changed."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ _SETTINGS: tuple[Access, ...] = (
 
 
 class State:
-    """As it is when this is made, with the private generators of `sources`."""
+    """A snapshot of the global state, and of the private generators that `sources` hold."""
 
     def __init__(self, *sources: Any) -> None:
         streams: list[Access] = [(random_state, set_random_state), *private_streams(sources)]

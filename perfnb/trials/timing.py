@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from perfnb.trials.state import State
 _ROUND_SECONDS = 0.02
 _TURN_SECONDS = 0.005
 _CALLABLE_SECONDS = 0.06
-"""What each round gives a callable, in turns."""
+"""The time that a callable gets in each round, split into short turns."""
 _SETTLING_SHARE = 5
 _MAX_CALLS = 10**6
 
@@ -32,12 +32,12 @@ class Candidate:
     role: str
     """`baseline` (the fastest of them counts), `candidate`, or `copy` (the best bandwidth)."""
     nbytes: int
-    """What one call cannot avoid reading and writing."""
+    """The least that one call must read and write."""
     call: Callable[[], Any]
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     settling_calls: int = 1
     turns: int = 1
-    """In a round; the case takes its candidates' most."""
+    """Trials per round. A case uses the largest number among its candidates."""
 
 
 def refuse_emulation() -> None:
@@ -51,6 +51,21 @@ def refuse_emulation() -> None:
             )
 
 
+def begin_case(recorder: Recorder, case: str) -> None:
+    recorder.timeline.switch("setup")
+    recorder.announce(case)
+
+
+def add_candidates(recorder: Recorder, entries: Iterable[dict[str, Any]]) -> None:
+    recorder.describe(config={"candidates": [*recorder.record.config["candidates"], *entries]})
+
+
+def add_round(recorder: Recorder, case: str, turn: int, times: Mapping[str, float]) -> None:
+    with interrupts_deferred():  # a round is stored whole or not at all
+        for name, seconds in times.items():
+            recorder.add_metric(f"{case} | {name}", seconds, turn, 1, False)
+
+
 def time_case(
     case: str,
     candidates: list[Candidate],
@@ -59,13 +74,12 @@ def time_case(
     recorder: Recorder,
     clock: Callable[[], float] = time.perf_counter,
 ) -> None:
-    """Round 0 is each candidate's first call. In the others, all run in a shuffled order."""
+    """Record each candidate's first call as round 0, and then time rounds in shuffled order."""
     timer = _Timer(case, candidates, _ROUND_SECONDS, device, recorder, clock)
     trials = Trials(timer.candidates, State())
     timer.warm_up(trials)
     for turn in range(1, repeats + 1):
-        timer.note(turn, trials.round(timer.trial, max(c.turns for c in candidates)))
-        recorder.tick()
+        timer.round(trials, turn, max(c.turns for c in candidates))
 
 
 def time_callables(
@@ -76,7 +90,7 @@ def time_callables(
     report: Report,
     clock: Callable[[], float] = time.perf_counter,
 ) -> None:
-    """As `time_case`, in rounds of many short turns. All but the first callable may fail."""
+    """Like `time_case`, in rounds of many short turns. All but the first callable may fail."""
     candidates = [
         Candidate(name, "candidate" if at else "baseline", 0, call, settling_calls=0)
         for at, (name, call) in enumerate(callables.items())
@@ -90,8 +104,7 @@ def time_callables(
         passes = math.ceil(_CALLABLE_SECONDS / max(longest, _TURN_SECONDS))
         for turn in range(1, repeats + 1):
             report((turn - 1) / repeats, f"round {turn} of {repeats}")
-            timer.note(turn, trials.round(timer.trial, passes))
-            recorder.tick()
+            timer.round(trials, turn, passes)
     finally:
         for name, error in trials.errors.items():
             timer.entries[name]["error"] = describe(error)
@@ -120,22 +133,20 @@ class _Timer:
         self._calls: dict[str, int] = {}
 
     def warm_up(self, trials: Trials) -> None:
-        self._recorder.timeline.switch("setup")
-        self._recorder.announce(self._case)
-        self._recorder.record.config["candidates"].extend(self.entries.values())
+        begin_case(self._recorder, self._case)
+        add_candidates(self._recorder, self.entries.values())
         first = trials.warm_up(self._calibrate)
-        self.note(0, {name: first[name] for name in trials.running})
+        add_round(self._recorder, self._case, 0, {name: first[name] for name in trials.running})
         self._recorder.timeline.switch("other")
 
-    def note(self, turn: int, times: Mapping[str, float]) -> None:
-        with interrupts_deferred():
-            for name, seconds in times.items():
-                self._recorder.record.add_metric(f"{self._case} | {name}", seconds, turn, 1, False)
+    def round(self, trials: Trials, turn: int, passes: int) -> None:
+        add_round(self._recorder, self._case, turn, trials.round(self.trial, passes))
+        self._recorder.tick()
 
     def trial(self, name: str) -> float:
         candidate, calls = self.candidates[name], self._calls[name]
         with candidate.context():
-            # Untimed: it faults in what the context has just let go, and evens out the caches.
+            # Untimed calls fault in the memory that the context released, and warm the caches.
             if settling := max(candidate.settling_calls, calls // _SETTLING_SHARE):
                 self._per_call(candidate, settling)
             return self._per_call(candidate, calls)

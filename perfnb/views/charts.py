@@ -10,7 +10,7 @@ from perfnb.analysis.thinning import Envelope, Sums
 from perfnb.records.record import STEP_PHASES, Record
 from perfnb.records.rows import Floats
 
-# Mid-tones, which read on white and on black: a static image cannot know the theme.
+# These mid-tones are legible on white and on black, since an image cannot know the theme.
 BLUE, ORANGE, GREEN, PURPLE, RED = "#3b8fe0", "#ee8a2b", "#2fa87c", "#9a6fdc", "#e0565b"
 GREY = "#858b94"
 PHASE_COLORS = {
@@ -74,7 +74,7 @@ _LINES = ("train/loss", "val/loss", "train/accuracy", "val/accuracy", "queue", "
 
 
 class ChartData:
-    """Follows one record. Each call reads only the new rows, and returns a bounded amount."""
+    """Makes the series of a growing record. It reads only new rows, and thins long series."""
 
     def __init__(self) -> None:
         self._read = {"steps": 0, "metrics": 0, "gauges": 0}
@@ -83,7 +83,7 @@ class ChartData:
         self._queue_totals = 0.0, 0.0
 
     def series(self, record: Record) -> Series:
-        """(step, value) arrays for every mark."""
+        """Return the (step, value) arrays of every mark."""
         new = {}
         for stream, start in self._read.items():
             self._read[stream] = len(getattr(record, stream))
@@ -118,10 +118,8 @@ class ChartData:
             batches = np.diff(counts, prepend=self._queue_totals[0])
             filled = np.diff(totals, prepend=self._queue_totals[1])
             self._queue_totals = counts[-1], totals[-1]
-            moved = batches > 0
-            self._lines["queue"].extend(
-                rows["step"][known][moved], 100 * filled[moved] / batches[moved]
-            )
+            moved, steps = batches > 0, rows["step"][known]
+            self._lines["queue"].extend(steps[moved], 100 * filled[moved] / batches[moved])
 
     def _step_series(self) -> Series:
         sums = self._steps
@@ -138,7 +136,7 @@ def _scale(name: str, values: Floats) -> float:
 
 
 def x_limit(record: Record) -> float:
-    """The planned length while running, so that the lines grow across a steady axis."""
+    """Return the last step, or the planned one while running, so that the axis holds still."""
     planned = record.planned_steps if record.status == "running" else None
     return max(1, len(record.steps) - 1, (planned or 0) - 1)
 

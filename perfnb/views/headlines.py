@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,7 +22,7 @@ class Tile:
 
 def hardware(record: Record) -> str:
     device, threads = record.environment.get("device", ""), record.environment.get("threads")
-    return f"CPU, {threads} thread{'' if threads == 1 else 's'}" if device == "cpu" else str(device)
+    return f"CPU, {units.count(threads, 'thread')}" if device == "cpu" else str(device)
 
 
 def subtitle(record: Record) -> str:
@@ -58,7 +59,7 @@ def position(record: Record) -> str:
 
 
 def notes(record: Record) -> list[tuple[str, str]]:
-    """(topic, sentences): the record's notes, and how its kernel calls were shared out."""
+    """Return the run's notes as (topic, text), with the share of kernel calls that Numba ran."""
     calls: dict[str, Counter[str]] = {}
     for (op, *_, ran, _), count in record.kernels.copy().items():
         if ran in ("numba", "torch"):
@@ -71,7 +72,7 @@ def notes(record: Record) -> list[tuple[str, str]]:
 
 
 class Headlines:
-    """Follows one record, and reads each of its rows once."""
+    """Makes the tiles of a growing record. Each call reads only the new rows."""
 
     def __init__(self) -> None:
         self._rows_read = 0
@@ -88,16 +89,10 @@ class Headlines:
                 self._highest[name] = max(self._highest.get(name, 0.0), float(values.max()))
         last = record.gauges.read(max(0, len(record.gauges) - 1))
         gauges = {name: float(v[0]) for name, v in last.items() if len(v) and not math.isnan(v[0])}
-        found = [
-            _speed(record),
-            self._meter(record, "loss"),
-            self._meter(record, "accuracy"),
-            _input(record, gauges),
-            _memory(gauges),
-            _cache(gauges),
-            _own_cost(record),
-        ]
-        return [tile for tile in found if tile is not None]
+        meters = filter(None, (self._meter(record, bare) for bare in ("loss", "accuracy")))
+        own_seconds = units.duration(record.seconds["perfnb"])
+        cost = Tile("perfnb's cost", _share(record, "perfnb"), own_seconds)
+        return [_speed(record), *meters, _input(record, gauges), *_memory(gauges), cost]
 
     def _meter(self, record: Record, bare: str) -> Tile | None:
         name = next((n for n in (f"val/{bare}", f"train/{bare}", bare) if n in self._latest), None)
@@ -129,22 +124,11 @@ def _input(record: Record, gauges: dict[str, float]) -> Tile:
     return Tile("waiting for data", _share(record, "data"), detail)
 
 
-def _memory(gauges: dict[str, float]) -> Tile | None:
-    if "memory_bytes" not in gauges:
-        return None
-    peak = gauges.get("peak_memory_bytes")
-    return Tile(
-        "memory", units.size(gauges["memory_bytes"]), f"peak {units.size(peak)}" if peak else ""
-    )
-
-
-def _cache(gauges: dict[str, float]) -> Tile | None:
-    requests = gauges.get("cache_hits", 0) + gauges.get("cache_misses", 0)
-    if not requests:
-        return None
-    held = f"holding {units.size(gauges['cache_bytes'])}"
-    return Tile("cache hits", f"{gauges['cache_hits'] / requests:.1%}", held)
-
-
-def _own_cost(record: Record) -> Tile:
-    return Tile("perfnb's cost", _share(record, "perfnb"), units.duration(record.seconds["perfnb"]))
+def _memory(gauges: dict[str, float]) -> Iterator[Tile]:
+    if "memory_bytes" in gauges:
+        peak = gauges.get("peak_memory_bytes")
+        detail = f"peak {units.size(peak)}" if peak else ""
+        yield Tile("memory", units.size(gauges["memory_bytes"]), detail)
+    if requests := gauges.get("cache_hits", 0) + gauges.get("cache_misses", 0):
+        held = f"holding {units.size(gauges['cache_bytes'])}"
+        yield Tile("cache hits", f"{gauges['cache_hits'] / requests:.1%}", held)

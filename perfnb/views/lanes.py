@@ -1,4 +1,4 @@
-"""Ranks, and the stages of the image loader: for each, how its time divides."""
+"""How each rank, and each stage of the image loader, spent its time."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ class Lanes:
     colors: dict[str, str]
     lanes: list[Lane]
     to_scale: bool = False
-    """Whether the lanes' lengths compare, or each is a whole."""
+    """Whether the bars share a scale. Otherwise each fills the whole width."""
+
+    @property
+    def kinds(self) -> list[str]:
+        return [kind for kind in self.colors if any(lane.seconds.get(kind) for lane in self.lanes)]
 
 
 def of(record: Record) -> list[Lanes]:
@@ -39,19 +43,16 @@ def _stages(record: Record) -> Lanes:
     for name, stage in record.stages.copy().items():
         seconds = {state: stage[state] for state in colors}
         if total := sum(seconds.values()):
-            threads = int(stage["threads"])
-            remark = (
-                f"busy {stage['busy'] / total:.0%}, blocked {stage['blocked'] / total:.0%} · "
-                f"{threads} thread{'s' * (threads != 1)}"
-            )
-            lanes.append(Lane(name, seconds, remark))
+            shares = f"busy {stage['busy'] / total:.0%}, blocked {stage['blocked'] / total:.0%}"
+            threads = units.count(int(stage["threads"]), "thread")
+            lanes.append(Lane(name, seconds, f"{shares} · {threads}"))
     about = "blocked: ahead of the next stage, or at the memory budget; starved: waiting for input"
     return Lanes("Image stages", about, colors, lanes)
 
 
 def _ranks(record: Record) -> Lanes:
     times = {rank: own_seconds(own) for rank, own in enumerate(record.ranks) if len(own.steps) > 1}
-    # Of many, those that are waited for say the most.
+    # The ranks that wait least are the ones that hold the others up.
     shown = sorted(sorted(times, key=lambda rank: times[rank]["waiting"])[:_MAX_RANKS])
     lanes = []
     for rank in shown:

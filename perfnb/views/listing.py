@@ -30,18 +30,18 @@ def cells(run: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def print_store() -> None:
-    """With no DataFrame in between: importing pandas takes longer than reading a thousand runs."""
+    """Print the stored runs without pandas, whose import takes longer than reading 1,000 runs."""
     headers, problems = store.scan()
-    _print([store.summary(header) for header in headers])
+    if headers:
+        _print([store.summary(header) for header in headers])
+    else:
+        print("No runs yet; `perfnb train` makes one.")
     for problem in problems.values():
         print(f"perfnb: {problem}", file=sys.stderr)
 
 
 def _print(runs: Sequence[Mapping[Any, Any]]) -> None:
-    """Padded here: a rich table takes a second to lay out a thousand rows."""
-    if not runs:
-        print("No runs yet; `perfnb train` makes one.")
-        return
+    """Pad the cells by hand, because a rich table takes a second to lay out 1,000 rows."""
     rows = [[column.replace("best_val_", "best val ") for column in _FORMATS]]
     rows += [list(cells(run).values()) for run in runs]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

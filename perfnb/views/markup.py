@@ -1,7 +1,7 @@
-"""The HTML that the live dashboard and the static report share.
+"""HTML that several views share.
 
-Styles are inline and plain, because an untrusted notebook strips style sheets, and text takes its
-colour from the page, so that it suits any theme. All text passes through `text`.
+Styles are inline, because an untrusted notebook strips style sheets. Text inherits the page's
+colour, so that it suits any theme. Pass all of the user's text through `text`, which escapes it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _STATUS_COLORS = {"running": BLUE, "finished": GREEN, "interrupted": ORANGE}
 
 
 def text(value: object) -> str:
-    # Front ends typeset $...$ and \(...\), but not across elements.
+    # Notebooks typeset $...$ and \(...\) as maths, unless an element splits them.
     return html.escape(str(value)).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
 
 
@@ -31,26 +31,38 @@ def frame(kind: str, *parts: str) -> str:
     )
 
 
+def muted(value: object) -> str:
+    return f'<span style="{MUTED}">{text(value)}</span>'
+
+
+def title(name: str) -> str:
+    return f'<b style="font-size:16px">{text(name)}</b>'
+
+
+def captioned(topic: str, caption: str) -> str:
+    return f"<div><b>{text(topic)}</b> {muted(caption)}</div>"
+
+
+def dot(color: str) -> str:
+    return f'<span style="color:{color}">●</span>'
+
+
+def progress_bar(done: float | None, color: str = BLUE) -> str:
+    style = f"height:5px;background-color:{color}"
+    filled = "" if done is None else f'<div style="width:{done:.1%};{style}"></div>'
+    return f'<div style="height:5px;margin:10px 0 4px;background-color:{RULE}">{filled}</div>'
+
+
 def summary(record: Record, tiles: list[headlines.Tile]) -> str:
-    """Everything above the charts."""
-    color = _STATUS_COLORS.get(record.status, RED)
-    done = progress.fraction_done(record)
-    bar = (
-        ""
-        if done is None
-        else f'<div style="width:{done:.1%};height:5px;background-color:{color}"></div>'
-    )
-    error = (
-        f'<div style="color:{RED};margin-top:4px">{text(record.error)}</div>'
-        if record.error
-        else ""
-    )
+    """Render everything above a run's charts."""
+    color, error = _STATUS_COLORS.get(record.status, RED), record.error or ""
+    error = error and f'<div style="color:{RED};margin-top:4px">{text(error)}</div>'
     return (
-        f'<div style="margin-right:70px"><b style="font-size:16px">{text(record.name)}</b> '
+        f'<div style="margin-right:70px">{title(record.name)} '
         f'<span class="perfnb-status" style="margin:0 8px;padding:1px 8px;border-radius:9px;'
         f'border:1px solid {color};color:{color}">{text(record.status)}</span> '
-        f'<span style="{MUTED}">{text(headlines.subtitle(record))}</span></div>'
-        f'<div style="height:5px;margin:10px 0 4px;background-color:{RULE}">{bar}</div>'
+        f"{muted(headlines.subtitle(record))}</div>"
+        f"{progress_bar(progress.fraction_done(record), color)}"
         f"<div>{text(headlines.position(record))}</div>{error}"
         f'<div style="margin:10px 0 4px">{"".join(map(_tile, tiles))}</div>'
     )
@@ -66,10 +78,7 @@ def _tile(tile: headlines.Tile) -> str:
 
 
 def _key(color: str, label: str) -> str:
-    return (
-        f'<span style="white-space:nowrap;margin-right:7px"><span style="color:{color}">●</span> '
-        f"{text(label)}</span> "
-    )
+    return f'<span style="white-space:nowrap;margin-right:7px">{dot(color)} {text(label)}</span> '
 
 
 def panel(chart: Chart, body: str) -> str:
@@ -77,23 +86,17 @@ def panel(chart: Chart, body: str) -> str:
     legend = "".join(_key(mark.color, mark.label) for mark in marks if mark.label)
     return (
         '<div style="display:inline-block;vertical-align:top;width:33.3%;min-width:280px;'
-        f'margin-bottom:8px"><div><b>{text(chart.title)}</b> <span style="{MUTED}">by step</span>'
-        f'</div><div style="{MUTED};font-size:11px">{legend}&nbsp;</div>{body}</div>'
+        f'margin-bottom:8px">{captioned(chart.title, "by step")}'
+        f'<div style="{MUTED};font-size:11px">{legend}&nbsp;</div>{body}</div>'
     )
 
 
 def details(record: Record) -> str:
-    """Everything below the charts: where the time went, and what perfnb chose."""
+    """Render everything below a run's charts: where the time went, and what perfnb chose."""
     spent = {phase: s for phase, s in record.seconds.items() if s > 0}
     bar = _bar(spent, PHASE_COLORS)
-    legend = "".join(
-        _key(PHASE_COLORS[phase], f"{phase} {units.duration(seconds)}")
-        for phase, seconds in spent.items()
-    )
-    notes = "".join(
-        f'<div><b>{text(topic)}</b> <span style="{MUTED}">{text(note)}</span></div>'
-        for topic, note in headlines.notes(record)
-    )
+    legend = "".join(_key(PHASE_COLORS[p], f"{p} {units.duration(s)}") for p, s in spent.items())
+    notes = "".join(captioned(*note) for note in headlines.notes(record))
     return (
         f'<div><b>Where the time went</b></div><div style="height:12px;margin:4px 0">{bar}</div>'
         f'<div style="font-size:11px;margin-bottom:8px">{legend}</div>'
@@ -111,11 +114,10 @@ def _lanes(group: lanes.Lanes) -> str:
         f'{MUTED}">{text(lane.remark)}</div></div>'
         for lane in group.lanes
     )
-    used = (k for k in group.colors if any(lane.seconds.get(k) for lane in group.lanes))
     return (
-        f'<div><b>{text(group.title)}</b> <span style="{MUTED}">{text(group.about)}</span></div>'
+        f"{captioned(group.title, group.about)}"
         f'<div style="margin:2px 0">{rows}</div><div style="font-size:11px;margin-bottom:8px">'
-        f"{''.join(_key(group.colors[kind], kind) for kind in used)}</div>"
+        f"{''.join(_key(group.colors[kind], kind) for kind in group.kinds)}</div>"
     )
 
 

@@ -31,7 +31,7 @@ _COMPARISON_HEIGHT = 270
 
 @cache
 def bokehjs() -> bytes:
-    """The installed BokehJS, gzipped, so that no page needs a CDN."""
+    """Return the installed BokehJS, gzipped, so that no page needs a CDN."""
     return gzip.compress((Path(settings.bokehjs_path()) / "js" / "bokeh.min.js").read_bytes(), 4)
 
 
@@ -42,7 +42,7 @@ def documents() -> str:
 
 @cache
 def comparison_documents() -> dict[str, Any]:
-    """The overlay of a metric on either scale, and the distribution of step times."""
+    """Return the plots of a metric, linear and log, and of the distribution of step times."""
     at = "$snap_x{0,0.[00]}: <b>$snap_y{%.5g}</b>"
     plots = {
         "linear": _overlay(at, "linear", "linear"),
@@ -56,7 +56,7 @@ def comparison_documents() -> dict[str, Any]:
 
 
 def _figure(**options: Any) -> Any:
-    """With no colours of its own but grey, so that it suits any theme."""
+    """Make a figure with a transparent background and grey axes, which suits any theme."""
     plot: Any = figure(
         name="plot",
         sizing_mode="stretch_width",

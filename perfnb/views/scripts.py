@@ -1,4 +1,4 @@
-"""Puts code from static/ and its data into an output, so that it runs with no kernel or network."""
+"""Loads the views' JavaScript, and embeds it with its data, to run with no kernel or network."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from typing import Any
 
 
 @cache
-def _source(name: str) -> str:
-    return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
+def source(*paths: str) -> str:
+    """Join the files at `paths`, which are relative to views/."""
+    return "".join((Path(__file__).parent / path).read_text(encoding="utf-8") for path in paths)
 
 
-def script(name: str, data: Any, library: bytes = b"") -> str:
-    """A script that calls the file's `start` on the element around it. `library` is gzipped code.
+def script(path: str, data: Any, library: bytes = b"") -> str:
+    """Return a <script> that calls the file's `start` on its parent element.
 
-    The data travels in base64, so no text of a user's can end the script.
+    `library` is gzipped code. The data is in base64, so the user's text cannot end the script.
     """
     packed = gzip.compress(json.dumps(data, allow_nan=False).encode(), 4)
     given = ", ".join(f'"{base64.b64encode(part).decode()}"' for part in (packed, library))
-    code = _source("common.js") + _source(name)
+    code = source("common.js", path)
     return f"<script>(() => {{\n{code}\nlaunch(start, {given});\n}})();</script>"

@@ -1,7 +1,9 @@
-"""A chart as a still image. Bokeh can export one only through a browser."""
+"""Draws a chart as a still image, which Bokeh cannot do without a browser."""
 
 from __future__ import annotations
 
+import base64
+import html
 import math
 from typing import Any
 
@@ -28,7 +30,16 @@ def _label(value: float) -> str:
     return f"{value:,g}"
 
 
-def draw(chart: Chart, series: Series, last_step: float) -> str:
+def image(chart: Chart, series: Series, last_step: float) -> str:
+    """Return an <img> element, because an untrusted notebook strips inline SVG."""
+    encoded = base64.b64encode(_draw(chart, series, last_step).encode()).decode()
+    return (
+        f'<img alt="{html.escape(chart.title)} by step" src="data:image/svg+xml;base64,{encoded}" '
+        'style="width:100%;margin:0;background-color:transparent">'
+    )
+
+
+def _draw(chart: Chart, series: Series, last_step: float) -> str:
     low, high = y_limits(chart, series)
     floor, right = HEIGHT - _BOTTOM, WIDTH - _RIGHT
 
@@ -67,10 +78,9 @@ def _shape(mark: Mark, xs: Floats, ys: Floats, floor: float) -> str:
     if mark.kind == "area":
         return f'<path d="{path}V{floor}H{points[0][0]:.1f}Z" fill="{mark.color}"/>'
     stroke = f'fill="none" stroke="{mark.color}" stroke-width="1.6" stroke-linejoin="round"'
+    circles = [f'<circle cx="{x:.1f}" cy="{y:.1f}"' for x, y, _ in points]
     if mark.kind == "ring":
-        return "".join(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="5" {stroke}/>' for x, y, _ in points)
+        return "".join(f'{circle} r="5" {stroke}/>' for circle in circles)
     dotted = len(points) == 1 or (mark.kind == "dots" and len(points) <= 60)
-    dots = (
-        f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.3" fill="{mark.color}"/>' for x, y, _ in points
-    )
-    return f'<path d="{path}" {stroke}/>' + ("".join(dots) if dotted else "")
+    dots = "".join(f'{circle} r="2.3" fill="{mark.color}"/>' for circle in circles)
+    return f'<path d="{path}" {stroke}/>' + dots * dotted

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats numbers, times and sizes for display."""
 
 from __future__ import annotations
 
@@ -22,6 +22,14 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def duration_or_dash(seconds: float | None) -> str:
+    return duration(seconds) if seconds else MISSING
+
+
+def count(amount: int | None, noun: str) -> str:
+    return f"{amount} {noun}{'s' * (amount != 1)}"
 
 
 def size(nbytes: float) -> str:

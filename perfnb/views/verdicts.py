@@ -1,4 +1,4 @@
-"""How a verdict reads and looks, wherever one is shown."""
+"""Formats and draws verdicts, for all views."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _COLORS = {"faster": GREEN, "slower": RED, "failed": RED, "equivalent": BLUE, "u
 
 
 def color(word: str) -> str:
-    """A verdict with a caveat is never the green or blue of good news."""
+    """A verdict with a caveat is orange, so that it does not look like good news."""
     return ORANGE if "," in word else _COLORS.get(word, GREY)
 
 
@@ -28,7 +28,7 @@ def colored(word: str) -> Text:
 
 
 def time(seconds: float) -> str:
-    """Three digits at any scale: `units.duration` would round a small difference away."""
+    """Format with three digits, since `units.duration` would round a small difference away."""
     if math.isnan(seconds):
         return units.MISSING
     for scale, unit in ((1e9, "ns"), (1e6, "µs"), (1e3, "ms"), (1, "s")):
@@ -58,7 +58,7 @@ def interval(verdict: Verdict, decimals: int | None = None) -> str:
 
 
 def reach(verdicts: list[Verdict]) -> float:
-    """The log ratio at the ends of the axis that these verdicts' whiskers share."""
+    """Return the log speed-up at the ends of an axis that has room for all these verdicts."""
     known = [v for v in verdicts if not math.isnan(v.speedup)]
     points = max((abs(math.log(v.speedup)) for v in known), default=0)
     ends = max((abs(math.log(e)) for v in known for e in (v.low, v.high) if e > 0), default=0)
@@ -66,7 +66,7 @@ def reach(verdicts: list[Verdict]) -> float:
 
 
 def whisker(verdict: Verdict, reach: float, margin: float) -> str:
-    """The speed-up and its interval on a log axis, over a band as wide as the margin."""
+    """Draw the speed-up and its interval on a log axis, over a band as wide as the margin."""
 
     def at(ratio: float) -> float:
         return 50 + 50 * max(-1, min(1, math.log(max(ratio, 1e-300)) / reach))

@@ -8,7 +8,7 @@ from torch import nn
 
 import perfnb
 from perfnb.analysis.findings import diagnose
-from perfnb.views import terminal
+from perfnb.views.report.text import as_text
 from tests.support import jobs
 
 
@@ -37,7 +37,7 @@ def test_a_nan_loss_comes_first_with_its_step(door, count, bad):
     run = run_of(door, model, batches(count, bad), torch.optim.SGD(model.parameters(), 0.1))
     assert run.findings[0].kind == "not-learning"
     assert f"NaN at step {bad}, and is not finite at the end" in run.findings[0].message
-    text = terminal.as_text(run._record)
+    text = as_text(run._record)
     assert "not-learning" in text and "Nothing worth" not in text and " 0% of the run" not in text
 
 
@@ -46,7 +46,7 @@ def test_the_metrics_alone_give_the_steps_and_no_clean_verdict():
     del record.facts["learning"]
     record.findings = []
     assert "NaN in steps 11 to 20" in diagnose(record)[0].message
-    assert "NaN in steps 11 to 20" in terminal.as_text(record)
+    assert "NaN in steps 11 to 20" in as_text(record)
 
 
 def test_a_nan_validation_loss_is_named_as_such():

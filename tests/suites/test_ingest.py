@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import perfnb
-from perfnb.analysis.compare import rounds
+from perfnb.analysis.compare import bench_times
 from perfnb.commands.parsing import parse
 from perfnb.distributed.ray import data
 from perfnb.records import store
@@ -38,7 +38,7 @@ def test_a_run_on_the_users_folder_times_each_loader_and_leaves_nothing(tmp_path
     assert joined == [("there", 10**6)]
     assert result.table.runs.to_dict() == dict.fromkeys((suite.STOCK, suite.OURS, suite.RAY), 5)
     record = perfnb.load(result.id)._record
-    stock, ours, ray = rounds.read_cases(record)["4 images, where they are"]
+    stock, ours, ray = bench_times.read_cases(record)["4 images, where they are"]
     for timed in (stock, ours):
         assert timed.ingest["images_per_second"] == 4 / timed.median
         assert 0 < timed.ingest["first_batch"] <= timed.warm_up

@@ -1,16 +1,14 @@
-"""The public face of a comparison."""
+"""`Comparison`, the result of `bench` and `compare`."""
 
 from __future__ import annotations
 
-import math
-
 import pandas as pd
 
-from perfnb.analysis.compare import rounds
+from perfnb.analysis.compare import bench_times
+from perfnb.analysis.compare.run_groups import Study
 from perfnb.analysis.compare.statistics import typical
-from perfnb.analysis.compare.study import Study
 from perfnb.analysis.compare.verdict import FAILED, MARGIN, Verdict
-from perfnb.analysis.compare.warnings import cautions
+from perfnb.analysis.compare.warning_messages import warnings_about
 from perfnb.analysis.compare.winner import winner
 from perfnb.records.record import Record
 
@@ -23,7 +21,7 @@ class Comparison:
 
     def __init__(self, source: Record | Study, margin: float = MARGIN) -> None:
         self._source = source
-        """One benchmark, whose candidates are compared, or groups of runs."""
+        """Either one benchmark, whose candidates are compared, or groups of runs."""
         self._margin = margin
 
     def __repr__(self) -> str:
@@ -49,7 +47,7 @@ class Comparison:
         """A row per case and candidate of a benchmark, against the case's fastest baseline.
 
         For `ingest` it also has `images_per_second first_batch peak_bytes`.
-        Of several benchmarks: a row per case, candidate and `name`, against the same in the first.
+        For several benchmarks, each row compares a case and candidate with the first benchmark.
         """
         if isinstance(self._source, Record):
             return _own_cases(self._source, self._margin)
@@ -61,41 +59,40 @@ class Comparison:
 
     @property
     def warnings(self) -> list[str]:
-        """What weakens the verdicts, such as runs that were not interleaved."""
-        return [] if isinstance(self._source, Record) else cautions(self._source)
+        """Reasons to doubt the verdicts, such as runs that were not interleaved."""
+        return [] if isinstance(self._source, Record) else warnings_about(self._source)
 
     @property
     def winner(self) -> str | None:
-        """Of runs, the fastest name among those with the baseline's work and a sound loss.
+        """The fastest name among the runs that did the baseline's work and learned as well.
 
         None if the times do not show one, and for a single benchmark.
         """
         return None if isinstance(self._source, Record) else winner(self._source).name
 
     def _verdicts(self) -> dict[str, Verdict]:
-        if isinstance(self._source, Record):
-            return rounds.overall(self._source, rounds.read_cases(self._source), self._margin)
-        return self._source.verdicts
+        if isinstance(source := self._source, Record):
+            return bench_times.overall(source, bench_times.read_cases(source), self._margin)
+        return source.verdicts
 
     def _case_verdicts(self) -> dict[str, Verdict]:
-        """By a label, where there is more than one case."""
+        """Return each case's verdicts by a label, if there is more than one case."""
         if isinstance(self._source, Record):
-            cases = rounds.read_cases(self._source)
-            judged = rounds.by_case(cases, self._margin) if len(cases) > 1 else {}
+            cases = bench_times.read_cases(self._source)
+            judged = bench_times.by_case(cases, self._margin) if len(cases) > 1 else {}
             return {f"{t.name} in {t.case}": v for t, v in judged.items() if t.role == "candidate"}
         across = self._source.case_verdicts if len(self._source.series) > 1 else {}
         return {f"{g.name} in {' | '.join(series)}": v for (series, g), v in across.items()}
 
 
 def _own_cases(record: Record, margin: float) -> pd.DataFrame:
-    cases, rows = rounds.read_cases(record), []
-    verdicts = rounds.by_case(cases, margin)
+    cases, rows = bench_times.read_cases(record), []
+    verdicts = bench_times.by_case(cases, margin)
     for case, members in cases.items():
-        copy = next((t.nbytes / t.median for t in members if t.role == "copy"), math.nan)
+        copy = bench_times.copy_bandwidth(members)
         for timed in members:
-            speed = timed.nbytes / timed.median if timed.nbytes else math.nan
-            timing = timed.median, timed.percentile(75) - timed.percentile(25), timed.warm_up
+            timing = timed.median, timed.spread, timed.warm_up, timed.bandwidth
             gain = verdicts.get(timed, FAILED).row[:3]
-            rows.append((case, timed.name, *timing, speed, speed / copy, *gain))
+            rows.append((case, timed.name, *timing, timed.bandwidth / copy, *gain))
     loaders = pd.DataFrame([timed.ingest for members in cases.values() for timed in members])
     return pd.DataFrame(rows, columns=_CASE_COLUMNS).join(loaders)

@@ -1,4 +1,4 @@
-"""A run's series in a bounded number of points, each placed by step, by samples and by time."""
+"""Thins a run's series to a few hundred points, with step, sample and time axes."""
 
 from __future__ import annotations
 
@@ -19,13 +19,22 @@ class Curve:
     samples: Floats
     seconds: Floats
     value: Floats
-    """The mean over a stretch of the series."""
+    """The mean of each bin of the series."""
     extremes: tuple[Floats, Floats] | None
-    """Each stretch's lowest and highest, so that spikes stay; None where it holds one point."""
+    """Each bin's minimum and maximum, so that spikes show. None if the series is not binned."""
+
+
+def interpolate(values: Floats, at: Floats) -> Floats:
+    """Index `values` at fractional positions. np.interp would need an axis as long as the run."""
+    if not len(values):
+        return np.zeros(len(at))
+    at = np.clip(at, 0, len(values) - 1)
+    below, above = values[np.floor(at).astype(np.intp)], values[np.ceil(at).astype(np.intp)]
+    return below + (above - below) * (at % 1)
 
 
 class _Axes:
-    """The samples seen and the seconds gone at the end of each step."""
+    """Converts a step to the samples seen and the seconds elapsed at its end."""
 
     def __init__(self, record: Record, steps: dict[str, Floats]) -> None:
         self._samples, self._in_steps = np.cumsum(steps["samples"]), np.cumsum(steps["wall"])
@@ -33,25 +42,17 @@ class _Axes:
         gauges, setup = record.gauges.read(), record.seconds["setup"]
         later = gauges["step"] > 0
         self._noted = np.concatenate([[0], gauges["step"][later]])
-        outside = gauges["time"][later] - self._at(self._in_steps, gauges["step"][later])
+        outside = gauges["time"][later] - interpolate(self._in_steps, gauges["step"][later])
         self._outside = np.maximum.accumulate(np.concatenate([[setup], outside]))
-
-    @staticmethod
-    def _at(totals: Floats, step: Floats) -> Floats:
-        if not len(totals):
-            return np.zeros(len(step))
-        step = np.clip(step, 0, len(totals) - 1)
-        below, above = totals[np.floor(step).astype(np.intp)], totals[np.ceil(step).astype(np.intp)]
-        return below + (above - below) * (step % 1)
 
     def curve(self, step: Floats, value: Floats) -> Curve:
         value, extremes = np.where(np.isfinite(value), value, np.nan), None
         if len(value) > POINTS:
             firsts = _firsts(len(value))
             extremes = np.fmin.reduceat(value, firsts), np.fmax.reduceat(value, firsts)
-            step, value = _means(step), _means(value)  # a stretch with a NaN in it is a gap
-        seconds = self._at(self._in_steps, step) + np.interp(step, self._noted, self._outside)
-        return Curve(step.copy(), self._at(self._samples, step), seconds, value, extremes)
+            step, value = _means(step), _means(value)  # a bin with a NaN in it becomes a gap
+        seconds = interpolate(self._in_steps, step) + np.interp(step, self._noted, self._outside)
+        return Curve(step.copy(), interpolate(self._samples, step), seconds, value, extremes)
 
 
 def _firsts(count: int) -> np.ndarray:
@@ -64,7 +65,7 @@ def _means(values: Floats) -> Floats:
 
 
 def curves(record: Record, steps: dict[str, Floats]) -> dict[str, Curve]:
-    """Every metric, as `Run.metrics` has it, and then step time, speed and memory."""
+    """Return a curve for each metric of `Run.metrics`, and for step time, speed and memory."""
     axes, rows, found = _Axes(record, steps), record.metrics.read(), {}
     codes, windowed = rows["name"].astype(np.int32), rows["whole_phase"] == 0
     for code, name in enumerate(record.metric_names):

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from perfnb.analysis.compare import module_times, statistics
-from perfnb.analysis.compare.digest import Digest
 from perfnb.analysis.compare.module_times import Change
+from perfnb.analysis.compare.run_groups import Group, Study
+from perfnb.analysis.compare.run_summary import RunSummary
 from perfnb.analysis.compare.same_work import has_variable_shape
-from perfnb.analysis.compare.study import Group, Study
 
 HARMLESS = ("seed", "repeats", "log_every", "directions")
 """Settings that may vary among the runs of one group."""
@@ -22,8 +22,8 @@ _MEASURED = ("parameters", "input_shape")
 """A run that lacks one of these did not record it, which is no difference."""
 
 
-def values(runs: Iterable[Digest], part: str, key: str) -> list[Any]:
-    """The distinct values of a key of `config` or `environment`; None where a run lacks it."""
+def values(runs: Iterable[RunSummary], part: str, key: str) -> list[Any]:
+    """Return the distinct values of a key in `config` or `environment`; None if missing."""
     # A trial can fail before its settings are known.
     found = [getattr(r, part).get(key) for r in runs if not r.failed or key in getattr(r, part)]
     if key in _MEASURED:
@@ -31,20 +31,20 @@ def values(runs: Iterable[Digest], part: str, key: str) -> list[Any]:
     return list({json.dumps(value, sort_keys=True): value for value in found}.values())
 
 
-def differing(runs: Sequence[Digest], part: str) -> list[str]:
+def differing(runs: Sequence[RunSummary], part: str) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in getattr(run, part))
     if any(map(has_variable_shape, runs)):
         keys.pop("input_shape", None)
     return [key for key in keys if key not in _BOOKKEEPING and len(values(runs, part, key)) > 1]
 
 
-def shown_runs(group: Group) -> Sequence[Digest]:
-    """A group with nothing to count still has settings, and curves up to where it failed."""
+def shown_runs(group: Group) -> Sequence[RunSummary]:
+    """Return the runs that count or, if none does, the failed ones, which have settings too."""
     return group.counted or group.runs
 
 
 def settings(study: Study) -> list[tuple[str, list[list[Any]]]]:
-    """Each key that is not the same throughout, with its values in each group."""
+    """Return each setting that differs, with its values in each group."""
     runs = [run for group in study.groups for run in shown_runs(group)]
     return [
         (key, [values(shown_runs(group), part, key) for group in study.groups])
@@ -69,7 +69,7 @@ class Waterfall:
 
 
 def waterfalls(study: Study, most: int) -> dict[Group, Waterfall]:
-    """For the candidates that differ most from the baseline, in their own order."""
+    """Break down the `most` candidates that differ most from the baseline, keeping their order."""
     ratios = {g: ratio for g in study.others if (ratio := study.verdicts[g.name].speedup) > 0}
     largest = sorted(ratios, key=lambda group: -max(ratios[group], 1 / ratios[group]))[:most]
     return {g: found for g in study.others if g in largest and (found := waterfall(study, g))}
@@ -81,7 +81,7 @@ def waterfall(study: Study, group: Group) -> Waterfall | None:
         return None
     timed = [[run for run in side.counted if run.seconds[unit] > 0] for side in sides]
     scale, per = 1.0, unit
-    if unit == "sample":  # as for one of the baseline's steps, which is how people think of it
+    if unit == "sample":  # scale to one step of the baseline, which is easier to read
         scale = max(1, round(timed[0][0].batch))
         per = "sample" if scale == 1 else f"{scale:,} samples"
     times = np.array([study.times(side) for side in sides]) if study.paired else None
@@ -100,7 +100,7 @@ def waterfall(study: Study, group: Group) -> Waterfall | None:
     return Waterfall(per, _changes(*phases), module_times.changes(*modules))
 
 
-def _per_unit(per_step: dict[str, float], run: Digest, unit: str) -> dict[str, float]:
+def _per_unit(per_step: dict[str, float], run: RunSummary, unit: str) -> dict[str, float]:
     share = run.seconds["sample"] / run.seconds["step"] if unit == "sample" else 1
     return {name: seconds * share for name, seconds in per_step.items()}
 

@@ -1,13 +1,14 @@
-"""The check behind `fail_if_slower`. It passes only if every candidate is shown to be in limit."""
+"""The check behind `fail_if_slower`. Every candidate must be proven to be within the limit."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 
-from perfnb.analysis.compare import rounds, warnings
+from perfnb.analysis.compare import bench_times, warning_messages
 from perfnb.analysis.compare.comparison import Comparison
-from perfnb.analysis.compare.study import Study
+from perfnb.analysis.compare.run_groups import Study
 from perfnb.analysis.compare.verdict import Verdict
 from perfnb.errors import PerfnbError
 from perfnb.records.record import Record
@@ -20,19 +21,18 @@ class Regression(PerfnbError):
 
 
 def enforce(result: Comparison, limit: float) -> None:
-    """Raise `Regression` for a proven slowdown, and `PerfnbError` for all else but a pass."""
+    """Raise `Regression` for a proven slowdown, and `PerfnbError` if the runs cannot tell."""
     source, overall = result._source, result._verdicts()
     verdicts = dict(list(overall.items())[1:]) | result._case_verdicts()
-    is_study = isinstance(source, Study)
-    if obstacle := next(_unlike(source), None) if isinstance(source, Study) else None:
-        raise PerfnbError(f"Speed not checked. {obstacle}")
+    if isinstance(source, Study):
+        _refuse(_unlike(source))
+        lost, more = _lost_runs(source), "Add runs of both sides, in turns"
+    else:
+        lost, more = _lost_rounds(source), "Run it with more repeats"
     _raise_regression(verdicts, limit)
-    lost = _lost_runs(source) if isinstance(source, Study) else _lost_rounds(source)
-    if obstacle := next(lost, None):
-        raise PerfnbError(f"Speed not checked. {obstacle}")
+    _refuse(lost)
     if len(overall) < 2:
         raise PerfnbError("fail_if_slower has nothing to check; name a candidate too.")
-    more = "Add runs of both sides, in turns" if is_study else "Run it with more repeats"
     for name, found in verdicts.items():
         if math.isnan(found.low):
             raise PerfnbError(
@@ -48,6 +48,11 @@ def enforce(result: Comparison, limit: float) -> None:
         )
 
 
+def _refuse(obstacles: Iterator[str]) -> None:
+    if obstacle := next(obstacles, None):
+        raise PerfnbError(f"Speed not checked. {obstacle}")
+
+
 def _raise_regression(verdicts: Mapping[str, Verdict], limit: float) -> None:
     slower = {name: found for name, found in verdicts.items() if found.is_over(limit)}
     if slower:
@@ -60,19 +65,19 @@ def _raise_regression(verdicts: Mapping[str, Verdict], limit: float) -> None:
 
 
 def _unlike(study: Study) -> Iterator[str]:
-    """Why the times, whatever they show, are not those of one job on one machine."""
+    """Yield the reasons why the two sides are not the same job on the same machine."""
     if study.passed_over:
         yield f"The baseline {study.passed_over.name} failed or diverged. Fix it and run it again."
     for group in study.others:
         for caveat in study.caveats(group):
             if caveat.disqualifies:
                 yield f"{caveat.figures}. {caveat.remedy}"
-    if hardware := warnings.different_hardware(study):
+    if hardware := warning_messages.different_hardware(study):
         yield f"The runs used different hardware ({hardware}). Run both sides on one machine."
 
 
 def _lost_runs(study: Study) -> Iterator[str]:
-    """What the verdicts leave out or blur, and so could hide a regression."""
+    """Yield the missing or mixed runs that could hide a regression from the verdicts."""
     for group in study.groups:
         if unfinished := [run for run in group.runs if run.status != "finished"]:
             last = unfinished[-1]
@@ -81,30 +86,28 @@ def _lost_runs(study: Study) -> Iterator[str]:
                 f"({last.id}: {last.status}). Fix the cause, and then delete those runs or run "
                 "again under a new name."
             )
-        for run in group.runs:
-            yield from _failed_calls(run.cases or {}, f" of {group.name}")
+        yield from _failed_calls([t for run in group.runs for t in run.timed], f" of {group.name}")
         if not study.of_benchmarks and not all(r.seconds[study.unit] > 0 for r in group.runs):
             yield f"A run of {group.name} was too short to time. Give every run more steps."
         # A baseline may span several commits; a candidate's older commits would dilute its newest.
         allowed = ("git_commit",) if group is study.baseline else ()
-        if mixed := [key for key in warnings.mixed_settings(group) if key not in allowed]:
+        if mixed := [key for key in warning_messages.mixed_settings(group) if key not in allowed]:
             yield (
                 f"The runs of {group.name} differ among themselves in {mixed[0]}. Give each "
                 "set-up its own name, or choose runs by id."
             )
+    in_baseline = {(t.case, t.name) for run in study.baseline.counted for t in run.timed}
     for case, name in study.unmatched:
-        if any(
-            t.name == name for r in study.baseline.counted for t in (r.cases or {}).get(case, ())
-        ):
+        if (case, name) in in_baseline:
             yield f"Not every benchmark timed {case} | {name}. Time the same cases on both sides."
 
 
 def _lost_rounds(record: Record) -> Iterator[str]:
     if record.status != "finished":
         yield f"The benchmark {record.name} did not finish ({record.status}). Run it to the end."
-    yield from _failed_calls(rounds.read_cases(record), "")
+    yield from _failed_calls(chain(*bench_times.read_cases(record).values()), "")
 
 
-def _failed_calls(cases: rounds.Cases, whose: str) -> Iterator[str]:
-    for timed in (timed for members in cases.values() for timed in members if timed.error):
+def _failed_calls(calls: Iterable[bench_times.Timed], whose: str) -> Iterator[str]:
+    for timed in (timed for timed in calls if timed.error):
         yield f"{timed.name}{whose} failed ({timed.error}). Fix it and run it again."

@@ -1,4 +1,4 @@
-"""The time in each module of two runs, lined up so that the differences mean something."""
+"""Lines up the time per module of two runs, even if one of them fused some modules."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class ModuleTimes:
 
 
 def read(rows: Sequence[Mapping[str, Any]]) -> ModuleTimes:
-    """From a record's modules, among which a parent comes before its children."""
+    """Read a record's module rows, in which a parent comes before its children."""
     found, above = ModuleTimes(), list[str]()
     for at, row in enumerate(rows):
         path = "model" if _is_whole_model(row, rows[at + 1 : at + 2]) else row["path"]
@@ -36,7 +36,7 @@ def read(rows: Sequence[Mapping[str, Any]]) -> ModuleTimes:
 
 
 def _is_whole_model(row: Mapping[str, Any], following: Sequence[Mapping[str, Any]]) -> bool:
-    """Its path is then the name of a variable, which need not be the same in the next run."""
+    """Whether the row is the root, whose path is a variable's name that may differ by run."""
     return row["depth"] == 0 and any(
         child["depth"] == 1 and not child["path"].startswith(f"{row['path']}.")
         for child in following
@@ -44,7 +44,7 @@ def _is_whole_model(row: Mapping[str, Any], following: Sequence[Mapping[str, Any
 
 
 def mean(runs: Sequence[tuple[ModuleTimes, float]]) -> ModuleTimes:
-    """Of those runs that timed their modules, each multiplied by its factor."""
+    """Average the runs that timed their modules, after multiplying each by its factor."""
     found, timed = ModuleTimes(), [(times, factor) for times, factor in runs if times.own]
     for times, factor in timed:
         for label, seconds in times.own.items():
@@ -55,7 +55,7 @@ def mean(runs: Sequence[tuple[ModuleTimes, float]]) -> ModuleTimes:
 
 
 def changes(before: ModuleTimes, after: ModuleTimes) -> list[Change]:
-    """The largest first, and then the rest as one. Empty unless both sides timed their modules."""
+    """Return the largest changes, and the rest as one row, if both sides timed their modules."""
     if not (before.own and after.own):
         return []
     sides, absorbed = (dict(before.own), dict(after.own)), dict[str, list[str]]()
@@ -75,10 +75,10 @@ def changes(before: ModuleTimes, after: ModuleTimes) -> list[Change]:
 
 
 def _absorbed(mine: ModuleTimes, theirs: ModuleTimes) -> dict[str, list[str]]:
-    """By parent, my modules whose work the other side does in that parent itself.
+    """Return, by parent, the modules of `mine` whose work `theirs` does in the parent itself.
 
-    Fused or compiled layers are never called, so their time is their parent's. Apart, they would
-    read as layers that cost nothing, under a parent that had become far slower.
+    Fused or compiled layers are never called, so their time counts as their parent's. Shown
+    separately, they would seem to cost nothing, under a parent that had become far slower.
     """
     missing: dict[str, list[str]] = {}
     for label in mine.own:

@@ -6,8 +6,8 @@ import shlex
 from typing import Any
 
 from perfnb.analysis.compare.differences import HARMLESS, differing, values
-from perfnb.analysis.compare.digest import Digest
-from perfnb.analysis.compare.study import Group
+from perfnb.analysis.compare.run_summary import RunSummary
+from perfnb.analysis.compare.run_groups import Group
 from perfnb.options import DEFAULTS, MODELS, OBJECTS, OFF, Options, described
 
 _FLAGS = {
@@ -39,7 +39,7 @@ def advice(groups: list[Group]) -> str:
     )
 
 
-def _sweep(runs: list[Digest]) -> str | None:
+def _sweep(runs: list[RunSummary]) -> str | None:
     """The sweep that repeats these runs, where they differ only in one of `train`'s flags."""
     if any(
         run.kind != "train" or "ranks" in run.config or "plain" not in run.config for run in runs

@@ -1,4 +1,4 @@
-"""Whether one group of runs has a much higher loss than another, at a like point of training."""
+"""Whether one group of runs has a much higher loss than another, at the same point of training."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ import numpy as np
 
 from perfnb.analysis.compare import statistics
 from perfnb.analysis.compare.curves import Curve
-from perfnb.analysis.compare.digest import Digest
+from perfnb.analysis.compare.run_summary import RunSummary
 from perfnb.records.rows import Floats
 
-Runs = Sequence[Digest]
+Runs = Sequence[RunSummary]
 
 _BINS = 40
 _FEW_STEPS = 10
 _END, _EARLIER, _MUCH_EARLIER = (0.75, 1.0), (0.5, 0.75), (0.25, 0.5)
 """Stretches of training, as shares of the length that both groups have."""
 _NEGLIGIBLE = 1e-3
-"""Of the descent: two losses that are both this close to zero have both converged."""
+"""A loss below this share of its fall since the first step counts as converged to zero."""
 
 
 class _Large(NamedTuple):
@@ -36,7 +36,7 @@ _REPEATED = _Large(0.05, 0.1, 2)
 _ROUGH = _Large(0.15, 0.3, 4)
 """For other batch sizes, and for the validation loss, which jumps about more."""
 _ONE_DRAW = _Large(0.5, 0.3, 4)
-"""For one run or one seed a side, which does not show how much seeds differ."""
+"""For one run or one seed on each side, where the spread between seeds is unknown."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Gap:
     """Such as "1,200 steps"."""
 
 
-def diverged(runs: Runs) -> list[Digest]:
-    """The runs that ended with a loss of NaN or infinity."""
+def diverged(runs: Runs) -> list[RunSummary]:
+    """Return the runs that ended with a loss of NaN or infinity."""
     return [run for run in runs if any(map(_ends_in_nan, run.losses.values()))]
 
 
@@ -60,7 +60,7 @@ def _ends_in_nan(curve: Curve) -> bool:
 
 
 def gap(higher: Runs, lower: Runs) -> Gap | None:
-    """None unless the loss of `higher` is much higher, and by more than chance.
+    """Return the gap if the loss of `higher` is much higher, and by more than chance.
 
     A larger batch learns less per sample and a smaller one less per step. So where the batch sizes
     differ, a group must be behind by both measures.
@@ -105,7 +105,7 @@ def _gap(
     # On a steep part of the curve, a lag of a few steps makes a large gap that means nothing.
     before = max(low, float(np.median([series.mean(end, earlier) for series in theirs])))
     own, other = (float(np.median([s.noise(end) for s in side])) for side in (ours, theirs))
-    noise = math.hypot(min(own, 4 * other), other)  # a loss that blows up is no excuse for itself
+    noise = math.hypot(min(own, 4 * other), other)  # capped, or a diverging loss would hide itself
     if (is_large or is_multiple) and high - before > 4 * noise and statistics.exceeds(highs, lows):
         return Gap(metric, high, low, f"{length:,.0f} {axis}")
     return None
@@ -150,9 +150,9 @@ def _series(runs: Runs, metric: str, axis: str) -> list[_Series]:
 
 
 def _binned(ends: Floats, values: Floats) -> tuple[Floats, Floats]:
-    """The first loss, and then the means over bins of equal width, each placed at its centre.
+    """Return the first loss, and then the mean in each bin of equal width, at its centre.
 
-    A logged training loss is the mean since the one before it, and an epoch's end cuts that short.
+    A logged training loss is a mean over a window, and the last window of an epoch is shorter.
     """
     count = int(np.clip((ends[-1] - ends[0]) // np.diff(ends).max(), 1, _BINS))
     edges = np.linspace(ends[0], ends[-1], count + 1)

@@ -1,6 +1,6 @@
 """Whether two groups of runs did the same work: model size, input shape and amount of work.
 
-A run that did not record one of these has no say in it, because unknown is not a difference.
+A run that did not record one of these is ignored for it, because unknown is not a difference.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from perfnb.analysis.compare import statistics
-from perfnb.analysis.compare.digest import Digest
+from perfnb.analysis.compare.run_summary import RunSummary
 
-Runs = Sequence[Digest]
+Runs = Sequence[RunSummary]
 
 _PARAMETER_TOLERANCE = 1.01
 """For a model whose size varies between runs of one job, as with a sampled vocabulary."""
@@ -24,13 +24,13 @@ _LENGTH_TOLERANCE_OF_ONE_RUN = 1.5
 
 
 def differences(baseline: Runs, candidate: Runs, unit: str) -> list[str]:
-    """Phrases with the candidate's figure first. `unit` is the work that the times are for."""
+    """Describe each difference, the candidate's figure first. Times are per `unit` of work."""
     sides = candidate, baseline
     return [*_parameters(*sides), *_inputs(*sides), *_amounts(*sides, unit), *_consumer(*sides)]
 
 
-def has_variable_shape(run: Digest) -> bool:
-    """If so, `input_shape` describes only the first batch."""
+def has_variable_shape(run: RunSummary) -> bool:
+    """Whether the inputs vary in shape, so that `input_shape` describes only the first batch."""
     shape, size = run.config.get("input_shape"), run.config.get("input_size")
     return shape is not None and size is not None and not math.isclose(math.prod(shape), size)
 
@@ -82,7 +82,7 @@ def _batches(runs: Runs) -> list[float]:
 
 
 def _amounts(ours: Runs, theirs: Runs, unit: str) -> Iterator[str]:
-    """A time per step or per run says nothing unless those hold as much on both sides."""
+    """Times per step or per run compare only if both sides did as much work in that unit."""
     if unit == "step":
         what, amounts = "samples a step", [_batches(ours), _batches(theirs)]
     elif unit == "run":
@@ -98,7 +98,7 @@ def _amounts(ours: Runs, theirs: Runs, unit: str) -> Iterator[str]:
 
 
 def _consumer(*sides: Runs) -> Iterator[str]:
-    """What the ingest benchmark did with each batch."""
+    """Compare what the ingest benchmark did with each batch."""
     ours, theirs = (sorted(set(_known(side, "consumer"))) for side in sides)
     if ours and theirs and ours != theirs:
         yield f"the consumer {' or '.join(ours)} against {' or '.join(theirs)}"

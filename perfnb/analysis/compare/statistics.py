@@ -50,9 +50,7 @@ def exceeds(higher: Floats, lower: Floats) -> bool:
     if min(len(higher), len(lower)) < 2:
         return bool(most > lower.max())
     counts = np.array([len(higher), len(lower)])
-    scale = (
-        max(np.abs(higher).max(), np.abs(lower).max()) or 1
-    )  # so that squares cannot overflow
+    scale = max(np.abs(higher).max(), np.abs(lower).max()) or 1  # so that squares cannot overflow
     higher, lower, most = higher / scale, lower / scale, most / scale
     freedom = counts.sum() - 2
     variance = (counts - 1) @ [higher.var(ddof=1), lower.var(ddof=1)] / freedom

@@ -8,14 +8,13 @@ of the machine, so a test on steps would call most identical set-ups different.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 
 from perfnb.analysis.compare import statistics
-from perfnb.analysis.compare.statistics import Times
+from perfnb.analysis.compare.statistics import Key, Times
 
 ALPHA = 0.05
 MARGIN = 0.02
@@ -30,8 +29,6 @@ _FEW_ROUNDS = 3
 _PLAIN_GAIN = 1.25
 """With too few rounds for proof, a candidate must win every round by this much."""
 _SHORT_TRIAL_GAIN = 1.05
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)

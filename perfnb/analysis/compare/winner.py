@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from perfnb.analysis.compare import same_loss
-from perfnb.analysis.compare.caveats import DIFFERENT_WORK, WORSE_LOSS, Caveat
-from perfnb.analysis.compare.study import Group, Study
+from perfnb.analysis.compare.run_groups import Group, Study
+from perfnb.analysis.compare.same_training import DIFFERENT_WORK, WORSE_LOSS, Caveat
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from perfnb.training import models
 
 BATCH_SIZE = 32
 FIRST_EPOCH = 1024
-"""The most images in the epoch that is dropped."""
+"""The most images in the first epoch, which is the warm-up."""
 _CLASSES = 1000
 
 Consumer = Callable[[Tensor, Tensor], None]
@@ -57,7 +57,7 @@ class _Keys:
 
 
 class _Stock:
-    """The same order and crops, from workers that outlive an epoch."""
+    """A DataLoader with persistent workers that yields the same order and crops as `loader`."""
 
     def __init__(self, loader: Images, workers: int) -> None:
         store, decoder = loader.catalog.store, loader.decoder
@@ -71,7 +71,7 @@ class _Stock:
 
 
 def consumer(name: str, device: torch.device) -> Consumer:
-    """Nothing, or a training step of a stock model."""
+    """Return what to do with each batch: nothing, or a training step of a stock model."""
     if name == "nothing":
         return lambda inputs, labels: None
     model = models.build(name, (3, IMAGE_SIZE, IMAGE_SIZE), _CLASSES).to(device)
@@ -88,15 +88,14 @@ def consumer(name: str, device: torch.device) -> Consumer:
 
 class Contender:
     def __init__(self, setup: Setup, batches: Iterable[Any] | None = None) -> None:
-        """`batches` stand in for the setup's own, and their first epoch is whole."""
+        """`batches` replace the setup's loader, and then the first epoch is not shortened."""
         self._setup, self._batches = setup, batches
         self._device = torch.device(setup.device)
         self._consume = consumer(setup.consumer, self._device)
 
     def epoch(self) -> tuple[float, float]:
-        """Seconds in all, and until the first batch. The first epoch includes opening the path."""
-        began, first = time.perf_counter(), None
-        shortened = None
+        """Return the seconds in all and to the first batch. Epoch 1 includes opening the path."""
+        began, first, shortened = time.perf_counter(), None, None
         if self._batches is None:
             shortened = self._setup.images()
             whole, shortened.catalog = shortened.catalog, at_most(shortened, FIRST_EPOCH).catalog

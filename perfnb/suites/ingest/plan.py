@@ -1,4 +1,4 @@
-"""What `bench ingest` is to time, checked before anything is."""
+"""Checks the arguments of `bench ingest`, and chooses the sizes to time."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from perfnb.suites.ingest.contenders import BATCH_SIZE
 PER_FILE = (1, 32, 512, 8192)
 EPOCH_SIZES = (512, 8192)
 CPU_MODEL_EPOCH_SIZE = 64
-"""ResNet-50 trains on a few images a second there."""
+"""It is small because ResNet-50 trains on only a few images a second on a CPU."""
 _DEFAULT_BYTES = 512 << 20
-"""The most in a default epoch, which keeps a folder of large photos to minutes."""
+"""The most bytes in a default epoch, so that a folder of large photos takes only minutes."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Plan:
         return itertools.islice(itertools.cycle(samples.made_samples()), count)
 
     def explain(self, error: BadImage, count: int) -> PerfnbError:
-        """Names the user's file, where `error` may name a temporary copy of it."""
+        """Return an error that names the user's file, where `error` names a temporary copy."""
         if self.own is not None:
             try:
                 for _ in samples.at_most(self.own, count):

@@ -43,7 +43,7 @@ def _send(pipe: IO[bytes], value: Any) -> None:
 
 
 class Process:
-    """Starts at once, and imports torch while the caller goes on."""
+    """A child interpreter. It imports torch in the background until `wait_until_ready`."""
 
     def __init__(self) -> None:
         code = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
@@ -55,7 +55,7 @@ class Process:
         )
         self._idle_bytes = 0
         self.peak_bytes = 0
-        """The most that it and its workers were seen to take, above the imports."""
+        """The peak memory seen in it and its workers, above what the imports take."""
 
     def wait_until_ready(self) -> None:
         self._answer()
@@ -67,7 +67,7 @@ class Process:
         return answer
 
     def first_epoch(self, setup: Setup) -> tuple[float, float]:
-        """With memory watched throughout, which would slow a timed one."""
+        """Run an epoch while sampling memory, which would slow down a timed epoch."""
         self._idle_bytes, done = self._memory(), threading.Event()
 
         def watch() -> None:
@@ -105,7 +105,7 @@ class Process:
             return []
 
     def _memory(self) -> int:
-        """A page that workers share counts once."""
+        """Sum the family's memory, counting a page that workers share only once."""
         total = 0
         for process in self._family():
             with suppress(psutil.Error):
@@ -114,5 +114,4 @@ class Process:
         return total
 
     def _look(self) -> None:
-        taken = self._memory() - self._idle_bytes
-        self.peak_bytes = max(self.peak_bytes, taken)
+        self.peak_bytes = max(self.peak_bytes, self._memory() - self._idle_bytes)

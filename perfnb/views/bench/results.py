@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rich.console import Group
-from rich.table import Table
 from rich.text import Text
 
-from perfnb.analysis.compare import rounds
-from perfnb.analysis.compare.rounds import Timed
+from perfnb.analysis.compare import bench_times
+from perfnb.analysis.compare.bench_times import Timed
 from perfnb.analysis.compare.verdict import FAILED, MARGIN, Verdict
 from perfnb.records.record import Record
 from perfnb.views import headlines, markup, terminal, units, verdicts
@@ -40,7 +39,7 @@ def _subtitle(record: Record) -> str:
 
 
 def _legend(record: Record, headings: list[str]) -> str:
-    against_torch = record.config["suite"] in rounds.AGAINST_TORCH
+    against_torch = record.config["suite"] in bench_times.AGAINST_TORCH
     against = "torch's fastest in that case" if against_torch else "the baseline"
     sentences = {
         "median": "Times are per call, and spread is the interquartile range.",
@@ -63,8 +62,7 @@ def _color(timed: Timed) -> str:
 
 def _name(timed: Timed) -> str:
     workers = timed.entry.get("workers")
-    suffix = "" if workers is None else f", {workers} worker{'s' * (workers != 1)}"
-    return timed.name + suffix
+    return timed.name if workers is None else f"{timed.name}, {units.count(workers, 'worker')}"
 
 
 def _shown(value: float, form: Callable[[float], str]) -> str:
@@ -72,14 +70,12 @@ def _shown(value: float, form: Callable[[float], str]) -> str:
 
 
 def _cells(timed: Timed, copy: float, verdict: Verdict, as_cost: bool) -> dict[str, str]:
-    median, speed = timed.median, timed.nbytes / timed.median if timed.nbytes else math.nan
-    spread = (timed.percentile(75) - timed.percentile(25)) / median if median else math.nan
+    median, speed = timed.median, timed.bandwidth
+    spread = timed.spread / median if median and timed.entry.get("rounds") != 1 else math.nan
     if as_cost:
         low, high = 1 / verdict.high, 1 / verdict.low if verdict.low else math.inf
         verdict = replace(verdict, speedup=1 / verdict.speedup, low=low, high=high)
     decimals = 3 if as_cost else None
-    if timed.entry.get("rounds") == 1:
-        spread = math.nan
     if ingest := timed.ingest:
         details = {
             "images/s": _shown(ingest["images_per_second"], units.number),
@@ -103,25 +99,22 @@ def _cells(timed: Timed, copy: float, verdict: Verdict, as_cost: bool) -> dict[s
 
 
 def _table(record: Record, margin: float) -> tuple[list[str], dict[str, list[_Row]]]:
-    """The headings of the columns that apply, and the rows under each case's title."""
-    cases, table = rounds.read_cases(record), {}
-    judged, unjudged = rounds.by_case(cases, margin), replace(FAILED, verdict="")
+    """Return the headings of the columns that apply, and the rows under each case's title."""
+    cases, table = bench_times.read_cases(record), dict[str, list[_Row]]()
+    judged, unjudged = bench_times.by_case(cases, margin), replace(FAILED, verdict="")
     as_cost = record.config["suite"] == "overhead"
     for case, members in cases.items():
-        copy = next((t.nbytes / t.median for t in members if t.role == "copy"), math.nan)
+        copy = bench_times.copy_bandwidth(members)
         longest = max((t.median for t in members if t.median > 0), default=math.nan)
         alone = len(members) == 1 and not members[0].error
         title = "" if list(cases) == ["call"] else case
         if count := members[0].entry.get("rounds"):
-            title += f" · {count} round{'s' * (count != 1)}"
-        table[title] = [
-            _Row(
-                timed,
-                timed.median / longest if timed.median > 0 else 0,
-                _cells(timed, copy, unjudged if alone else judged.get(timed, unjudged), as_cost),
-            )
-            for timed in members
-        ]
+            title += f" · {units.count(count, 'round')}"
+        table[title] = []
+        for timed in members:
+            verdict = unjudged if alone else judged.get(timed, unjudged)
+            share = timed.median / longest if timed.median > 0 else 0
+            table[title].append(_Row(timed, share, _cells(timed, copy, verdict, as_cost)))
     cells = [row.cells for rows in table.values() for row in rows]
     return [h for h in (cells[0] if cells else ()) if any(row[h] for row in cells)], table
 
@@ -143,15 +136,11 @@ def html(record: Record, margin: float = MARGIN) -> str:
         return f"<div>{start}{numbers}</div>"
 
     state = f"{record.activity}…" if record.activity else record.status
-    parts = [
-        f'<div><b style="font-size:16px">{markup.text(record.name)}</b> '
-        f'<span style="{markup.MUTED}">'
-        f"{markup.text(_subtitle(record))} · {markup.text(record.error or state)}</span></div>"
-    ]
+    about = markup.muted(f"{_subtitle(record)} · {record.error or state}")
+    parts = [f"<div>{markup.title(record.name)} {about}</div>"]
     if table:
-        parts.append(
-            f'<div style="{markup.MUTED};margin-top:6px">{line("", "time", headings)}</div>'
-        )
+        head = line("", "time", headings)
+        parts.append(f'<div style="{markup.MUTED};margin-top:6px">{head}</div>')
     for case, rows in table.items():
         parts.append(
             f'<div style="margin-top:6px;padding-top:4px;border-top:1px solid {markup.RULE}">'
@@ -171,24 +160,21 @@ def html(record: Record, margin: float = MARGIN) -> str:
 
 def summary(record: Record, margin: float = MARGIN) -> Group:
     headings, cases = _table(record, margin)
-    parts: list[Any] = [
-        Text.assemble(
-            (record.name, "bold"), f": {record.error or record.status} · {_subtitle(record)}"
-        )
-    ]
+    state = f": {record.error or record.status} · {_subtitle(record)}"
+    parts: list[Any] = [Text.assemble((record.name, "bold"), state)]
+    columns = ["", "time", *headings]
+    left = [at for at, heading in enumerate(columns) if heading in ("", "time", "verdict")]
     longest = max((len(_name(row.timed)) for rows in cases.values() for row in rows), default=0)
     for case, rows in cases.items():
-        table = Table(box=None, pad_edge=False, header_style="dim")
-        table.add_column(min_width=min(longest, 34), overflow="fold")
-        table.add_column("time", width=10)
-        for heading in headings:
-            table.add_column(
-                heading, justify="left" if heading == "verdict" else "right", no_wrap=True
-            )
+        lines = []
         for row in rows:
             bar = Text("█" * math.ceil(10 * row.share), _color(row.timed))
             shown: dict[str, Any] = {**row.cells, "verdict": verdicts.colored(row.cells["verdict"])}
-            table.add_row(_name(row.timed), bar, *(shown[heading] for heading in headings))
+            lines.append([_name(row.timed), bar, *(shown[heading] for heading in headings)])
+        table = terminal.table(columns, lines, left, no_wrap=True)
+        names, bars, *_ = table.columns
+        names.min_width, names.overflow, names.no_wrap = min(longest, 34), "fold", False
+        bars.width, bars.no_wrap = 10, False
         errors = [Text(f"{r.timed.name}: {r.timed.error}", "red") for r in rows if r.timed.error]
         parts += ["", *([Text(case, "bold")] if case else []), table, *errors]
     return Group(*parts, "", _legend(record, headings))
@@ -204,7 +190,7 @@ def print_summary(record: Record, margin: float = MARGIN) -> None:
 
 
 class BenchmarkView:
-    """A listener that shows each case as it starts, and so never draws between timed rounds."""
+    """A listener that redraws only when a case starts, so that it cannot disturb the timing."""
 
     interval = math.inf
 

@@ -15,9 +15,10 @@ from perfnb.analysis.compare.verdict import HOPELESS
 from perfnb.views import headlines, markup, terminal, units
 from perfnb.views.charts import GREEN, GREY, ORANGE, RED
 
-_PASTE = "Paste above your loop, with your names for model, optimizer and loader"
+_PASTE = "Paste above your loop"
 _LEGEND = "Each change is set against the best set-up before it; the total comes from fresh trials."
 _COLORS = {"faster": GREEN, "slower": RED, "failed": RED, "rejected": ORANGE}
+_HEADINGS = ("speed-up", "95% interval", "rounds", "verdict")
 _WIDTH = 100
 _NOISY = "too noisy"
 _CLEAR = 1.25
@@ -59,7 +60,7 @@ def _sections(result: Tuning) -> Iterator[tuple[str, list[_Row]]]:
 
 def _headline(result: Tuning) -> tuple[str, str]:
     found, outcome = result._confirmation, result._outcome
-    evidence = f"{found.runs} fresh round{'' if found.runs == 1 else 's'}"
+    evidence = units.count(found.runs, "fresh round")
     if (interval := _interval(found.low, found.high)) not in ("", _NOISY):
         evidence = f"95% interval {interval}, from {evidence}"
     if result._holds:
@@ -103,7 +104,7 @@ def _call(result: Tuning) -> str:
 
 
 def _bar(row: _Row, longest: float) -> str:
-    """From a line at 1×, on a log scale: right is faster."""
+    """Draw a speed-up on a log scale, to the right of 1× if it is faster."""
     if not row.speedup > 0:
         return ""
     width = max(0.5, 50 * abs(math.log(row.speedup)) / longest)
@@ -150,14 +151,14 @@ def html(result: Tuning) -> str:
     speedups = [row.speedup for rows in sections.values() for row in rows if row.speedup > 0]
     longest = max(abs(math.log(speedup)) for speedup in (1.5, *speedups))
     parts = [
-        f'<div><b style="font-size:16px">{markup.text(result._record.name)}</b> '
+        f"<div>{markup.title(result._record.name)} "
         f'<span style="margin-left:8px;{markup.MUTED}">{markup.text(_subtitle(result))}</span>'
         '</div><div style="margin:8px 0">'
         f'<span style="font-size:24px;font-weight:600;margin-right:10px'
         f'{f";color:{GREEN}" if result._holds else ""}">{headline}</span> '
         f"{markup.text(detail)}</div>"
     ]
-    headings: tuple[str, ...] = ("speed-up", "95% interval", "rounds", "verdict")
+    headings: tuple[str, ...] = _HEADINGS
     for title, rows in sections.items():
         parts.append(f'<div style="margin-top:6px;border-top:1px solid {markup.RULE}"></div>')
         if title == "Not tried":
@@ -171,10 +172,7 @@ def html(result: Tuning) -> str:
     if result._holds:
         parts += [_block(_PASTE, result.code), _block("Or, as **tuning.options", _call(result))]
     parts.append('<div style="margin-top:8px"></div>')
-    for topic, note in _notes(result):
-        parts.append(
-            f'<div><b>{topic}</b> <span style="{markup.MUTED}">{markup.text(note)}</span></div>'
-        )
+    parts += [markup.captioned(*note) for note in _notes(result)]
     if speedups:
         parts.append(f'<div style="{markup.MUTED}">{_LEGEND}</div>')
     return markup.frame("tuning", *parts)
@@ -182,11 +180,8 @@ def html(result: Tuning) -> str:
 
 def summary(result: Tuning) -> Group:
     headline, detail = _headline(result)
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for heading in ("", "speed-up", "95% interval", "rounds", "verdict"):
-        justify = "left" if heading in ("", "verdict") else "right"
-        table.add_column(heading, justify=justify, no_wrap=True)  # type: ignore[arg-type]
-    notes = Table.grid(padding=(0, 2))  # apart, or a narrow terminal would squeeze them
+    table = terminal.table(["", *_HEADINGS], [], (0, 4), no_wrap=True)
+    notes = Table.grid(padding=(0, 2))  # as a column, a narrow terminal would squeeze them
     untried = Table.grid(padding=(0, 2))
     for title, rows in _sections(result):
         (untried if title == "Not tried" else table).add_row(Text(title, "bold"))
@@ -203,12 +198,12 @@ def summary(result: Tuning) -> Group:
         Text.assemble((headline, f"bold {GREEN}" if result._holds else "bold"), f" · {detail}"),
         *(part for grid in (table, notes, untried) if grid.row_count for part in ("", grid)),
         "",
-        *(Text.assemble((f"{topic}: ", "bold"), note) for topic, note in _notes(result)),
+        *(terminal.labelled(topic, note) for topic, note in _notes(result)),
     )
 
 
 def _to_paste(result: Tuning) -> str:
-    """Apart from the summary, since a terminal's layout must not wrap code."""
+    """Return the code apart from the summary, whose layout would wrap its lines."""
     return f"\n# {_PASTE}:\n{result.code}\n# Or: {_call(result)}" if result._holds else ""
 
 

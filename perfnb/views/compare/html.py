@@ -1,192 +1,124 @@
-"""The parts of a comparison as HTML that needs no script, in the manner of `markup`."""
+"""A comparison as HTML. It is readable without scripts, and interactive without a kernel."""
 
 from __future__ import annotations
 
+import html
 import itertools
-import re
-from collections.abc import Mapping, Sequence
+import math
+from typing import Any
 
-from perfnb.analysis.compare import differences
-from perfnb.analysis.compare.module_times import Change
-from perfnb.analysis.compare.study import Group, Study
-from perfnb.analysis.compare.warnings import cautions
-from perfnb.analysis.compare.winner import winner
-from perfnb.views import verdicts
-from perfnb.views.charts import GREEN, ORANGE, RED
-from perfnb.views.compare import text as comparison_text
-from perfnb.views.compare.text import Line
-from perfnb.views.markup import MUTED, RULE, text
+import numpy as np
 
-Colors = Mapping[Group, str]
-_CLEAR = "background-color:transparent"
-_WATERFALLS = 6
+from perfnb.analysis.compare.comparison import Comparison
+from perfnb.analysis.compare.curves import STEP_TIME
+from perfnb.analysis.compare.run_groups import Group, Study
+from perfnb.analysis.compare.run_summary import PERCENTS, RunSummary
+from perfnb.records.record import Record
+from perfnb.records.rows import Floats
+from perfnb.views import markup, scripts, svg
+from perfnb.views.bench import results
+from perfnb.views.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Chart, Mark
+from perfnb.views.compare import sections, tables, text
+from perfnb.views.compare.sections import Colors
+
+_COLORS = (BLUE, ORANGE, GREEN, PURPLE, "#d667b0", "#35b5c9", "#c9a227", RED, "#a5785a", GREY)
+_RUNS_DRAWN = 10
+"""The curves show this many of the newest runs of each group."""
+_BASELINES = 10
+"""With more groups than this, the page does not carry the tables for every choice of baseline."""
+_PAGE = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" '
+    'content="width=device-width"><meta name="color-scheme" content="light dark">'
+    '<title>{title}</title><body style="max-width:1110px;margin:24px auto">'
+)
 
 
-def table(
-    headings: Sequence[str],
-    rows: Sequence[Sequence[str]],
-    columns: Sequence[str],
-    fills: Sequence[str] = (),
-) -> str:
-    """Cells are HTML; `columns` and `fills` are styles. The rest undoes a notebook's own rules."""
+def bundle(comparison: Comparison, slot: str = "") -> dict[str, str]:
+    """Return a notebook output, which takes over the plot settings of the last one in `slot`."""
+    source = comparison._source
+    if isinstance(source, Record):
+        return results.bundle(source, comparison._margin)
+    shown = render(source, slot, in_notebook=True)
+    return {"text/html": shown, "text/plain": text.as_text(source)}
 
-    def row(cells: Sequence[str], tag: str, style: str, fill: str) -> str:
-        common = f"padding:3px 6px;border-bottom:1px solid {RULE};max-width:none;{style}"
-        made = (
-            f'<{tag} style="{common};{column}">{cell}</{tag}>'
-            for cell, column in zip(cells, columns, strict=True)
-        )
-        return f'<tr style="{fill or _CLEAR}">{"".join(made)}</tr>'
 
-    body = (row(r, "td", "", fill) for r, fill in itertools.zip_longest(rows, fills, fillvalue=""))
-    return (
-        '<table style="width:100%;margin:0;border-collapse:collapse;table-layout:auto;'
-        f'font-size:12px"><tbody>{row(headings, "th", f"{MUTED};font-weight:normal", "")}'
-        f"{''.join(body)}</tbody></table>"
+def page(comparison: Comparison) -> str:
+    source = comparison._source
+    if isinstance(source, Record):
+        return _opening(source.name) + results.html(source, comparison._margin)
+    return _opening(tables.title(source)) + render(source)
+
+
+def _opening(title: str) -> str:
+    return _PAGE.format(title=html.escape(title))
+
+
+def render(study: Study, slot: str = "", in_notebook: bool = False) -> str:
+    colors = dict(zip(study.groups, itertools.cycle(_COLORS)))
+    drawn = [(g, run) for g in study.groups for run in g.runs[-_RUNS_DRAWN:] if run.curves]
+    baselines = [g for g in study.others if g.counted] if len(study.groups) <= _BASELINES else []
+    views = {}
+    for group in (study.baseline, *baselines):
+        top = sections.top(against := study.against(group), colors, in_notebook)
+        views[group] = {"top": top, "waterfalls": sections.waterfalls(against, colors)}
+    names = dict.fromkeys(name for _, run in drawn for name in run.curves)
+    metrics = sorted(names, key=lambda name: name not in ("train/loss", "loss"))  # the loss first
+    data: dict[str, Any] = {
+        "slot": slot,
+        "opening": _opening(tables.title(study)),
+        "baselines": [{"name": group.name, **parts} for group, parts in views.items()],
+        "groups": [{"name": group.name, "color": colors[group]} for group in study.groups],
+        "metrics": metrics,
+        "percents": PERCENTS.tolist(),
+        "runs": [_plotted(run, study.groups.index(group)) for group, run in drawn],
+    }
+    library, charts = b"", ""
+    if drawn:
+        from perfnb.views import plots  # Bokeh is slow to import, and benchmarks have no curves
+
+        library, data["documents"] = plots.bokehjs(), plots.comparison_documents()
+        data["version"] = plots.VERSION
+        capped = any(len(group.runs) > _RUNS_DRAWN for group in study.groups)
+        detail = f"the newest {_RUNS_DRAWN} runs of each" if capped else "a line for each run"
+        stills = (_still(m, drawn, colors) for m in dict.fromkeys([metrics[0], STEP_TIME]))
+        charts = sections.heading("Curves", detail)
+        charts += f'<div data-part="charts">{sections.halves(*stills)}</div>'
+    return markup.frame(
+        "comparison",
+        '<div data-part="tools"></div>',
+        f'<div data-part="top">{views[study.baseline]["top"]}</div>',
+        charts,
+        f'<div data-part="waterfalls">{views[study.baseline]["waterfalls"]}</div>',
+        sections.details(study, colors),
+        scripts.script("compare/comparison.js", data, library),
     )
 
 
-def _right(width: str = "auto") -> str:
-    return f"text-align:right;white-space:nowrap;width:{width}"
+def _listed(values: Floats) -> list[float | None]:
+    return [float(f"{value:.7g}") if math.isfinite(value) else None for value in values.tolist()]
 
 
-_LEFT = "text-align:left"
+def _plotted(run: RunSummary, group: int) -> dict[str, Any]:
+    curves = {}
+    for name, curve in run.curves.items():
+        columns = {key: getattr(curve, key) for key in ("step", "samples", "seconds", "value")}
+        columns |= zip(("low", "high"), curve.extremes or (), strict=False)
+        curves[name] = {key: _listed(values) for key, values in columns.items()}
+    times = None if run.step_times is None else _listed(1e3 * run.step_times)
+    label = run.id if run.status == "finished" else f"{run.id}, {run.status}"
+    return {"label": label, "group": group, "curves": curves, "times": times}
 
 
-def heading(title: str, detail: str = "") -> str:
-    return (
-        f'<div style="margin:16px 0 2px"><b style="font-size:13px">{text(title)}</b> '
-        f'<span style="{MUTED}">{text(detail)}</span></div>'
-    )
-
-
-def named(group: Group, colors: Colors) -> str:
-    return f'<span style="color:{colors[group]}">●</span>&nbsp;{text(group.name)}'
-
-
-def halves(*parts: str) -> str:
-    box = '<div style="display:inline-block;vertical-align:top;width:49%;min-width:360px;'
-    margins = itertools.cycle(("1.9%", "0"))
-    return "".join(f'{box}margin-right:{next(margins)}">{part}</div>' for part in parts if part)
-
-
-def _verdict_table(
-    headings: list[str], lines: list[Line], labels: list[str], margin: float, tint: bool = False
-) -> str:
-    reach = verdicts.reach([line.verdict for line in lines])
-    rows = [
-        [
-            label,
-            *line.figures,
-            f"<b>{verdicts.speedup(line.verdict)}</b>",
-            verdicts.interval(line.verdict),
-            verdicts.whisker(line.verdict, reach, margin),
-            verdicts.badge(line.verdict.verdict),
-        ]
-        for label, line in zip(labels, lines, strict=True)
-    ]
-    axis = '<span style="float:left">◂ slower</span><span style="float:right">faster ▸</span>'
-    return table(
-        ["", *headings, "speed-up", "95% interval", axis, "verdict"],
-        rows,
-        [_LEFT, *map(_right, ("7%", "11%", "8%", "11%")), f"{_LEFT};width:22%", _right("10%")],
-        [_tint(line) if tint else "" for line in lines],
-    )
-
-
-def _tint(line: Line) -> str:
-    if line.verdict.word in ("slower", "failed"):
-        return "background-color:rgba(224,86,91,0.14)"
-    return "background-color:rgba(238,138,43,0.16)" if line.looks_slower else ""
-
-
-def _caution(sentence: str, as_magic: bool) -> str:
-    sentence = sentence.replace("`perfnb ", "`%perfnb ") if as_magic else sentence
-    code = f'<code style="background-color:{RULE};padding:1px 4px;font-size:11px">'
-    worded = re.sub(r"`(%?perfnb[^`]*)`", lambda found: f"{code}{found[1]}</code>", text(sentence))
-    return (
-        f'<div class="perfnb-warning" style="margin-top:6px;padding:3px 8px;border-left:3px solid '
-        f'{ORANGE};background-color:rgba(238,138,43,0.1)">{worded}</div>'
-    )
-
-
-def top(study: Study, colors: Colors, in_notebook: bool) -> str:
-    """The verdicts, what weakens them, and for benchmarks each case."""
-    headings, lines = comparison_text.overview(study)
-    labels = [named(line.group, colors) for line in lines]
-    parts = [
-        f'<div style="margin-bottom:6px"><b style="font-size:16px">'
-        f"{text(comparison_text.title(study))}</b>"
-        f'<div style="{MUTED}">{text(comparison_text.method(study))}</div></div>',
-        _verdict_table(headings, lines, labels, study.margin),
-    ]
-    if study.is_sweep:
-        parts.append(f'<div style="margin-top:8px"><b>{text(winner(study).sentence)}</b></div>')
-    parts += [_caution(sentence, in_notebook) for sentence in cautions(study)]
-    headings, lines = comparison_text.cases(study)
-    if lines:
-        labels = [text(line.label) for line in lines]
-        parts.append(heading("Case by case", comparison_text.tally(lines)))
-        parts.append(_verdict_table(headings, lines, labels, study.margin, tint=True))
-    return "".join(parts)
-
-
-def _steps(changes: list[Change], first: str, headings: list[str], total: Change | None) -> str:
-    """Each bar starts where the one above it ended, so the last ends at the whole difference."""
-    ends = [0.0, *itertools.accumulate(after - before for _, before, after in changes)]
-    low, width = min(ends), (max(ends) - min(ends)) or 1
-
-    def row(label: str, before: float, after: float, start: float, end: float) -> list[str]:
-        left, length = (min(start, end) - low) / width, max(abs(end - start) / width, 0.006)
-        bar = (
-            f'<div style="height:11px;margin-left:{0.99 * left:.2%};width:{0.99 * length:.2%};'
-            f'background-color:{RED if end > start else GREEN}"></div>'
-        )
-        times = verdicts.time(before), verdicts.time(after), comparison_text.change(before, after)
-        return [label, *times, bar]
-
-    rows = [
-        row(text(name), *times, *ends[at : at + 2]) for at, (name, *times) in enumerate(changes)
-    ]
-    if total:
-        rows.append([f"<b>{cell}</b>" for cell in row(*total, 0, ends[-1])])
-    columns = [_LEFT, *[_right("14%")] * 3, f"{_LEFT};width:28%"]
-    return table([first, *headings, "change", ""], rows, columns)
-
-
-def waterfalls(study: Study, colors: Colors) -> str:
-    found, parts = differences.waterfalls(study, _WATERFALLS), []
-    for group, fall in found.items():
-        dots = [f'<span style="color:{colors[side]}">●</span>' for side in (study.baseline, group)]
-        title = f'<div style="margin-top:8px">{named(group, colors)} <span style="{MUTED}">'
-        verdict = study.verdicts[group.name].verdict
-        by_phase = _steps(fall.phases, "phase", dots, fall.total)
-        parts.append(f"{title}{verdict}</span></div>{by_phase}")
-        if fall.modules:
-            by_module = _steps(fall.modules, "module", dots, None)
-            parts.append(f"{title}from a few sampled steps</span></div>{by_module}")
-    if not parts:
+def _still(metric: str, drawn: list[tuple[Group, RunSummary]], colors: Colors) -> str:
+    """Draw the image that an untrusted notebook shows in place of a plot."""
+    having = [(group, run) for group, run in drawn if metric in run.curves]
+    if not having:
         return ""
-    detail = f"time per {next(iter(found.values())).per}, against {study.baseline.name}"
-    if len(found) == _WATERFALLS < len(study.others):
-        detail += f"; the {len(found)} largest differences"
-    return heading("Where the difference comes from", detail) + halves(*parts)
-
-
-def details(study: Study, colors: Colors) -> str:
-    """The parts that are the same whichever group is the baseline."""
-    names, parts = [named(group, colors) for group in study.groups], []
-    several = any(len(group.counted) > 1 for group in study.groups)
-    for title, detail, rows in (
-        ("Best values", "median of the runs, and range" * several, comparison_text.bests(study)),
-        ("Step time", "after warm-up", comparison_text.step_times(study)),
-        ("Whole run", "median of the runs" * several, comparison_text.whole_runs(study)),
-        ("What differs", "in settings and environment", comparison_text.settings(study)),
-    ):
-        if rows:
-            cells = [[text(cell) for cell in row] for row in rows]
-            columns = [_LEFT, *["text-align:right"] * len(names)]
-            parts.append(heading(title, detail) + table(["", *names], cells, columns))
-        elif title == "What differs" and study.others:
-            parts.append(heading(title, "nothing in the recorded settings or environment"))
-    return halves(*parts) if len(names) <= 2 and parts[1:] else "".join(parts)
+    # The first step can take many times as long as the others, and would flatten them.
+    start = int(metric == STEP_TIME and all(run.steps > 4 for _, run in having))
+    curves = {run.id: run.curves[metric] for _, run in having}
+    series = {key: (curve.step[start:], curve.value[start:]) for key, curve in curves.items()}
+    chart = Chart(metric, metric, tuple(Mark(run.id, "", colors[group]) for group, run in having))
+    last = max(float(np.max(curve.step, initial=1)) for curve in curves.values())
+    caption = f"<div>{markup.text(metric)} {markup.muted('by step')}</div>"
+    return caption + svg.image(chart, series, last)

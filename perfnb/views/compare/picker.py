@@ -1,7 +1,7 @@
 """The table of stored runs, from which a notebook's user picks what to compare.
 
-It is an ordinary output. Only a widget that is never shown ties it to the kernel, so a saved
-notebook holds no dead widget.
+The table is plain HTML, and a hidden widget connects it to the kernel, so a saved notebook
+shows no dead widget.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from perfnb.analysis.compare.comparison import Comparison
 from perfnb.errors import PerfnbError
 from perfnb.records import store
 from perfnb.views import listing, markup, scripts
-from perfnb.views.compare import view as comparison
+from perfnb.views.compare import html
 
 _LIVE_TABLES = 5
-"""Older tables let go of their runs, and then only offer the command."""
+"""Older tables are disconnected to free their runs, and then only show the command."""
 _HINT = "Trust this notebook, or run this cell again, to pick runs."
 
 
@@ -46,10 +46,10 @@ _links: deque[_Link] = deque()
 def show(
     headers: list[dict[str, Any]],
     sides: Sequence[Any],
-    first: Comparison,
-    choose: Callable[[list[list[str]]], Comparison],
+    result: Comparison,
+    read: Callable[[list[list[str]]], Any],
 ) -> None:
-    """Display the table with `sides` ticked, and under it the comparison of whatever is ticked."""
+    """Show the table with `sides` ticked, and under it `result`, which follows the ticks."""
     slot = secrets.token_hex(8)
     link = _Link(slot=slot)
     _links.append(link)
@@ -60,14 +60,15 @@ def show(
 
     data = {"slot": slot, "sides": sides, "runs": [_row(header) for header in headers]}
     hint = f'<div data-part="table" style="{markup.MUTED}">{_HINT}</div>'
-    table = markup.frame("picker", hint, scripts.script("picker.js", data))
+    table = markup.frame("picker", hint, scripts.script("compare/picker.js", data))
     display({"text/html": table, "text/plain": "A table of runs to pick from."}, raw=True)
-    view = display(comparison.bundle(first, slot), raw=True, display_id=True)
+    view = display(html.bundle(result, slot), raw=True, display_id=True)
 
     def on_pick(_: Any, message: dict[str, Any], __: Any) -> None:
         reply = {"turn": message["turn"]}
         try:
-            view.update(comparison.bundle(choose(message["sides"]), slot), raw=True)
+            result._source = read(message["sides"])
+            view.update(html.bundle(result, slot), raw=True)
         except PerfnbError as error:
             reply["error"] = str(error)
         link.send(reply)

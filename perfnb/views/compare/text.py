@@ -1,211 +1,61 @@
-"""A comparison's tables as plain cells, and how a terminal shows them."""
+"""A comparison for a terminal or a log file."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-from rich.console import Group as Parts
+from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
 from perfnb.analysis.compare import differences
 from perfnb.analysis.compare.comparison import Comparison
-from perfnb.analysis.compare.digest import PERCENTS
-from perfnb.analysis.compare.statistics import typical
-from perfnb.analysis.compare.study import Group, Study
-from perfnb.analysis.compare.verdict import Verdict
-from perfnb.analysis.compare.warnings import cautions
+from perfnb.analysis.compare.run_groups import Study
+from perfnb.analysis.compare.warning_messages import warnings_about
 from perfnb.analysis.compare.winner import winner
-from perfnb.records.record import PHASES, Record
-from perfnb.views import terminal, units, verdicts
+from perfnb.records.record import Record
+from perfnb.views import terminal, verdicts
 from perfnb.views.bench import results
+from perfnb.views.compare import tables
 
 WIDTH = 120
 _WATERFALLS = 3
-_STEP_TIMES = {"median": 50, "95th percentile": 95, "99th percentile": 99, "slowest": 100}
-_PARTS_OF_A_RUN = {"wall time": PHASES, "set-up": ("setup",), "validation": ("validation",)}
-
-Cells = list[list[str]]
+_table = partial(terminal.table, overflow="fold")
 
 
-@dataclass(frozen=True)
-class Line:
-    label: str
-    group: Group
-    figures: list[str]
-    verdict: Verdict
-    looks_slower: bool = False
-
-
-def title(study: Study) -> str:
-    names, base = [group.name for group in study.others], study.baseline.name
-    if len(names) > 2:
-        return f"{len(names)} candidates against {base}"
-    return f"{' and '.join(names)} against {base}" if names else base
-
-
-def method(study: Study) -> str:
-    measure = {"run": "wall time", "call": "time per call"}.get(study.unit)
-    parts = [measure or f"time per {study.unit} after warm-up"]
-    if len(study.series) > 1:
-        parts.append(f"geometric mean of {len(study.series)} timings")
-    if any(not math.isnan(study.verdicts[group.name].low) for group in study.others):
-        parts.append("paired by round" if study.paired else "Welch interval")
-        parts.append(f"margin {100 * study.margin:g}%")
-    return " · ".join(parts)
-
-
-def overview(study: Study) -> tuple[list[str], list[Line]]:
-    """The headings of the figures, and a line for each group."""
-    heading = {"sample": "samples a second", "run": "wall time"}.get(study.unit)
-    lines = []
-    for group in study.groups:
-        seconds, verdict = typical(study.times(group)), study.verdicts[group.name]
-        speed = study.unit == "sample" and seconds > 0
-        figure = units.number(1 / seconds) if speed else verdicts.time(seconds)
-        lines.append(Line(group.name, group, [f"{verdict.runs:,}", figure], verdict))
-    return ["runs", heading or f"per {study.unit}"], lines
-
-
-def cases(study: Study) -> tuple[list[str], list[Line]]:
-    """The same for each case of several benchmarks; none if the overview says it all."""
-    lines = []
-    for (series, group), verdict in study.case_verdicts.items():
-        label = " · ".join(part for part in series if part not in ("", "call"))
-        label += f" · {group.name}" if len(study.others) > 1 else ""
-        times = (typical(study.times(side, series)) for side in (study.baseline, group))
-        figures = list(map(verdicts.time, times))
-        lines.append(Line(label, group, figures, verdict, study.looks_slower(series, group)))
-    return ["baseline", "per call"], lines if len(study.series) > 1 else []
-
-
-def tally(lines: list[Line]) -> str:
-    """What the cases come to."""
-    counts = {
-        "slower": sum(line.verdict.word == "slower" for line in lines),
-        "failed": sum(line.verdict.verdict == "failed" for line in lines),
-        "slower in most rounds, but untested": sum(line.looks_slower for line in lines),
-    }
-    found = [f"{count} of {len(lines)} {what}" for what, count in counts.items() if count]
-    return "; ".join(found) or f"none of {len(lines)} is shown to be slower"
-
-
-def change(before: float, after: float) -> str:
-    sign = "+" if after > before else "−" if after < before else ""
-    return sign + verdicts.time(abs(after - before))
-
-
-def settings(study: Study) -> Cells:
-    def word(value: Any) -> str:
-        if isinstance(value, bool):
-            return "on" if value else "off"
-        return units.MISSING if value is None else str(value)
-
-    def cell(key: str, found: list[Any]) -> str:
-        words = [word(value) for value in found or [None]]
-        words = [commit[:8] for commit in words] if key == "git_commit" else words
-        return ", ".join(words) if len(words) <= 4 else f"{len(words)} values"
-
-    return [[key, *(cell(key, v) for v in found)] for key, found in differences.settings(study)]
-
-
-def bests(study: Study) -> Cells:
-    """For each metric, the median of each group's best values, and their range."""
-    sides = [differences.shown_runs(group) for group in study.groups]
+def _verdict_table(headings: list[str], lines: list[tables.Line]) -> Table:
     rows = []
-    for name in dict.fromkeys(name for runs in sides for run in runs for name in run.bests):
-        cells = []
-        for runs in sides:
-            found = [run.bests[name].value for run in runs if name in run.bests]
-            if not found:
-                cells.append(units.MISSING)
-                continue
-            figures = min(found), float(np.median(found)), max(found)
-            low, middle, high = (units.metric(name, value) for value in figures)
-            cells.append(middle if low == high else f"{middle} ({low} to {high})")
-        rows.append([name, *cells])
-    return rows
-
-
-def step_times(study: Study) -> Cells:
-    """Each percentile as the median over a group's runs, but the slowest step of any of them."""
-    sides = [
-        [run.step_times for run in differences.shown_runs(group) if run.step_times is not None]
-        for group in study.groups
-    ]
-    rows = []
-    for label, percent in _STEP_TIMES.items():
-        found = [[float(np.interp(percent, PERCENTS, t)) for t in side] for side in sides]
-        pick: Any = max if percent == 100 else np.median
-        rows.append([label, *(verdicts.time(pick(f) if f else math.nan) for f in found)])
-    return rows if any(sides) else []
-
-
-def whole_runs(study: Study) -> Cells:
-    """Medians over each group's runs. The speed-up leaves out all but the steps after warm-up."""
-    if study.of_benchmarks:
-        return []
-    sides = [differences.shown_runs(group) for group in study.groups]
-    rows = [["steps", *(f"{np.median([run.steps for run in runs]):,.0f}" for runs in sides)]]
-    for label, phases in _PARTS_OF_A_RUN.items():
-        seconds = [
-            float(np.median([sum(run.phases["run"][phase] for phase in phases) for run in runs]))
-            for runs in sides
-        ]
-        if any(seconds):
-            rows.append([label, *(units.duration(s) if s else "0" for s in seconds)])
-    return rows
-
-
-def _table(headings: list[str], rows: list[list[Any]], left: tuple[int, ...] = (0,)) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for at, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if at in left else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    return table
-
-
-def _verdict_table(headings: list[str], lines: list[Line]) -> Table:
-    rows = [
-        [
-            line.label,
-            *line.figures,
-            verdicts.speedup(line.verdict),
-            verdicts.interval(line.verdict),
-            verdicts.colored(line.verdict.verdict) + ", looks slower" * line.looks_slower,
-        ]
-        for line in lines
-    ]
+    for line in lines:
+        gain = verdicts.speedup(line.verdict), verdicts.interval(line.verdict)
+        word = verdicts.colored(line.verdict.verdict) + ", looks slower" * line.looks_slower
+        rows.append([line.label, *line.figures, *gain, word])
     return _table(["", *headings, "speed-up", "95% interval", "verdict"], rows, (0, 5))
 
 
-def summary(study: Study) -> Parts:
-    parts: list[Any] = [Text.assemble((title(study), "bold"), f": {method(study)}"), ""]
-    parts.append(_verdict_table(*overview(study)))
+def summary(study: Study) -> Group:
+    title = Text.assemble((tables.title(study), "bold"), f": {tables.method(study)}")
+    parts: list[Any] = [title, "", _verdict_table(*tables.overview(study))]
     if study.is_sweep:
         parts += ["", Text(winner(study).sentence, "bold")]
-    if (by_case := cases(study))[1]:
-        parts += ["", f"Case by case: {tally(by_case[1])}", _verdict_table(*by_case)]
+    if (by_case := tables.cases(study))[1]:
+        parts += ["", f"Case by case: {tables.tally(by_case[1])}", _verdict_table(*by_case)]
     names = [group.name for group in study.groups]
     for group, found in differences.waterfalls(study, _WATERFALLS).items():
         by_phase = [*found.phases, found.total]
         for first, changes in (("phase", by_phase), ("module", found.modules)):
-            rows = [[name, *map(verdicts.time, times), change(*times)] for name, *times in changes]
+            rows = [[name, *tables.change(*times)] for name, *times in changes]
             headings = [f"{first}, per {found.per}", names[0], group.name, "change"]
             parts += ["", _table(headings, rows)] if rows else []
-    tables = {"best": bests, "whole run": whole_runs, "what differs": settings}
-    for heading, rows in ((heading, cells(study)) for heading, cells in tables.items()):
-        if rows:
+    more = {"best": tables.bests, "whole run": tables.whole_runs, "what differs": tables.settings}
+    for heading, cells in more.items():
+        if rows := cells(study):
             parts += ["", _table([heading, *names], rows)]
-    return Parts(*parts)
+    return Group(*parts)
 
 
 def _warnings(study: Study) -> list[str]:
-    return [f"Warning: {sentence}" for sentence in cautions(study)]
+    return [f"Warning: {sentence}" for sentence in warnings_about(study)]
 
 
 def as_text(study: Study) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import anywidget
@@ -11,23 +10,21 @@ import traitlets
 from IPython.display import display
 
 from perfnb.records.record import Record
-from perfnb.views import markup, plots
+from perfnb.views import markup, plots, scripts
 from perfnb.views.charts import CHARTS
 from perfnb.views.live.snapshot import Snapshots
 from perfnb.views.report import html
 
-_SCRIPT = (Path(__file__).parents[1] / "static" / "dashboard.js").read_text(encoding="utf-8")
-
 
 class _Library(anywidget.AnyWidget):
-    """Never shown: it carries BokehJS to the page once per kernel."""
+    """A hidden widget that sends BokehJS to the page once per kernel."""
 
     _esm = "export default {};"
     code = traitlets.Bytes().tag(sync=True)
 
 
 class _Live(anywidget.AnyWidget):
-    _esm = _SCRIPT
+    _esm = scripts.source("common.js", "live/dashboard.js")
     library = traitlets.Unicode().tag(sync=True)
     skeleton = traitlets.Unicode().tag(sync=True)
     documents = traitlets.Unicode().tag(sync=True)
@@ -62,14 +59,14 @@ class Dashboard:
     interval = 0.5
 
     def __init__(self, is_guest: bool = False) -> None:
-        """In a cell that is the user's, which may clear its output, the report comes last."""
+        """With `is_guest`, the user's cell may clear its output, so the report is shown last."""
         self._is_guest = is_guest
         self._snapshots = Snapshots()
         self._widgets: list[Any] = []
         self._handle: Any = None
 
     def update(self, record: Record) -> None:
-        if record.step_seconds > 5:  # lively at first, then cheap, for the browser too
+        if record.step_seconds > 5:  # update less often now, to spare the kernel and browser
             self.interval = 1.0
         snapshot = self._snapshots.take(record)
         if self._widgets:

@@ -1,26 +1,21 @@
-"""A progress bar for trials. It is drawn between them, and never animates during one."""
+"""A progress bar for trials. It is redrawn only between trials, so it cannot slow one down."""
 
 from __future__ import annotations
 
 import math
-import sys
 import time
 from typing import Any
 
-from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Table
 from rich.text import Text
 
 from perfnb.views import markup, terminal, units
-from perfnb.views.charts import BLUE
 
 
 class _Bar:
     def __init__(self, title: str) -> None:
         self._title = title
         self._began = time.perf_counter()
-        self._drawn = -math.inf
         self._first_step: tuple[float, float] | None = None
 
     def show(self, done: float, activity: str) -> None:
@@ -40,9 +35,8 @@ class _Bar:
 def html(title: str, done: float, status: str) -> str:
     return markup.frame(
         "trials",
-        f'<div><b style="font-size:16px">{markup.text(title)}</b></div>',
-        f'<div style="height:5px;margin:10px 0 4px;background-color:{markup.RULE}">'
-        f'<div style="width:{done:.1%};height:5px;background-color:{BLUE}"></div></div>',
+        f"<div>{markup.title(title)}</div>",
+        markup.progress_bar(done),
         f"<div>{markup.text(status)}</div>",
     )
 
@@ -65,29 +59,20 @@ class NotebookBar(_Bar):
 
 
 class TerminalBar(_Bar):
-    """On standard error. A log file gets a line every few seconds."""
+    """Draws on standard error. A log file gets a line every few seconds instead."""
 
     _LOG_SECONDS = 5.0
 
     def __init__(self, title: str) -> None:
         super().__init__(title)
-        self._console = terminal.console(sys.stderr)
-        self._live = Live(
-            console=self._console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=terminal.console().is_terminal,
-        )
+        self._line, self._logged = terminal.StatusLine(), -math.inf
 
     def _draw(self, done: float, status: str) -> None:
-        if self._console.is_terminal:
-            line = Table.grid(padding=(0, 1))
-            line.add_row(Text(self._title, "bold"), ProgressBar(1, done, width=20), Text(status))
-            self._live.start()
-            self._live.update(line, refresh=True)
-        elif time.perf_counter() - self._drawn >= self._LOG_SECONDS:
-            self._drawn = time.perf_counter()
-            self._console.print(f"{self._title}: {status}", soft_wrap=True)
+        if self._line.console.is_terminal:
+            self._line.draw(Text(self._title, "bold"), ProgressBar(1, done, width=20), Text(status))
+        elif time.perf_counter() - self._logged >= self._LOG_SECONDS:
+            self._logged = time.perf_counter()
+            self._line.console.print(f"{self._title}: {status}", soft_wrap=True)
 
     def close(self) -> None:
-        self._live.stop()
+        self._line.stop()

@@ -9,22 +9,23 @@ import base64
 import html
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 
 from perfnb.analysis.thinning import Sums
 from perfnb.records.record import STEP_PHASES, Record
-from perfnb.views import units
+from perfnb.views import scripts, units
 from perfnb.views.charts import GREEN, ORANGE, PHASE_COLORS
-from perfnb.views.markup import MUTED, RULE, text
-from perfnb.views.report import text as diagnosis
+from perfnb.views.markup import MUTED, RULE, dot, muted, text
+from perfnb.views.report import diagnosis
 
-_SCRIPT = (Path(__file__).parents[1] / "static" / "explorer.js").read_text(encoding="utf-8")
 _TIMELINE_BARS = 4096
 _ICICLE_ROW, _ICICLE_LEAST, _ICICLE_BLOCKS = 21, 0.0005, 600
+_MODULE_COLORS = PHASE_COLORS["forward"], PHASE_COLORS["backward"]
+_BLAMED_COLORS = "#c96f15", ORANGE
 _MONO = "font-family:ui-monospace,monospace;font-size:11.5px"
 _TINT = "rgba(133,139,148,0.12)"
+_CLIPPED = "max-width:340px;overflow:hidden;text-overflow:ellipsis"
 _CELL = f"padding:2px 8px;border-bottom:1px solid {RULE};white-space:nowrap"
 
 
@@ -37,7 +38,7 @@ def findings(record: Record) -> str:
         f'<div class="perfnb-finding" style="margin:0 0 8px;padding:6px 10px;border-left:3px solid '
         f'{ORANGE};background-color:{_TINT}"><b style="color:{ORANGE};margin-right:6px">'
         f"{text(finding.kind)}</b> {_with_code(finding.message)}"
-        f'<span style="{MUTED}">{diagnosis.gain(finding)}</span>'
+        f"{muted(diagnosis.gain(finding))}"
         f'<div style="{_MONO};white-space:pre-wrap;margin-top:4px">{text(finding.fix)}</div></div>'
         for finding in record.findings
     ]
@@ -51,7 +52,7 @@ def findings(record: Record) -> str:
 
 
 def render(record: Record) -> str:
-    """Unfolded for a profile, which is asked for to see these."""
+    """Render the timeline and tables, unfolded for a profile and folded for a training run."""
     unfolded = record.kind == "profile"
     parts = [_fold("Steps", _timeline(record), unfolded)] if len(record.steps) > 1 else []
     for listing in diagnosis.listings(record):
@@ -60,7 +61,7 @@ def render(record: Record) -> str:
         parts.append(_fold(listing.title, above + _table(listing), is_open))
     if not parts:
         return ""
-    script = f"<script>{_SCRIPT}</script>"
+    script = f"<script>{scripts.source('report/explorer.js')}</script>"
     return f'<div class="perfnb-explorer" style="margin-top:6px">{"".join(parts)}{script}</div>'
 
 
@@ -86,16 +87,11 @@ def _table(listing: diagnosis.Listing) -> str:
     head = "".join(cell("th", at, h, style=MUTED) for at, h in enumerate(listing.headings))
     rows = []
     for row in listing.rows:
-        cells = [
-            cell(
-                "td",
-                at,
-                text(shown),
-                "" if value is None else f' data-value="{value:.4g}"',
-                f"padding-left:{8 + 12 * row.depth}px" if at == 0 else _clipped(value),
-            )
-            for at, (shown, value) in enumerate(row.cells)
-        ]
+        cells = []
+        for at, (shown, value) in enumerate(row.cells):
+            more, style = ("", _CLIPPED) if value is None else (f' data-value="{value:.4g}"', "")
+            style = style if at else f"padding-left:{8 + 12 * row.depth}px"
+            cells.append(cell("td", at, text(shown), more, style))
         rows.append(f'<tr style="background-color:transparent">{"".join(cells)}</tr>')
     return (
         f'<div style="max-height:250px;overflow:auto"><table data-table="{listing.key}" style="'
@@ -104,12 +100,8 @@ def _table(listing: diagnosis.Listing) -> str:
     )
 
 
-def _clipped(value: float | None) -> str:
-    return "max-width:340px;overflow:hidden;text-overflow:ellipsis" if value is None else ""
-
-
 def _icicle(record: Record) -> str:
-    """Each module under its caller, as wide as its time. Floats, which no sanitiser strips."""
+    """Draw each module under its caller, as wide as its time. Sanitisers keep CSS floats."""
     total = sum(m["forward"] + m["backward"] for m in record.modules if m["depth"] == 0)
     if not total:
         return ""
@@ -129,33 +121,27 @@ def _icicle(record: Record) -> str:
             f"backward {units.duration(module['backward'])}"
         )
         label = f"{module['path']} · {units.duration(seconds)}"
-        color = ORANGE if module["path"] in blamed else PHASE_COLORS["backward"]
+        forward, color = _BLAMED_COLORS if module["path"] in blamed else _MODULE_COLORS
         rows[depth] = rows.get(depth, "") + (
             f'<div data-span="{left:.6f} {width:.6f}" title="{html.escape(tip)}" style="float:left;'
             f"margin-left:{gap * 99.9:.3f}%;width:{width * 99.9:.3f}%;"
             f'height:{_ICICLE_ROW - 1}px;overflow:hidden"><div style="margin-right:1px;height:100%;'
             f'overflow:hidden;background-color:{color}"><div style="float:left;width:{split};'
-            f'margin-right:-{split};height:100%;background-color:{_forward_color(color)}"></div>'
+            f'margin-right:-{split};height:100%;background-color:{forward}"></div>'
             '<div style="padding:2px 5px;white-space:nowrap;color:#fff;font-size:11px">'
             f"{text(label)}</div></div></div>"
         )
         ends[depth] = left + width
     lines = "".join(f'<div style="height:{_ICICLE_ROW}px">{rows[d]}</div>' for d in sorted(rows))
-    legend = " ".join(
-        f'<span style="color:{PHASE_COLORS[p]}">●</span> {p}' for p in ("forward", "backward")
-    )
+    legend = " ".join(f"{dot(PHASE_COLORS[p])} {p}" for p in ("forward", "backward"))
     return (
         f'<div data-icicle>{lines}</div><div style="{MUTED};font-size:11px;margin:2px 0 6px">'
         f"{legend} · the median of the sampled steps; own time leaves out a module's children</div>"
     )
 
 
-def _forward_color(backward: str) -> str:
-    return "#c96f15" if backward == ORANGE else PHASE_COLORS["forward"]
-
-
 def _timeline(record: Record) -> str:
-    """A bar per step or, in a long run, per stretch of steps, with a mark at its slowest."""
+    """Embed the timeline's data: a bar per step, or in a long run per range of steps."""
     sums = Sums(STEP_PHASES, _TIMELINE_BARS)
     for _, rows in record.steps.chunks():
         sums.extend(rows)

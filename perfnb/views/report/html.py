@@ -1,26 +1,25 @@
-"""The static report: HTML that needs no kernel or network, and no script to be read."""
+"""A run's report as HTML, which can be read with no kernel, network or scripts."""
 
 from __future__ import annotations
 
-import base64
-
 from perfnb.records.record import Record
-from perfnb.views import markup, svg, terminal, units
-from perfnb.views.charts import CHARTS, Chart, ChartData, Series, x_limit
+from perfnb.views import markup, svg, units
+from perfnb.views.charts import CHARTS, ChartData, x_limit
 from perfnb.views.headlines import Headlines
 from perfnb.views.report import explorer
+from perfnb.views.report.text import as_text
 
 
 def bundle(record: Record, data: ChartData | None = None) -> dict[str, str]:
-    """The report as a notebook output, with plain text for front ends that show no HTML."""
-    return {"text/html": render(record, data), "text/plain": terminal.as_text(record)}
+    """Return the report as a notebook output, with plain text for front ends that show no HTML."""
+    return {"text/html": render(record, data), "text/plain": as_text(record)}
 
 
 def render(record: Record, data: ChartData | None = None) -> str:
-    """`data`, if it has been following this record, saves reading it all again."""
+    """Pass the dashboard's `data` to avoid reading the whole record again."""
     series = (data or ChartData()).series(record)
     panels = [
-        markup.panel(chart, _image(chart, series, x_limit(record)))
+        markup.panel(chart, svg.image(chart, series, x_limit(record)))
         for chart in CHARTS
         if record.steps and any(len(series[mark.key][0]) for mark in chart.marks)
     ]
@@ -35,15 +34,6 @@ def render(record: Record, data: ChartData | None = None) -> str:
     )
 
 
-def _image(chart: Chart, series: Series, last_step: float) -> str:
-    # An untrusted notebook strips inline SVG, but shows an image with a data URI.
-    encoded = base64.b64encode(svg.draw(chart, series, last_step).encode()).decode()
-    return (
-        f'<img alt="{chart.title} by step" src="data:image/svg+xml;base64,{encoded}" '
-        'style="width:100%;margin:0;background-color:transparent">'
-    )
-
-
 def _meters(record: Record) -> str:
     last = {name: value for name, value, _, _ in record.phase_means()}
     lines = []
@@ -54,7 +44,7 @@ def _meters(record: Record) -> str:
             line += f", best {units.metric(name, best.value)} in epoch {best.epoch}"
         lines.append(
             '<div style="display:inline-block;width:33.3%;min-width:280px">'
-            f'{markup.text(name)} <span style="{markup.MUTED}">{line}</span></div>'
+            f"{markup.text(name)} {markup.muted(line)}</div>"
         )
     heading = '<div style="margin-top:8px"><b>Last epoch</b></div>'
     return heading + "".join(lines) if lines else ""

@@ -1,141 +1,73 @@
-"""A run's diagnosis as plain text and tables, for the report and the terminal alike."""
+"""A run's report for a terminal or a log file."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import Any
 
-from perfnb.analysis import findings
-from perfnb.analysis.findings.evidence import Evidence
-from perfnb.analysis.findings.learning import not_learning
-from perfnb.records.diagnosis import Finding, functions
+from rich.console import Group
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
 from perfnb.records.record import Record
-from perfnb.views import units
+from perfnb.views import headlines, lanes, terminal, units
+from perfnb.views.charts import PHASE_COLORS
+from perfnb.views.report import diagnosis
 
-MAX_ROWS = 300
-_MAX_LINES = 30
-_NOTABLE_WAIT, _NOTABLE_OPTIMIZER = 0.25, 0.2
-
-
-@dataclass(frozen=True)
-class Row:
-    cells: list[tuple[str, float | None]]
-    """Each one's text, and the number to sort it by."""
-    weight: float
-    depth: int = 0
+_ROWS = 8
 
 
-@dataclass(frozen=True)
-class Listing:
-    key: str
-    title: str
-    headings: tuple[str, ...]
-    texts: int
-    """How many columns of text come before the numbers."""
-    rows: list[Row]
+def summary(record: Record) -> Group:
+    figures = Table.grid("", Column(justify="right"), "", padding=(0, 2))
+    for tile in headlines.Headlines().tiles(record):
+        figures.add_row(tile.label, Text(tile.value, "bold"), Text(tile.detail, "dim"))
+    figures.add_row()
+    for phase, seconds in record.seconds.items():
+        share = seconds / record.wall if record.wall else 0
+        bar = Text(f"{share:6.1%} ").append("█" * round(30 * share), PHASE_COLORS[phase])
+        figures.add_row(phase, units.duration(seconds), bar)
+    return Group(
+        Text.assemble((record.name, "bold"), f": {record.status} · {headlines.position(record)}"),
+        Text(headlines.subtitle(record), "dim"),
+        *([Text(record.error, "red")] if record.error else []),
+        "",
+        figures,
+        "",
+        *_lanes(record),
+        *_diagnosis(record),
+        *(terminal.labelled(topic, note) for topic, note in headlines.notes(record)),
+    )
 
 
-def gain(finding: Finding) -> str:
-    most = f" The fix gains at most {units.number(finding.gain)}× on this whole run."
-    return most if finding.gain >= 1.02 and "×" not in finding.message else ""
+def _lanes(record: Record) -> Iterator[Any]:
+    for group in lanes.of(record):
+        rows = [
+            [lane.label, *(units.duration_or_dash(lane.seconds.get(k)) for k in group.kinds)]
+            for lane in group.lanes
+        ]
+        yield from (terminal.table([Text(group.title, "bold not dim"), *group.kinds], rows), "")
 
 
-def verdict(record: Record) -> str:
-    """What to say in place of findings."""
-    if record.findings or not record.facts:
-        return ""
-    if missed := not_learning(record):  # in a run that was stored without this finding
-        return missed[0].message
-    if not findings.can_judge(record):
-        return "Too short to judge; run more steps."
-    if not record.steps:
-        return "No optimizer stepped, so this is a plain time profile."
-    evidence = Evidence(record)
-    if evidence.on_device and not evidence.on_cuda:
-        return (
-            f"No findings. perfnb cannot time work on {record.environment['device']}, so a phase "
-            "that waits for the device includes the work that earlier phases queued."
-        )
-    waited, stepping = record.seconds["data"], record.seconds["optimizer"]
-    is_slow = stepping > max(_NOTABLE_OPTIMIZER * record.wall, 0.005 * len(record.steps))
-    if is_slow and not record.config.get("fused"):
-        share = f"{stepping / record.wall:.0%}"
-        return (
-            f"Nothing worth fixing. The optimizer takes {share}, so `tune` may gain by fusing it."
-        )
-    if waited < _NOTABLE_WAIT * record.wall or waited > 0.005 * len(record.steps):
-        return "Nothing worth fixing."
-    each = units.duration(waited / len(record.steps))
-    return f"Nothing worth fixing. Loading takes {each} a step, too little for threads or workers."
+def _diagnosis(record: Record) -> Iterator[Any]:
+    for finding in record.findings:
+        yield terminal.labelled(finding.kind, finding.message, diagnosis.gain(finding))
+        yield Padding(Text(finding.fix, "cyan"), (0, 0, 1, 4), expand=False)
+    if verdict := diagnosis.verdict(record):
+        yield from (Text(verdict, "bold"), "")
+    for listing in diagnosis.listings(record) if record.kind == "profile" else ():
+        heaviest = sorted(listing.rows, key=lambda row: -row.weight)[:_ROWS]
+        rows = ([text for text, _ in row.cells] for row in heaviest)
+        table = terminal.table(listing.headings, rows, range(listing.texts), no_wrap=True)
+        table.title, table.title_style, table.title_justify = listing.title, "bold", "left"
+        for column in table.columns[: listing.texts]:
+            column.overflow, column.no_wrap = "fold", False
+        yield from (table, "")
 
 
-def _time(seconds: float) -> tuple[str, float]:
-    return units.duration(seconds) if seconds else units.MISSING, seconds
+def as_text(record: Record) -> str:
+    return terminal.plain_text(summary(record), 100)
 
 
-def _share(share: float) -> tuple[str, float]:
-    return f"{share:.1%}", share
-
-
-def _count(count: float) -> tuple[str, float]:
-    return units.number(count), count
-
-
-def _modules(record: Record) -> Listing:
-    total = sum(m["own_forward"] + m["own_backward"] for m in record.modules) or 1
-    heaviest = sorted(record.modules, key=lambda m: -m["forward"] - m["backward"])[:MAX_ROWS]
-    kept, rows = set(map(id, heaviest)), []
-    for module in record.modules:
-        if id(module) in kept:
-            own = module["own_forward"] + module["own_backward"]
-            times = _time(module["forward"]), _time(module["backward"]), _time(own)
-            names = (module["path"], None), (module["type"], None)
-            cells = [*names, _count(module["calls"]), *times, _share(own / total)]
-            rows.append(Row(cells, own, module["depth"]))
-    headings = "module", "type", "calls", "forward", "backward", "own", "own share"
-    return Listing("modules", "Modules, a step", headings, 2, rows)
-
-
-def _ops(record: Record) -> Listing:
-    times = "own", "total", "mean", "spread", "min", "max"
-    rows = [
-        Row(
-            [
-                (op["name"], None),
-                (op["shapes"], None),
-                _count(op["count"]),
-                *(_time(op[t]) for t in times),
-            ],
-            op["own"],
-        )
-        for op in sorted(record.ops, key=lambda op: -op["own"])[:MAX_ROWS]
-    ]
-    title = f"Operators, over {record.facts.get('op_steps')} steps"
-    return Listing("ops", title, ("operator", "shapes", "count", *times), 2, rows)
-
-
-def _lines(record: Record) -> Listing:
-    rows = [
-        Row(
-            [
-                *((line[key], None) for key in ("function", "where", "source", "phase")),
-                _time(line["seconds"]),
-                _share(line["share"]),
-            ],
-            line["seconds"],
-        )
-        for line in functions(record.stacks, record.wall)[:_MAX_LINES]
-    ]
-    headings = "function", "where", "code", "phase", "time", "share"
-    return Listing("lines", "Lines, from samples", headings, 4, rows)
-
-
-def _sections(record: Record) -> Listing:
-    rows = [
-        Row([(name, None), _count(calls), _time(seconds), _share(seconds / record.wall)], seconds)
-        for name, (seconds, calls) in list(record.sections.items())[:MAX_ROWS]
-    ]
-    return Listing("sections", "Sections", ("section", "calls", "time", "share"), 1, rows)
-
-
-def listings(record: Record) -> list[Listing]:
-    return [found for make in (_modules, _ops, _sections, _lines) if (found := make(record)).rows]
+def print_summary(record: Record) -> None:
+    terminal.console().print(summary(record))

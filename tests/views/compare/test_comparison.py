@@ -8,7 +8,7 @@ import pytest
 
 import perfnb
 from perfnb.views.bench import results
-from perfnb.views.compare import view as comparison
+from perfnb.views.compare import html
 from tests.support import jobs, made_up
 from tests.support.lab import notebook, running_lab
 
@@ -55,7 +55,7 @@ def test_the_store_is_listed_without_pandas(home):
 
 def test_users_text_stays_text(capsys):
     runs = made_up.run(NAME, data=NAME), made_up.run("[red]b", model=NAME, status="failed")
-    page = comparison.page(perfnb.compare(*runs))
+    page = html.page(perfnb.compare(*runs))
     assert "<b>x</b>" not in page and page.count("</script>") == 1 and "&lt;b&gt;x" in page
     assert f"[red]b against {NAME}" in capsys.readouterr().out
 
@@ -67,8 +67,8 @@ def test_the_whole_run_shows_what_the_speed_up_leaves_out(capsys):
     assert result.table.speedup["slow"] == pytest.approx(1)
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"wall time 1.4 s 1 min 31 s", "validation 0 1 min 30 s", "prefetch off 2"} < set(rows)
-    assert ">%perfnb train mlp" in comparison.bundle(result)["text/html"]
-    assert ">perfnb train mlp" in comparison.page(result)
+    assert ">%perfnb train mlp" in html.bundle(result)["text/html"]
+    assert ">perfnb train mlp" in html.page(result)
 
 
 def change_the_metric(page, expected):

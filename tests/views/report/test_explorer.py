@@ -6,8 +6,8 @@ from torch import nn
 
 import perfnb
 from perfnb.records.diagnosis import Finding
-from perfnb.views import terminal
 from perfnb.views.report import html
+from perfnb.views.report.text import as_text
 from tests.support import jobs
 from tests.support.lab import find_browser
 
@@ -28,7 +28,7 @@ def test_names_and_code_stay_text(record):
     page = html.render(record)
     assert not any(tag in page for tag in ("<i>", "<u>", "<img src=x", "a <b> c"))
     assert "&lt;i&gt;body&lt;/i&gt;.0" in page and "at most 2" in page
-    assert all(text in terminal.as_text(record) for text in ("[red]", "if a <b> c", "<i>body</i>"))
+    assert all(text in as_text(record) for text in ("[red]", "if a <b> c", "<i>body</i>"))
 
 
 @pytest.mark.browser

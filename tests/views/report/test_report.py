@@ -7,10 +7,11 @@ import pytest
 
 from perfnb.records.record import Record
 from perfnb.records.rows import Rows
-from perfnb.views import terminal, units
+from perfnb.views import units
 from perfnb.views.charts import ChartData
 from perfnb.views.live.snapshot import Snapshots
 from perfnb.views.report import html
+from perfnb.views.report.text import as_text
 from tests.support import jobs
 from tests.support.records import long_record
 
@@ -57,7 +58,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text():
     assert "&lt;b&gt;x&lt;/b&gt;" in page and "<b>x" not in page and "$y$" not in page
     assert not re.search("<script [^>]*src|<style|https?:", page) and len(images(page)) == 6
     assert units.metric("accuracy", run.best.value["val/accuracy"]) in page
-    assert "<b>x</b> $y$: finished" in terminal.as_text(run._record)
+    assert "<b>x</b> $y$: finished" in as_text(run._record)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ def test_an_accuracy_in_percent_is_shown_as_logged():
     for step, value in enumerate([55.0, 0.8]):
         record.add_step(step + 1, 1, *[0.001] * 5)
         record.add_metric("val/accuracy", value, step, step + 1, True)
-    assert re.search(r"val accuracy +0.8 +best 55,", terminal.as_text(record))
+    assert re.search(r"val accuracy +0.8 +best 55,", as_text(record))
     assert "0.8, best 55 in" in html.render(record)
     series = ChartData().series(record)
     assert series["val/accuracy"][1].tolist() == [55, 0.8] and series["best/accuracy"][1] == 55

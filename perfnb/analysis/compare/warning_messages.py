@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a comparison, as sentences. Commands are in backticks."""
+"""The sentences of `Comparison.warnings`. Commands in them are in backticks."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ from typing import Any
 
 from perfnb.analysis.compare import retesting
 from perfnb.analysis.compare.differences import HARMLESS, differing, values
-from perfnb.analysis.compare.digest import Digest
-from perfnb.analysis.compare.study import Group, Study
+from perfnb.analysis.compare.run_groups import Group, Study
+from perfnb.analysis.compare.run_summary import RunSummary
 
 _HARDWARE = ("cpu", "cores", "device")
 _DATA = ("data", "mean", "std")
 _SOFTWARE = ("git_commit", "torch", "threads")
+_COARSE_UNITS = {
+    "step": "Some runs counted no samples, so this compares the time of a step.",
+    "run": "Some runs have too few steps, so this compares wall time, with set-up and warm-up in "
+    "it.",
+}
 
 
-def cautions(study: Study) -> list[str]:
+def warnings_about(study: Study) -> list[str]:
     caveats = (caveat for group in study.others for caveat in study.caveats(group))
     found = list(dict.fromkeys(f"{caveat.figures}. {caveat.remedy}" for caveat in caveats))
     if study.passed_over:
@@ -32,8 +37,8 @@ def cautions(study: Study) -> list[str]:
             found.append(
                 f"The runs used different {what} ({figures}), which alone can change their speed."
             )
-    if study.counted and study.unit in ("step", "run"):
-        found.append(_coarse_unit(study))
+    if study.counted and study.unit in _COARSE_UNITS:
+        found.append(_COARSE_UNITS[study.unit])
     if study.of_benchmarks and study.unmatched:
         labels = _some(f"{case} | {name}" for case, name in study.unmatched)
         found.append(f"Not every benchmark timed these, so they are left out: {labels}.")
@@ -45,7 +50,7 @@ def different_hardware(study: Study) -> str | None:
 
 
 def mixed_settings(group: Group) -> list[str]:
-    """The settings and software in which its runs are not repeats of one job."""
+    """Return the settings and software versions that differ among a group's own runs."""
     mixed = [key for key in differing(group.counted, "config") if key not in HARMLESS]
     mixed += [key for key in differing(group.counted, "environment") if key in _SOFTWARE]
     return list(dict.fromkeys(mixed))
@@ -60,8 +65,8 @@ def _first_mixed(seen: dict[str, list[Any]]) -> str | None:
     return next(mixed, None)
 
 
-def _epoch_sizes(runs: list[Digest]) -> list[int]:
-    """Where they are further apart than a dropped last batch would put them."""
+def _epoch_sizes(runs: list[RunSummary]) -> list[int]:
+    """Return the epoch sizes if they differ by more than a dropped last batch explains."""
     known = [run for run in runs if run.epoch_samples > 0 and run.batch > 0]
     sizes = sorted({round(run.epoch_samples) for run in known})
     return sizes if sizes and sizes[-1] - sizes[0] >= max(run.batch for run in known) else []
@@ -77,32 +82,20 @@ def _about(group: Group, study: Study) -> Iterator[str]:
     for status in dict.fromkeys(run.status for run in left_out):
         runs = [run for run in left_out if run.status == status]
         why = "without times" if status == "finished" else status
-        error = f" {error}" if (error := _error(runs[-1])) else ""
+        errors = runs[-1].error, *(timed.error for timed in runs[-1].timed)
+        error = next(filter(None, errors), "").partition("\n")[0]
+        error = error and f" {error}"
         yield f"{group.name}: left out {len(runs)} of {len(group.runs)} runs ({why}).{error}"
     if group.counted and (status := group.counted[0].status) != "finished":
         yield f"{group.name} did not finish ({status}); its time is that of the part that ran."
-    if not study.of_benchmarks:
-        short = sum(not run.seconds[study.unit] > 0 for run in group.counted)
-        if short:
-            yield f"{group.name}: left out {short} of {len(group.runs)} runs (too short to time)."
+    short = not study.of_benchmarks and sum(not r.seconds[study.unit] > 0 for r in group.counted)
+    if short:
+        yield f"{group.name}: left out {short} of {len(group.runs)} runs (too short to time)."
     if mixed := mixed_settings(group):
         yield (
             f"The runs of {group.name} differ among themselves in {_some(mixed)}; "
             "give each set-up its own name, or choose runs by id."
         )
-
-
-def _error(run: Digest) -> str:
-    errors = (timed.error for members in (run.cases or {}).values() for timed in members)
-    return (run.error or next(filter(None, errors), "")).partition("\n")[0]
-
-
-def _coarse_unit(study: Study) -> str:
-    if study.unit == "step":
-        return "Some runs counted no samples, so this compares the time of a step."
-    return (
-        "Some runs have too few steps, so this compares wall time, with set-up and warm-up in it."
-    )
 
 
 def _order(study: Study) -> Iterator[str]:
@@ -123,7 +116,7 @@ def _order(study: Study) -> Iterator[str]:
         )
 
 
-def _interleaved(first: list[Digest], second: list[Digest]) -> bool:
+def _interleaved(first: list[RunSummary], second: list[RunSummary]) -> bool:
     """Whether the sides took turns at least about half as often as a shuffle would make them."""
     order = sorted([(run.started, 0) for run in first] + [(run.started, 1) for run in second])
     turns = sum(a[1] != b[1] for a, b in itertools.pairwise(order))
@@ -132,7 +125,6 @@ def _interleaved(first: list[Digest], second: list[Digest]) -> bool:
 
 def _untested(study: Study) -> Iterator[str]:
     groups = [g for g in study.others if study.verdicts[g.name].word == "untested"]
-    if not groups or not study.baseline.counted:
-        return
-    advice = retesting.advice([study.baseline, *groups])
-    yield f"One run on a side cannot tell a change from noise. {advice}"
+    if groups and study.baseline.counted:
+        advice = retesting.advice([study.baseline, *groups])
+        yield f"One run on a side cannot tell a change from noise. {advice}"

@@ -1,4 +1,4 @@
-"""Why a difference in time may be no speed-up: the work or the result differs too."""
+"""Checks that both sides did the same work and learned as well, or gives the verdict a caveat."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from perfnb.analysis.compare import same_loss, same_work
-from perfnb.analysis.compare.digest import Digest
+from perfnb.analysis.compare.run_summary import RunSummary
 
 NAN_LOSS, NAN_BASELINE = "NaN loss", "NaN in baseline"
 DIFFERENT_WORK, WORSE_LOSS, LOWER_LOSS = "different work", "worse loss", "lower loss"
@@ -25,10 +25,10 @@ class Caveat:
         return self.label != LOWER_LOSS
 
 
-def between(
-    base: str, baseline: Sequence[Digest], name: str, candidate: Sequence[Digest], unit: str
+def caveats(
+    base: str, baseline: Sequence[RunSummary], name: str, candidate: Sequence[RunSummary], unit: str
 ) -> list[Caveat]:
-    """The gravest first."""
+    """Return the ways in which the candidate trained differently, the most serious first."""
     if not baseline or not candidate:
         return []
     found = list(_diverged(NAN_LOSS, name, candidate))
@@ -52,7 +52,7 @@ def between(
     return [Caveat(label, figures, remedy)]
 
 
-def _diverged(label: str, name: str, runs: Sequence[Digest]) -> Iterator[Caveat]:
+def _diverged(label: str, name: str, runs: Sequence[RunSummary]) -> Iterator[Caveat]:
     if count := len(same_loss.diverged(runs)):
         figures = f"The loss of {name} became NaN or infinite in {count} of {len(runs)} runs"
         yield Caveat(label, figures, "Fix the training before you compare its speed.")

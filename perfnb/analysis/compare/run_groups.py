@@ -1,4 +1,4 @@
-"""Groups of runs set against a baseline: which times count, and what they prove."""
+"""Compares groups of runs: picks the runs and the unit of work that count, and judges them."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from perfnb.analysis.compare import caveats, rounds, same_loss, statistics, verdict
-from perfnb.analysis.compare.caveats import Caveat
-from perfnb.analysis.compare.digest import Digest
+from perfnb.analysis.compare import bench_times, same_loss, same_training, statistics, verdict
+from perfnb.analysis.compare.run_summary import RunSummary
+from perfnb.analysis.compare.same_training import Caveat
 from perfnb.analysis.compare.verdict import Verdict
 from perfnb.errors import PerfnbError
 from perfnb.records.rows import Floats
@@ -23,24 +23,19 @@ Series = tuple[str, str]
 @dataclass(frozen=True, eq=False)
 class Group:
     name: str
-    runs: tuple[Digest, ...]
+    runs: tuple[RunSummary, ...]
     """Oldest first."""
 
     @cached_property
-    def counted(self) -> list[Digest]:
-        """Its finished runs or, for want of any, those that were stopped or are still going."""
-        sound = [run for run in self.runs if not run.failed and _has_times(run)]
+    def counted(self) -> list[RunSummary]:
+        """The finished runs or, if there are none, those that were stopped or are still going."""
+        timed = [r for r in self.runs if r.cases is None or any(t.median > 0 for t in r.timed)]
+        sound = [run for run in timed if not run.failed]
         return [run for run in sound if run.status == "finished"] or sound
 
 
-def _has_times(run: Digest) -> bool:
-    if run.cases is None:
-        return True
-    return any(timed.median > 0 for members in run.cases.values() for timed in members)
-
-
-def groups_of(sides: Sequence[Sequence[Digest]]) -> list[Group]:
-    """Each side as a group that is named after its runs, and by an id too where names repeat."""
+def groups_of(sides: Sequence[Sequence[RunSummary]]) -> list[Group]:
+    """Make a group of each side. It takes the name of its runs, plus an id if names clash."""
     ordered = [sorted({r.id: r for r in side}.values(), key=lambda r: r.started) for side in sides]
     names = []
     for runs in ordered:
@@ -53,7 +48,7 @@ def groups_of(sides: Sequence[Sequence[Digest]]) -> list[Group]:
 
 
 class Study:
-    """The first group is the baseline."""
+    """Groups of runs that are compared with the first one, the baseline."""
 
     def __init__(self, groups: Sequence[Group], margin: float) -> None:
         self.groups, self.margin = list(groups), margin
@@ -83,7 +78,7 @@ class Study:
         return study
 
     def with_working_baseline(self) -> Study:
-        """A baseline that has no times, or broke in a sweep, yields to the first that worked."""
+        """Replace a baseline that has no times, or broke in a sweep, by the first that worked."""
         working = [group for group in self.groups if group.counted]
         if self.is_sweep:
             whole = [group for group in working if not any(run.failed for run in group.runs)]
@@ -99,11 +94,11 @@ class Study:
         return bool(self.others) and self.paired
 
     def caveats(self, group: Group, baseline: Group | None = None) -> list[Caveat]:
-        """How its work or its result differs from the baseline's."""
+        """Return how the group's work or loss differs from the baseline's."""
         base = baseline or self.baseline
         if group is not base and (base, group) not in self._caveats:
-            found = caveats.between(base.name, base.counted, group.name, group.counted, self.unit)
-            self._caveats[base, group] = found
+            sides = base.name, base.counted, group.name, group.counted
+            self._caveats[base, group] = same_training.caveats(*sides, self.unit)
         return self._caveats.get((base, group), [])
 
     def _qualified(self, judged: Verdict, group: Group) -> Verdict:
@@ -132,15 +127,10 @@ class Study:
         return len(sweeps) == 1 and bool(set.intersection(*map(set, sides)))
 
     @cached_property
-    def _timings(self) -> dict[Digest, dict[Series, Floats]]:
-        """Each benchmark's rounds. Those of one candidate, as of a cell, match under any name."""
+    def _timings(self) -> dict[RunSummary, dict[Series, Floats]]:
+        """Each benchmark's rounds. Benchmarks of a single callable match whatever its name."""
         found = {
-            run: {
-                (case, timed.name): timed.times
-                for case, members in (run.cases or {}).items()
-                for timed in members
-                if timed.role != "copy"
-            }
+            run: {(t.case, t.name): t.times for t in run.timed if t.role != "copy"}
             for run in self.counted
         }
         cases = {case for timings in found.values() for case, _ in timings}
@@ -150,7 +140,7 @@ class Study:
 
     @cached_property
     def series(self) -> list[Series]:
-        """What every benchmark has timed."""
+        """The cases and candidates that every benchmark has timed."""
         first, *rest = self._timings.values() or [{}]
         return [key for key in first if all(key in timings for timings in rest)]
 
@@ -160,12 +150,14 @@ class Study:
         return [key for key in every if key not in self.series]
 
     def times(self, group: Group, series: Series | None = None) -> Floats:
-        """The sample: seconds per unit of work, a value for each run.
+        """Return the seconds per unit of work, one value for each run.
 
-        A benchmark is one run too: like a run's steps, its rounds share the machine's state.
+        A benchmark counts as one run, because its rounds share the state of the machine.
         """
         if self.of_benchmarks:
-            return self._call_times(group, [series] if series else self._sound_series)
+            chosen = [series] if series else self._sound_series
+            each = ([self._timings[run][key] for key in chosen] for run in group.counted)
+            return np.array([statistics.typical(bench_times.over_cases(times)) for times in each])
         if not self.paired:
             return np.array([run.seconds[self.unit] for run in group.counted])
         mine = {run.trial: run.seconds[self.unit] for run in group.counted}
@@ -178,10 +170,6 @@ class Study:
         sound = [s for s in self.series if statistics.typical(self.times(self.baseline, s)) > 0]
         return sound or self.series
 
-    def _call_times(self, group: Group, series: list[Series]) -> Floats:
-        each = [rounds.over_cases([self._timings[run][s] for s in series]) for run in group.counted]
-        return np.array([statistics.typical(times) for times in each])
-
     @cached_property
     def verdicts(self) -> dict[str, Verdict]:
         """By group, the baseline first."""
@@ -193,7 +181,7 @@ class Study:
 
     @cached_property
     def case_verdicts(self) -> dict[tuple[Series, Group], Verdict]:
-        """For benchmarks. All share one correction, so many cases raise no more false alarms."""
+        """By case of the benchmarks. They share one correction, to limit false alarms."""
         pairs = {
             (series, group): (self.times(self.baseline, series), self.times(group, series))
             for series in self.series
@@ -203,7 +191,7 @@ class Study:
         return {key: self._qualified(found, key[1]) for key, found in judged.items()}
 
     def looks_slower(self, series: Series, group: Group) -> bool:
-        """Whether an untested case is worth a test: most of its rounds are beyond the margin."""
+        """Whether a case has too few runs for a verdict, but is slower in most rounds."""
         found = self.case_verdicts[series, group]
         if found.word != "untested" or math.isnan(found.speedup):
             return False

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import perfnb
-from perfnb.analysis.compare import caveats
-from perfnb.analysis.compare.digest import digest
-from perfnb.views.compare import view
+from perfnb.analysis.compare import same_training
+from perfnb.analysis.compare.run_summary import summarize
+from perfnb.views.compare import html
 from tests.support.made_up import record, run
 
 
@@ -93,9 +93,9 @@ def test_unseeded_repeats_rarely_raise_an_alarm(runs, level, by_seed, by_step):
         noise = generator.normal(0, by_step, len(step))
         return level + falling(step) * generator.lognormal(0, by_seed) + noise
 
-    pool = [digest(record("job", steps=300, curve=curve)) for _ in range(60)]
+    pool = [summarize(record("job", steps=300, curve=curve)) for _ in range(60)]
     drawn = (list(generator.choice(pool, 2 * runs, replace=False)) for _ in range(100))
-    alarms = [caveats.between("a", both[:runs], "b", both[runs:], "sample") for both in drawn]
+    alarms = [same_training.caveats("a", both[:runs], "b", both[runs:], "sample") for both in drawn]
     assert sum(map(bool, alarms)) <= 1
 
 
@@ -103,7 +103,7 @@ def test_every_view_and_every_choice_of_baseline_has_the_caveat(capsys):
     result = compared({}, {"curve": lambda s: 2.2 + 0 * s})
     assert "faster, worse loss" in capsys.readouterr().out
     assert "2.2 against 0.2" in result.warnings[0] and "first 291 steps" in result.warnings[0]
-    page = view.page(result)
+    page = html.page(result)
     assert ">faster, worse loss<" in page and ">faster<" not in page
     study = result._source
     assert study.against(study.others[0]).verdicts["old"].verdict == "slower, lower loss"
@@ -138,4 +138,4 @@ STUCK, NAN = {"curve": lambda s: 2.2 + 0 * s}, {"curve": lambda s: s * np.nan}
 def test_a_sweep_names_its_winner(values, winner, said, capsys):
     result = swept(**values)
     assert result.winner == winner and said in capsys.readouterr().out
-    assert said.replace("'", "&#x27;") in view.page(result)
+    assert said.replace("'", "&#x27;") in html.page(result)

@@ -1,4 +1,4 @@
-"""The timed rounds in a benchmark's record, and the verdicts among its own candidates."""
+"""Reads the times from a benchmark's record, and judges its candidates against its baseline."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from perfnb.analysis.compare.statistics import Key
 from perfnb.analysis.compare.verdict import UNTESTED, Verdict, judge_each, of_baseline
 from perfnb.records.record import Record
 from perfnb.records.rows import Floats
@@ -28,13 +29,13 @@ class Timed:
     error: str | None
     warm_up: float
     times: Floats
-    """By round; NaN where it has none, and throughout if it failed."""
+    """One per round. A missing time is NaN, and so are all the times of a failed candidate."""
     entry: Mapping[str, Any] = field(default_factory=dict)
-    """All that the suite noted of it."""
+    """Its entry in the record's `config["candidates"]`."""
 
     @property
     def ingest(self) -> dict[str, float]:
-        """Of a loader, whose call is an epoch; NaN for what was not measured. Otherwise empty."""
+        """The extra figures of `bench ingest`, NaN where unmeasured. Empty for other suites."""
         if "images" not in self.entry:
             return {}
         peak = self.entry["peak_bytes"]
@@ -52,6 +53,14 @@ class Timed:
     def median(self) -> float:
         return self.percentile(50)
 
+    @property
+    def spread(self) -> float:
+        return self.percentile(75) - self.percentile(25)
+
+    @property
+    def bandwidth(self) -> float:
+        return self.nbytes / self.median if self.nbytes else math.nan
+
 
 Cases = dict[str, list[Timed]]
 
@@ -61,7 +70,7 @@ def is_benchmark(record: Record) -> bool:
 
 
 def read_cases(record: Record) -> Cases:
-    """Of an unfinished record only the complete rounds, or, of several cases, the complete ones."""
+    """Read the times by case. An unfinished record loses its incomplete rounds and cases."""
     rows = record.metrics.read()
     codes = {name: code for code, name in enumerate(record.metric_names)}
     entries: dict[str, list[dict]] = {}
@@ -90,61 +99,55 @@ def read_cases(record: Record) -> Cases:
     return cases
 
 
+def copy_bandwidth(members: list[Timed]) -> float:
+    return next((timed.bandwidth for timed in members if timed.role == "copy"), math.nan)
+
+
 def over_cases(series: list[Floats]) -> Floats:
-    """Each round's geometric mean over the cases."""
+    """Return each round's geometric mean over the cases."""
     with np.errstate(divide="ignore"):
         return np.exp(np.log(series).mean(axis=0))
 
 
-def reference(members: list[Timed]) -> Timed:
-    """What the others of a case are measured against: its fastest baseline."""
+def _reference(members: list[Timed]) -> Timed:
+    """Return a case's fastest baseline, which the others are measured against."""
     baselines = [timed for timed in members if timed.role == "baseline"] or members[:1]
     return min(baselines, key=lambda timed: np.nan_to_num(timed.median, nan=math.inf))
 
 
 def by_case(cases: Cases, margin: float) -> dict[Timed, Verdict]:
-    """A verdict for all but the copies. The candidates of all cases share one correction."""
-    against = {case: reference(members) for case, members in cases.items()}
-    found: dict[Timed, Verdict] = {}
+    """Judge every row but the plain copies. The candidates of all cases share one correction."""
+    against = {case: _reference(members) for case, members in cases.items()}
+    found = {timed: of_baseline(timed.times) for timed in against.values()}
+    others = [timed for members in cases.values() for timed in members if timed not in found]
     for role in ("baseline", "candidate"):
-        members = (timed for members in cases.values() for timed in members if timed.role == role)
-        pairs = {t: (against[t.case].times, t.times) for t in members if t is not against[t.case]}
-        found |= _judged(pairs, margin)
-    return found | {timed: of_baseline(timed.times) for timed in against.values()}
+        found |= _judged({t: [t] for t in others if t.role == role}, against, margin)
+    return found
 
 
 def overall(record: Record, cases: Cases, margin: float) -> dict[str, Verdict]:
-    """By name, the baseline first: the geometric mean of its speed-ups over the cases."""
+    """Judge each candidate on its geometric mean over the cases. The baseline comes first."""
     if not cases:
         return {}
-    against = {case: reference(members) for case, members in cases.items()}
+    against = {case: _reference(members) for case, members in cases.items()}
     named: dict[str, list[Timed]] = {}
-    for members in cases.values():
-        for timed in members:
-            if timed.role == "candidate":
-                named.setdefault(timed.name, []).append(timed)
-    pairs = {
-        name: (
-            over_cases([against[t.case].times for t in all_]),
-            over_cases([t.times for t in all_]),
-        )
-        for name, all_ in named.items()
-    }
-    first = (
-        "torch" if record.config["suite"] in AGAINST_TORCH else next(iter(against.values())).name
-    )
-    own = of_baseline(over_cases([timed.times for timed in against.values()]))
+    for timed in (t for members in cases.values() for t in members if t.role == "candidate"):
+        named.setdefault(timed.name, []).append(timed)
+    baselines = list(against.values())
+    name = "torch" if record.config["suite"] in AGAINST_TORCH else baselines[0].name
+    own = of_baseline(over_cases([timed.times for timed in baselines]))
+    return {name: own} | _judged(named, against, margin)
+
+
+def _judged(
+    candidates: dict[Key, list[Timed]], against: dict[str, Timed], margin: float
+) -> dict[Key, Verdict]:
+    pairs = {}
+    for key, members in candidates.items():
+        baseline = over_cases([against[timed.case].times for timed in members])
+        pairs[key] = baseline, over_cases([timed.times for timed in members])
     verdicts = judge_each(pairs, paired=True, margin=margin)
-    return {first: own} | {n: _checked(v, named[n]) for n, v in verdicts.items()}
-
-
-def _judged(pairs: dict[Timed, tuple[Floats, Floats]], margin: float) -> dict[Timed, Verdict]:
-    verdicts = judge_each(pairs, paired=True, margin=margin)
-    return {timed: _checked(verdict, [timed]) for timed, verdict in verdicts.items()}
-
-
-def _checked(verdict: Verdict, members: list[Timed]) -> Verdict:
-    """A candidate that has no times because it never had its turn did not fail."""
-    if verdict.verdict == "failed" and not any(timed.error for timed in members):
-        return UNTESTED
-    return verdict
+    for key, members in candidates.items():
+        if verdicts[key].verdict == "failed" and not any(timed.error for timed in members):
+            verdicts[key] = UNTESTED  # it has no times because it never had its turn
+    return verdicts

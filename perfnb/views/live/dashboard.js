@@ -1,26 +1,6 @@
 // The browser's half of the live dashboard. The snapshot's layout is described in snapshot.py.
 
 const SLOWEST_REDRAW_MS = 5000;
-const loaded = (globalThis.perfnbBokeh ??= new Map());
-
-// BokehJS attaches itself to `this`; a private object keeps it apart from the user's own Bokeh.
-async function loadBokeh(model) {
-  const library = await model.widget_manager.get_model(model.get("library"));
-  const packed = new Blob([library.get("code")]).stream();
-  const code = await new Response(packed.pipeThrough(new DecompressionStream("gzip"))).text();
-  const scope = {};
-  new Function(code).call(scope);
-  return scope.Bokeh;
-}
-
-function bokehFor(model) {
-  const key = model.get("library");
-  if (!loaded.has(key)) {
-    loaded.set(key, loadBokeh(model));
-    loaded.get(key).catch(() => loaded.delete(key));
-  }
-  return loaded.get(key);
-}
 
 function decode(view) {
   const length = view.getUint32(0, true);
@@ -61,6 +41,7 @@ function render({ model, el }) {
   el.innerHTML = model.get("skeleton");
   wireStop(el.querySelector(".perfnb-stop"), model.widget_manager);
   const views = new Map();
+  let bokeh = null;
   let closed = false;
   let frame = 0;
   let drawnAt = -Infinity;
@@ -87,21 +68,13 @@ function render({ model, el }) {
     if (!closed) frame ||= requestAnimationFrame(paint);
   }
 
-  function discard(view) {
-    const { document } = view.model;
-    document.clear();
-    view.remove();
-    const { documents } = view.bokeh;
-    documents.splice(documents.indexOf(document) >>> 0, 1);
-  }
-
   async function embed() {
-    const bokeh = await bokehFor(model);
+    const id = model.get("library");
+    bokeh = await bokehFor(id, async () => (await model.widget_manager.get_model(id)).get("code"));
     for (const [key, item] of Object.entries(JSON.parse(model.get("documents")))) {
       if (closed) return;
       const [view] = await bokeh.embed.embed_item(item, el.querySelector(`[data-chart="${key}"]`));
-      view.bokeh = bokeh;
-      if (closed) return discard(view);
+      if (closed) return discardPlot(bokeh, view);
       skipStyleLookups(view);
       views.set(key, view);
     }
@@ -116,7 +89,7 @@ function render({ model, el }) {
     closed = true;
     cancelAnimationFrame(frame);
     model.off("change:snapshot", schedule);
-    views.forEach(discard);
+    views.forEach((view) => discardPlot(bokeh, view));
     views.clear();
   };
 }

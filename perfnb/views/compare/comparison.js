@@ -1,19 +1,7 @@
-// The controls and plots of a comparison. Every verdict was computed in Python; see comparison.py.
+// The controls and plots of a comparison. Every verdict was computed in Python; see html.py.
 
 const AXES = { step: "step", samples: "samples", seconds: "wall time, s" };
 const MOST_DOTS = 30;
-
-// BokehJS attaches itself to `this`; a private object keeps it apart from the user's own Bokeh.
-function bokehFor(version, library) {
-  const loaded = (globalThis.perfnbBokeh ??= new Map());
-  const load = async () => {
-    const scope = {};
-    new Function(await unpack(library)).call(scope);
-    return scope.Bokeh;
-  };
-  if (!loaded.has(version)) loaded.set(version, load());
-  return loaded.get(version);
-}
 
 // An exponential moving average, scaled so that its start is not pulled towards zero.
 function smoothed(values, weight) {
@@ -65,24 +53,19 @@ function metricLines(runs, { metric, axis, smoothing, log }) {
   return [lines, faint];
 }
 
-// Bokeh keeps every document, so those of a view that was replaced or cleared are dropped here.
+// Frees the plots of views that have been replaced or cleared.
 function discardOldPlots(slot, root, views, bokeh) {
   const shown = (globalThis.perfnbComparisons ??= new Set());
   for (const old of shown) {
     if (old.root.isConnected || (old.slot !== slot && shown.size < 20)) continue;
     shown.delete(old);
-    for (const view of old.views) {
-      const { document } = view.model;
-      document.clear();
-      view.remove();
-      old.bokeh.documents.splice(old.bokeh.documents.indexOf(document) >>> 0, 1);
-    }
+    for (const view of old.views) discardPlot(old.bokeh, view);
   }
   shown.add({ slot, root, views, bokeh });
 }
 
 async function showCharts(root, place, data, state, library) {
-  const bokeh = await bokehFor(data.version, library);
+  const bokeh = await bokehFor(data.version, () => fromBase64(library));
   const runs = data.runs.map((run) => {
     const { name, color } = data.groups[run.group];
     return { ...run, color, label: `${name} (${run.label})` };

@@ -1,16 +1,41 @@
-// Shared by the outputs that carry their own script. scripts.py joins the files.
+// Helpers for the views' scripts. scripts.py puts this file before each one that uses it.
 
 const GREY = "#858b94";
 const RULE = "rgba(133,139,148,0.3)";
 const FIELD = `font:inherit;color:inherit;background:transparent;border:1px solid ${RULE};
   border-radius:4px;padding:2px 6px;`;
 
-async function unpack(base64) {
+function gunzip(bytes) {
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).text();
+}
+
+function fromBase64(base64) {
   const text = atob(base64);
   const bytes = new Uint8Array(text.length);
   for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).text();
+  return bytes;
+}
+
+// Loads BokehJS once per page and key. It attaches itself to `this`, so a private object keeps it
+// apart from the user's own Bokeh.
+function bokehFor(key, gzippedCode) {
+  const loaded = (globalThis.perfnbBokeh ??= new Map());
+  const load = async () => {
+    const scope = {};
+    new Function(await gunzip(await gzippedCode())).call(scope);
+    return scope.Bokeh;
+  };
+  if (!loaded.has(key)) loaded.set(key, load()).get(key).catch(() => loaded.delete(key));
+  return loaded.get(key);
+}
+
+// Bokeh keeps every document alive until it is removed from this list.
+function discardPlot({ documents }, view) {
+  const { document } = view.model;
+  document.clear();
+  view.remove();
+  documents.splice(documents.indexOf(document) >>> 0, 1);
 }
 
 // Strings among the children become text, never markup.
@@ -37,7 +62,7 @@ function bar(...children) {
 function launch(start, data, library) {
   const root = document.currentScript.parentElement;
   const part = (name) => root.querySelector(`[data-part="${name}"]`);
-  unpack(data)
+  gunzip(fromBase64(data))
     .then((json) => start(root, part, JSON.parse(json), library))
     .catch((error) => console.error("perfnb: the view did not start", error));
 }

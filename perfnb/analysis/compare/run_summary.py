@@ -1,4 +1,4 @@
-"""What a comparison keeps of a run: a few kilobytes, however long the run was."""
+"""Reduces a run of any length to the few kilobytes that a comparison needs."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from perfnb.analysis.compare import module_times, rounds
-from perfnb.analysis.compare.curves import Curve, curves
+from perfnb.analysis.compare import bench_times, module_times
+from perfnb.analysis.compare.curves import Curve, curves, interpolate
 from perfnb.analysis.compare.module_times import ModuleTimes
 from perfnb.records.best import Best
 from perfnb.records.record import STEP_PHASES, Record
@@ -22,7 +22,7 @@ _LOSS = re.compile(r"train/loss(_\d+)?|val/loss")
 
 
 @dataclass(eq=False)
-class Digest:
+class RunSummary:
     id: str
     name: str
     kind: str
@@ -35,7 +35,7 @@ class Digest:
     seconds: dict[str, float]
     """Per `sample` and per `step` after warm-up, and for the whole `run`; NaN where unknown."""
     phases: dict[str, dict[str, float]]
-    """By that unit and then by phase, seconds that are in proportion to the unit's."""
+    """Seconds by unit and phase. The unit `sample` has the same figures as `step`."""
     bests: dict[str, Best]
     samples: int
     batch: float = math.nan
@@ -43,15 +43,20 @@ class Digest:
     epoch_samples: float = math.nan
     """The samples in its first epoch, if that is known to be whole."""
     modules: ModuleTimes = field(default_factory=ModuleTimes)
-    """In a typical step."""
+    """The time in each module, in a typical step."""
     curves: dict[str, Curve] = field(default_factory=dict)
-    """Those that have something to draw."""
+    """The series that have at least one finite value."""
     losses: dict[str, Curve] = field(default_factory=dict)
     """The training and validation losses, even if they are NaN throughout."""
     step_times: Floats | None = None
-    """After warm-up, at each of PERCENTS."""
-    cases: rounds.Cases | None = None
+    """The step time after warm-up, at each percentile in PERCENTS."""
+    cases: bench_times.Cases | None = None
     """None unless it is a benchmark."""
+
+    @property
+    def timed(self) -> list[bench_times.Timed]:
+        """A benchmark's candidates in all its cases."""
+        return [timed for members in (self.cases or {}).values() for timed in members]
 
     @property
     def failed(self) -> bool:
@@ -59,13 +64,13 @@ class Digest:
 
     @property
     def trial(self) -> tuple[str, int] | None:
-        """Its sweep, and its round in that."""
+        """The id of its sweep and its round, if it is a sweep's trial."""
         trial = self.config.get("trial")
         return (trial["group"], trial["round"]) if trial else None
 
 
-def digest(record: Record) -> Digest:
-    found = Digest(
+def summarize(record: Record) -> RunSummary:
+    found = RunSummary(
         record.id,
         record.name,
         record.kind,
@@ -80,8 +85,8 @@ def digest(record: Record) -> Digest:
         dict(record.bests),
         record.samples,
     )
-    if rounds.is_benchmark(record):
-        found.cases = rounds.read_cases(record)
+    if bench_times.is_benchmark(record):
+        found.cases = bench_times.read_cases(record)
         return found
     steps, totals, first_epoch = _read_steps(record)
     every, found.modules = curves(record, steps), module_times.read(record.modules)
@@ -102,16 +107,14 @@ def digest(record: Record) -> Digest:
             found.seconds["sample"] = 1 / speed
         found.batch = float(np.median(steps["samples"][:1000]))
         steady.sort()
-        at = PERCENTS / 100 * (count - 1)
-        below, above = steady[np.floor(at).astype(np.intp)], steady[np.ceil(at).astype(np.intp)]
-        found.step_times = below + (above - below) * (at % 1)
+        found.step_times = interpolate(steady, PERCENTS / 100 * (count - 1))
     return found
 
 
 def _read_steps(record: Record) -> tuple[dict[str, Floats], dict[str, float], int]:
-    """`wall` and `samples`, each phase's sum, and the number of steps in the first epoch.
+    """Return the `wall` and `samples` columns, each phase's sum, and the first epoch's steps.
 
-    By chunks: with a million steps, fresh memory for a copy of every column is most of the cost.
+    It reads in chunks, because copying every column of a million steps would dominate the time.
     """
     steps = {name: np.empty(len(record.steps)) for name in ("wall", "samples")}
     totals, first_epoch = dict.fromkeys(STEP_PHASES, 0.0), 0

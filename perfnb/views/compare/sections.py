@@ -1,0 +1,185 @@
+"""The sections of a comparison as HTML that needs no script."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+
+from perfnb.analysis.compare import differences
+from perfnb.analysis.compare.module_times import Change
+from perfnb.analysis.compare.run_groups import Group, Study
+from perfnb.analysis.compare.warning_messages import warnings_about
+from perfnb.analysis.compare.winner import winner
+from perfnb.views import verdicts
+from perfnb.views.charts import GREEN, ORANGE, RED
+from perfnb.views.compare import tables
+from perfnb.views.compare.tables import Line
+from perfnb.views.markup import MUTED, RULE, dot, muted, text, title
+
+Colors = Mapping[Group, str]
+_CLEAR = "background-color:transparent"
+_WATERFALLS = 6
+
+
+def table(
+    headings: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    columns: Sequence[str],
+    fills: Sequence[str] = (),
+) -> str:
+    """Render HTML cells with a style for each column and row, overriding the notebook's CSS."""
+
+    def row(cells: Sequence[str], tag: str, style: str, fill: str) -> str:
+        common = f"padding:3px 6px;border-bottom:1px solid {RULE};max-width:none;{style}"
+        made = (
+            f'<{tag} style="{common};{column}">{cell}</{tag}>'
+            for cell, column in zip(cells, columns, strict=True)
+        )
+        return f'<tr style="{fill or _CLEAR}">{"".join(made)}</tr>'
+
+    body = (row(r, "td", "", fill) for r, fill in itertools.zip_longest(rows, fills, fillvalue=""))
+    return (
+        '<table style="width:100%;margin:0;border-collapse:collapse;table-layout:auto;'
+        f'font-size:12px"><tbody>{row(headings, "th", f"{MUTED};font-weight:normal", "")}'
+        f"{''.join(body)}</tbody></table>"
+    )
+
+
+def _right(width: str = "auto") -> str:
+    return f"text-align:right;white-space:nowrap;width:{width}"
+
+
+_LEFT = "text-align:left"
+
+
+def heading(topic: str, detail: str = "") -> str:
+    bold = f'<b style="font-size:13px">{text(topic)}</b>'
+    return f'<div style="margin:16px 0 2px">{bold} {muted(detail)}</div>'
+
+
+def named(group: Group, colors: Colors) -> str:
+    return f"{dot(colors[group])}&nbsp;{text(group.name)}"
+
+
+def halves(*parts: str) -> str:
+    box = '<div style="display:inline-block;vertical-align:top;width:49%;min-width:360px;'
+    margins = itertools.cycle(("1.9%", "0"))
+    return "".join(f'{box}margin-right:{next(margins)}">{part}</div>' for part in parts if part)
+
+
+def _verdict_table(
+    headings: list[str], lines: list[Line], labels: list[str], margin: float, tint: bool = False
+) -> str:
+    reach = verdicts.reach([line.verdict for line in lines])
+    rows = [
+        [
+            label,
+            *line.figures,
+            f"<b>{verdicts.speedup(line.verdict)}</b>",
+            verdicts.interval(line.verdict),
+            verdicts.whisker(line.verdict, reach, margin),
+            verdicts.badge(line.verdict.verdict),
+        ]
+        for label, line in zip(labels, lines, strict=True)
+    ]
+    axis = '<span style="float:left">◂ slower</span><span style="float:right">faster ▸</span>'
+    return table(
+        ["", *headings, "speed-up", "95% interval", axis, "verdict"],
+        rows,
+        [_LEFT, *map(_right, ("7%", "11%", "8%", "11%")), f"{_LEFT};width:22%", _right("10%")],
+        [_tint(line) if tint else "" for line in lines],
+    )
+
+
+def _tint(line: Line) -> str:
+    if line.verdict.word in ("slower", "failed"):
+        return "background-color:rgba(224,86,91,0.14)"
+    return "background-color:rgba(238,138,43,0.16)" if line.looks_slower else ""
+
+
+def _caution(sentence: str, as_magic: bool) -> str:
+    sentence = sentence.replace("`perfnb ", "`%perfnb ") if as_magic else sentence
+    code = f'<code style="background-color:{RULE};padding:1px 4px;font-size:11px">'
+    worded = re.sub(r"`(%?perfnb[^`]*)`", lambda found: f"{code}{found[1]}</code>", text(sentence))
+    return (
+        f'<div class="perfnb-warning" style="margin-top:6px;padding:3px 8px;border-left:3px solid '
+        f'{ORANGE};background-color:rgba(238,138,43,0.1)">{worded}</div>'
+    )
+
+
+def top(study: Study, colors: Colors, in_notebook: bool) -> str:
+    """Render the verdicts, the warnings and, for benchmarks, each case."""
+    headings, lines = tables.overview(study)
+    labels = [named(line.group, colors) for line in lines]
+    parts = [
+        f'<div style="margin-bottom:6px">{title(tables.title(study))}'
+        f'<div style="{MUTED}">{text(tables.method(study))}</div></div>',
+        _verdict_table(headings, lines, labels, study.margin),
+    ]
+    if study.is_sweep:
+        parts.append(f'<div style="margin-top:8px"><b>{text(winner(study).sentence)}</b></div>')
+    parts += [_caution(sentence, in_notebook) for sentence in warnings_about(study)]
+    headings, lines = tables.cases(study)
+    if lines:
+        labels = [text(line.label) for line in lines]
+        parts.append(heading("Case by case", tables.tally(lines)))
+        parts.append(_verdict_table(headings, lines, labels, study.margin, tint=True))
+    return "".join(parts)
+
+
+def _steps(changes: list[Change], first: str, headings: list[str], total: Change | None) -> str:
+    """Each bar starts where the one above it ended, so the last ends at the whole difference."""
+    ends = [0.0, *itertools.accumulate(after - before for _, before, after in changes)]
+    low, width = min(ends), (max(ends) - min(ends)) or 1
+
+    def row(label: str, before: float, after: float, start: float, end: float) -> list[str]:
+        left, length = (min(start, end) - low) / width, max(abs(end - start) / width, 0.006)
+        bar = (
+            f'<div style="height:11px;margin-left:{0.99 * left:.2%};width:{0.99 * length:.2%};'
+            f'background-color:{RED if end > start else GREEN}"></div>'
+        )
+        return [text(label), *tables.change(before, after), bar]
+
+    rows = [row(*change, *ends[at : at + 2]) for at, change in enumerate(changes)]
+    if total:
+        rows.append([f"<b>{cell}</b>" for cell in row(*total, 0, ends[-1])])
+    columns = [_LEFT, *[_right("14%")] * 3, f"{_LEFT};width:28%"]
+    return table([first, *headings, "change", ""], rows, columns)
+
+
+def waterfalls(study: Study, colors: Colors) -> str:
+    found, parts = differences.waterfalls(study, _WATERFALLS), []
+    for group, fall in found.items():
+        dots = [dot(colors[side]) for side in (study.baseline, group)]
+        start = f'<div style="margin-top:8px">{named(group, colors)} '
+        by_phase = _steps(fall.phases, "phase", dots, fall.total)
+        parts.append(f"{start}{muted(study.verdicts[group.name].verdict)}</div>{by_phase}")
+        if fall.modules:
+            by_module = _steps(fall.modules, "module", dots, None)
+            parts.append(f"{start}{muted('from a few sampled steps')}</div>{by_module}")
+    if not parts:
+        return ""
+    detail = f"time per {next(iter(found.values())).per}, against {study.baseline.name}"
+    if len(found) == _WATERFALLS < len(study.others):
+        detail += f"; the {len(found)} largest differences"
+    return heading("Where the difference comes from", detail) + halves(*parts)
+
+
+def details(study: Study, colors: Colors) -> str:
+    """Render the sections that do not depend on the choice of baseline."""
+    names, parts = [named(group, colors) for group in study.groups], []
+    several = any(len(group.counted) > 1 for group in study.groups)
+    for topic, detail, rows in (
+        ("Best values", "median of the runs, and range" * several, tables.bests(study)),
+        ("Step time", "after warm-up", tables.step_times(study)),
+        ("Whole run", "median of the runs" * several, tables.whole_runs(study)),
+        ("What differs", "in settings and environment", tables.settings(study)),
+    ):
+        if rows:
+            cells = [[text(cell) for cell in row] for row in rows]
+            columns = [_LEFT, *["text-align:right"] * len(names)]
+            parts.append(heading(topic, detail) + table(["", *names], cells, columns))
+        elif topic == "What differs" and study.others:
+            parts.append(heading(topic, "nothing in the recorded settings or environment"))
+    return halves(*parts) if len(names) <= 2 and parts[1:] else "".join(parts)

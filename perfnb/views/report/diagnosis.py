@@ -1,0 +1,124 @@
+"""A run's diagnosis as plain text and tables, for the report and the terminal alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from perfnb.analysis import findings
+from perfnb.analysis.findings.evidence import Evidence
+from perfnb.analysis.findings.not_learning import learning_failures
+from perfnb.records.diagnosis import Finding, functions
+from perfnb.records.record import Record
+from perfnb.views import units
+
+MAX_ROWS = 300
+_MAX_LINES = 30
+_NOTABLE_WAIT, _NOTABLE_OPTIMIZER = 0.25, 0.2
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: list[tuple[str, float | None]]
+    """Each cell's text, and the number to sort it by."""
+    weight: float
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class Listing:
+    key: str
+    title: str
+    headings: tuple[str, ...]
+    texts: int
+    """How many columns of text come before the numbers."""
+    rows: list[Row]
+
+
+def gain(finding: Finding) -> str:
+    most = f" The fix gains at most {units.number(finding.gain)}× on this whole run."
+    return most if finding.gain >= 1.02 and "×" not in finding.message else ""
+
+
+def verdict(record: Record) -> str:
+    """Return the sentence that a run without findings shows."""
+    if record.findings or not record.facts:
+        return ""
+    if missed := learning_failures(record):  # in a run that was stored without this finding
+        return missed[0].message
+    if not findings.can_judge(record):
+        return "Too short to judge; run more steps."
+    if not record.steps:
+        return "No optimizer stepped, so this is a plain time profile."
+    evidence = Evidence(record)
+    if evidence.on_device and not evidence.on_cuda:
+        return (
+            f"No findings. perfnb cannot time work on {record.environment['device']}, so a phase "
+            "that waits for the device includes the work that earlier phases queued."
+        )
+    waited, stepping = record.seconds["data"], record.seconds["optimizer"]
+    is_slow = stepping > max(_NOTABLE_OPTIMIZER * record.wall, 0.005 * len(record.steps))
+    if is_slow and not record.config.get("fused"):
+        takes = f"The optimizer takes {stepping / record.wall:.0%}"
+        return f"Nothing worth fixing. {takes}, so `tune` may gain by fusing it."
+    if waited < _NOTABLE_WAIT * record.wall or waited > 0.005 * len(record.steps):
+        return "Nothing worth fixing."
+    each = units.duration(waited / len(record.steps))
+    return f"Nothing worth fixing. Loading takes {each} a step, too little for threads or workers."
+
+
+def _time(seconds: float) -> tuple[str, float]:
+    return units.duration_or_dash(seconds), seconds
+
+
+def _share(share: float) -> tuple[str, float]:
+    return f"{share:.1%}", share
+
+
+def _count(count: float) -> tuple[str, float]:
+    return units.number(count), count
+
+
+def _modules(record: Record) -> Listing:
+    total = sum(m["own_forward"] + m["own_backward"] for m in record.modules) or 1
+    heaviest = sorted(record.modules, key=lambda m: -m["forward"] - m["backward"])[:MAX_ROWS]
+    kept, rows = set(map(id, heaviest)), []
+    for module in record.modules:
+        if id(module) in kept:
+            own = module["own_forward"] + module["own_backward"]
+            times = _time(module["forward"]), _time(module["backward"]), _time(own)
+            names = (module["path"], None), (module["type"], None)
+            cells = [*names, _count(module["calls"]), *times, _share(own / total)]
+            rows.append(Row(cells, own, module["depth"]))
+    headings = "module", "type", "calls", "forward", "backward", "own", "own share"
+    return Listing("modules", "Modules, a step", headings, 2, rows)
+
+
+def _ops(record: Record) -> Listing:
+    times = "own", "total", "mean", "spread", "min", "max"
+    rows = []
+    for op in sorted(record.ops, key=lambda op: -op["own"])[:MAX_ROWS]:
+        names = (op["name"], None), (op["shapes"], None)
+        rows.append(Row([*names, _count(op["count"]), *(_time(op[t]) for t in times)], op["own"]))
+    title = f"Operators, over {record.facts.get('op_steps')} steps"
+    return Listing("ops", title, ("operator", "shapes", "count", *times), 2, rows)
+
+
+def _lines(record: Record) -> Listing:
+    rows = []
+    for line in functions(record.stacks, record.wall)[:_MAX_LINES]:
+        names = ((line[key], None) for key in ("function", "where", "source", "phase"))
+        rows.append(Row([*names, _time(line["seconds"]), _share(line["share"])], line["seconds"]))
+    headings = "function", "where", "code", "phase", "time", "share"
+    return Listing("lines", "Lines, from samples", headings, 4, rows)
+
+
+def _sections(record: Record) -> Listing:
+    rows = [
+        Row([(name, None), _count(calls), _time(seconds), _share(seconds / record.wall)], seconds)
+        for name, (seconds, calls) in list(record.sections.items())[:MAX_ROWS]
+    ]
+    return Listing("sections", "Sections", ("section", "calls", "time", "share"), 1, rows)
+
+
+def listings(record: Record) -> list[Listing]:
+    return [found for make in (_modules, _ops, _sections, _lines) if (found := make(record)).rows]
