@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from perfnb.errors import PerfnbError
     from perfnb.memory.cache import ArrayCache
     from perfnb.memory.heap import retain_heap
-    from perfnb.recording.marks import mark_step, section
-    from perfnb.recording.user_metrics import log
+    from perfnb.recording.user_calls import log, mark_step, section
     from perfnb.records.run import Run
 
 __version__ = "0.1.0"
@@ -71,13 +70,13 @@ _MODULES = {
     "export": "api.export",
     "images": "data.images.loader",
     "load": "api.stored",
-    "log": "recording.user_metrics",
-    "mark_step": "recording.marks",
+    "log": "recording.user_calls",
+    "mark_step": "recording.user_calls",
     "prefetch": "data.prefetch",
     "profile": "api.profile",
     "retain_heap": "memory.heap",
     "runs": "api.stored",
-    "section": "recording.marks",
+    "section": "recording.user_calls",
     "show": "api.stored",
     "train": "api.train",
     "tune": "api.tune",

@@ -1,4 +1,4 @@
-"""Wires a recorder to the store and the views, alone or as one rank of several."""
+"""Connects a recorder to the store and the views, in one process or as one rank of several."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def recording(
     tensorboard: Any,
     is_guest: bool = False,
 ) -> Iterator[Record]:
-    """Yields the record that the caller is to see."""
+    """Run the recorder, and yield its record or, on rank 0, the merged record of all ranks."""
     make = partial(listeners, display, tensorboard, is_guest)
     with screen.quiet_interrupt(recorder.record):
         if launch is not None:

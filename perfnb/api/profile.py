@@ -13,7 +13,7 @@ import torch
 from perfnb.api import screen
 from perfnb.api.listeners import recording, under_torchrun
 from perfnb.errors import PerfnbError, one_of, whole_number
-from perfnb.loops.session import Observation
+from perfnb.loops.observation import Observation
 from perfnb.memory import heap
 from perfnb.probes.schedule import is_watching
 from perfnb.recording.device import describe_device
@@ -60,9 +60,8 @@ def profile(
 
     heap.prepare_baseline()
     config = {"profile": True, "ops": ops, "log_every": log_every}
-    record = Record(name or "profile", kind="profile", config=config)
-    recorder = Recorder(record)
-    record.environment = {**describe_machine(), **describe_device(torch.device("cpu"))}
+    recorder = Recorder(Record(name or "profile", kind="profile", config=config))
+    recorder.describe(environment=describe_machine() | describe_device(torch.device("cpu")))
     launch = under_torchrun("profile")
     with recording(recorder, launch, display, tensorboard, is_guest=True) as shown:
         recorder.announce("")

@@ -1,4 +1,4 @@
-"""Picks the notebook or the terminal, and sees that a result is displayed once."""
+"""Shows views and results in the notebook or the terminal, and each result only once."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from perfnb.analysis.compare.bench_times import is_benchmark
 from perfnb.analysis.compare.comparison import Comparison
-from perfnb.analysis.compare.rounds import is_benchmark
 from perfnb.analysis.compare.tune_result import Tuning
 from perfnb.records.record import Record
 from perfnb.records.run import Run
@@ -30,19 +31,19 @@ def notebook() -> Any:
 
 
 def live_view(is_guest: bool) -> Listener:
-    """A guest stands beside the user's own loop and its output."""
+    """`is_guest` means that the view shares its output area with the user's own loop."""
     if notebook() is not None:
         from perfnb.views.live.dashboard import Dashboard
 
         return Dashboard(is_guest)
-    from perfnb.views.terminal import TerminalView
+    from perfnb.views.live.progress import TerminalView
 
     return TerminalView(is_guest)
 
 
 @contextmanager
 def quiet_interrupt(record: Record) -> Iterator[None]:
-    """An interrupt goes on, so that "Run All" stops, but IPython shows a line and no traceback."""
+    """Re-raise an interrupt, so that "Run All" stops, but have IPython show only one line."""
     try:
         yield
     except KeyboardInterrupt as interrupt:
@@ -51,34 +52,31 @@ def quiet_interrupt(record: Record) -> Iterator[None]:
         raise
 
 
-def show(record: Record) -> None:
-    from perfnb.views import terminal
-    from perfnb.views.bench import results
-    from perfnb.views.report import html
-
-    if record.kind == "tune":
-        show_tuning(stored_tuning(record))
-    elif notebook() is not None:
+def show(result: Run | Comparison | Tuning) -> None:
+    subject = result._record if isinstance(result, Run) else result
+    if isinstance(subject, Record) and subject.kind == "tune":
+        subject = stored_tuning(subject)
+    html, text = _views_of(subject)
+    if notebook() is None:
+        text.print_summary(subject)
+    else:
         from IPython.display import display
 
-        display((results if is_benchmark(record) else html).bundle(record), raw=True)
-    elif is_benchmark(record):
-        results.print_summary(record)
-    else:
-        terminal.console().print(terminal.summary(record))
+        display(html.bundle(subject), raw=True)
 
 
-def show_comparison(result: Comparison) -> None:
-    if notebook() is not None:
-        from IPython.display import display
+def _views_of(subject: Record | Comparison | Tuning) -> tuple[Any, Any]:
+    """The modules that show it in a notebook and in a terminal."""
+    from perfnb.views.bench import results, tune_summary
+    from perfnb.views.compare import html as comparison_html
+    from perfnb.views.compare import text as comparison_text
+    from perfnb.views.report import html, text
 
-        from perfnb.views.compare import view
-
-        display(view.bundle(result), raw=True)
-    else:
-        from perfnb.views.compare import text
-
-        text.print_summary(result)
+    if isinstance(subject, Comparison):
+        return comparison_html, comparison_text
+    if isinstance(subject, Tuning):
+        return tune_summary, tune_summary
+    return (results, results) if is_benchmark(subject) else (html, text)
 
 
 def stored_tuning(record: Record) -> Tuning:
@@ -95,17 +93,6 @@ def stored_tuning(record: Record) -> Tuning:
     return result
 
 
-def show_tuning(result: Tuning) -> None:
-    from perfnb.views.bench import tune_summary
-
-    if notebook() is None:
-        tune_summary.print_summary(result)
-    else:
-        from IPython.display import display
-
-        display(tune_summary.bundle(result), raw=True)
-
-
 def as_result(result: Result, shown: bool) -> Result:
     """Have `result` display as its report, except as the value of the cell that just showed it."""
     shell = notebook()
@@ -119,11 +106,5 @@ def as_result(result: Result, shown: bool) -> Result:
 def _display(result: Run | Comparison | Tuning) -> None:
     hook, cell = notebook().displayhook, _shown_by.get(result)
     is_cell_value = hook.msg is not None  # and not an explicit display(run)
-    if is_cell_value and cell is not None and cell() is hook.exec_result:
-        return
-    if isinstance(result, Comparison):
-        show_comparison(result)
-    elif isinstance(result, Tuning):
-        show_tuning(result)
-    else:
-        show(result._record)
+    if not (is_cell_value and cell is not None and cell() is hook.exec_result):
+        show(result)

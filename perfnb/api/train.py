@@ -44,9 +44,8 @@ def train(options: TrainOptions) -> Run | Any:
             driver.run(listeners(display, tensorboard))
         return screen.as_result(Run(record, driver.job.model), shown=display)
     recorder, launch = Recorder(record), under_torchrun("train")
-    with (
-        launch.job(options.job(), record) if launch else nullcontext(make_job(options.job())) as job
-    ):
+    own = options.job()
+    with launch.job(own, recorder) if launch else nullcontext(make_job(own)) as job:
         recorder.describe(name=name or job.config["model"])
         session.describe(job, recorder)
         with recording(recorder, launch, display, tensorboard) as record:

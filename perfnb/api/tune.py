@@ -69,7 +69,7 @@ def tune(options: TuneOptions) -> Tuning:
         state.restore()
     result = Tuning(record)
     if display:
-        screen.show_tuning(result)
+        screen.show(result)
     return screen.as_result(result, shown=display)
 
 

@@ -23,12 +23,12 @@ def of_values(values: Any) -> int:
 
 
 def of_batch(batch: Any, iterator: Any) -> int:
-    """The sampler knows better than a batch that is time-first, packed or a graph."""
+    """Prefer the sampler's batch size, since a batch may be time-first, packed or a graph."""
     size = of_values(batch)
     sampler = getattr(iterator, "_index_sampler", None)
     if type(sampler) is not BatchSampler or sampler.batch_size in (size, 1):
         return size
-    if not hasattr(type(sampler.sampler), "__len__"):  # an iterable dataset's
+    if not hasattr(type(sampler.sampler), "__len__"):  # the dataset is iterable
         return size
     left = len(sampler.sampler) - (iterator._num_yielded - 1) * sampler.batch_size  # type: ignore[arg-type]
     return min(sampler.batch_size, left) if left > 0 else size

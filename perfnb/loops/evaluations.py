@@ -1,4 +1,4 @@
-"""Model calls without gradients or in eval mode: validation, or a part of training?"""
+"""Decides whether model calls without gradients or in eval mode are validation or training."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from perfnb.loops.loader_passes import Pass
 
 
 @dataclass
-class Undecided:
-    """Such calls, until what follows them tells."""
+class PendingEvaluation:
+    """Evaluation calls whose phase depends on what the loop does next."""
 
     root: int
     size: int
@@ -19,27 +19,26 @@ class Undecided:
     samples: list[tuple[int, float, str]] = field(default_factory=list)
 
 
-class Models:
-    """What each model has been seen to do."""
+class ModelRoles:
+    """Tracks, by id, which models are trained and which run without gradients."""
 
     def __init__(self) -> None:
         self.learners: set[int] = set()
-        self.quiet: set[int] = set()
-        """Those that have run without gradients in this step."""
+        self.quiet: set[int] = set()  # the models that have run without gradients in this step
         self._quiet_before: set[int] = set()
 
     def next_step(self) -> None:
         if self._quiet_before or self.quiet:
             self._quiet_before, self.quiet = self.quiet, set()
 
-    def validated(self, calls: Undecided, latest: Pass, has_stepped: bool) -> bool:
-        """A teacher, or a generator that runs every step, is training."""
+    def validated(self, calls: PendingEvaluation, latest: Pass, has_stepped: bool) -> bool:
+        """Whether the calls were validation. A teacher or generator run in every step is not."""
         for root, in_eval_mode in calls.in_eval_mode.items():
             is_occasional = has_stepped and root not in self._quiet_before
             if root in self.learners:
                 if in_eval_mode or is_occasional:
                     return True
-            # A copy with averaged weights, unless a batch is waiting to be trained on.
+            # This is a copy with averaged weights, unless a batch is waiting to be trained on.
             elif in_eval_mode and is_occasional and not latest.is_fresh:
                 return True
         return False

@@ -1,6 +1,8 @@
-"""The wrappers around loaders, models, backward and optimizers. They only write to the journal.
+"""Wraps torch's loaders, modules, backward pass and optimizers to observe the user's loop.
 
-Whatever happens inside an observed call, or on another thread, is passed straight on.
+Each wrapper adds a timed event to the journal and reports new objects. In the first step the hooks
+also describe the job, and between steps they run the probes and update the views. Calls inside an
+observed call, or on another thread, are passed straight on.
 """
 
 from __future__ import annotations
@@ -23,9 +25,11 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from perfnb.data.images.loader import Epoch, Images
 from perfnb.data.stage import Stage
 from perfnb.loops import batch_size, losses
+from perfnb.loops.description import JobDescription
+from perfnb.loops.discovery import FoundJob
 from perfnb.loops.journal import IDLE, Journal
-from perfnb.loops.reader import BEGUN, ENDED, Reader
-from perfnb.loops.witness import Witness
+from perfnb.loops.progress import Progress
+from perfnb.loops.reader import BEGUN, ENDED
 from perfnb.probes import frames
 from perfnb.probes.patches import (
     around_backward,
@@ -34,19 +38,26 @@ from perfnb.probes.patches import (
     not_compiled,
     patched,
 )
+from perfnb.probes.schedule import ProbeSchedule
+from perfnb.recording.device import describe_device, record_event
+from perfnb.recording.recorder import Recorder
 
 _MAX_KNOWN = 1000
 _installed: weakref.WeakSet[Hooks] = weakref.WeakSet()
 
 
 class Hooks:
-    def __init__(self, journal: Journal, reader: Reader, witness: Witness) -> None:
-        self._journal, self._reader, self._witness = journal, reader, witness
+    def __init__(
+        self, recorder: Recorder, journal: Journal, probes: ProbeSchedule, job: FoundJob
+    ) -> None:
+        self._recorder, self._journal, self._reader = recorder, journal, journal.reader
+        self._probes, self._job, self._description = probes, job, JobDescription(recorder)
+        self.progress = Progress(recorder, journal, probes, self._count_parameters)
+        self._saw_device = self._saw_training = False
         self._thread: int | None = None
         self._known: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
         self._stepping: FrameType | None = None
-        self._has_batch = False
-        """Whether a loader has given one since the last step."""
+        self._has_batch = False  # whether a loader has given one since the last step
         self._has_loss = self._has_accumulated = False
         self._unscaled: tuple[int, Any] = (0, None)
 
@@ -73,11 +84,27 @@ class Hooks:
             yield
 
     def _retire(self) -> None:
-        self._thread = self._stepping = None
+        self._thread = self._stepping = self.progress.epoch_variable = None
         self._unscaled = 0, None
 
     def is_listening(self) -> bool:
         return self._journal.phase is IDLE and get_ident() == self._thread
+
+    def _inspect(self, tensor: Any, learns: bool, is_forward: bool) -> None:
+        """Note the device, and where the loop trains, from a call in the first step."""
+        if isinstance(tensor, Tensor) and not (tensor.is_cpu or tensor.is_meta or self._saw_device):
+            self._saw_device = True
+            self._recorder.describe(environment=describe_device(tensor.device))
+            if tensor.is_cuda:
+                self._journal.follow_device(functools.partial(record_event, tensor.device))
+        if learns and not self._saw_training:
+            self._saw_training, sampler = True, self._probes.sampler
+            stack = sampler.frames(sampler.number(sys._getframe()))
+            self._reader.batching.trains_at(stack, is_forward)
+            self._reader.totals.sums_losses = any(f.origin == "transformers.trainer" for f in stack)
+
+    def _count_parameters(self) -> None:
+        self._description.add_parameters(p for m in self._job.models for p in m.parameters())
 
     def _wrap_iter(self, inner: Any) -> Any:
         journal, fetch = self._journal, self._reader.fetch
@@ -87,11 +114,14 @@ class Hooks:
         def iterate(loader: Any) -> Any:
             if journal.phase is not IDLE or get_ident() != self._thread:
                 return inner(loader)
+            if id(loader) not in self._job.seen:
+                self._job.add("loader", loader)
             iterator, began, journal.phase = None, journal.stamp(), "data"
             try:
                 iterator = inner(loader)
-                if self._witness.is_curious and isinstance(loader, Images):
-                    self._witness.reads_images(loader)
+                if isinstance(loader, Images) and not (self._saw_training or self.progress.steps):
+                    self.progress.has_loader = True
+                    self._description.add(**{**loader.describe(), "data": loader.path})
                 return iterator
             finally:
                 journal.phase = IDLE
@@ -100,7 +130,7 @@ class Hooks:
         return iterate
 
     def _wrap_next(self, inner: Any) -> Any:
-        journal, fetch, witness = self._journal, self._reader.fetch, self._witness
+        journal, fetch, progress = self._journal, self._reader.fetch, self.progress
 
         @never_compiled
         @functools.wraps(inner)
@@ -115,8 +145,11 @@ class Hooks:
                 journal.phase = IDLE
                 journal.add((fetch, began, journal.stamp(), id(iterator), size))
                 had_batch, self._has_batch = self._has_batch, size != ENDED
-            if had_batch or witness.is_curious:  # or the step has just seen to the listeners
-                witness.fetched(iterator)
+            if had_batch or not progress.steps:  # otherwise a step has just updated the views
+                if not self._saw_training and hasattr(iterator, "_dataset"):
+                    progress.has_loader = True
+                    self._description.add_loader(iterator)
+                self._recorder.tick()
             return batch
 
         return next_batch
@@ -126,7 +159,7 @@ class Hooks:
 
         @not_compiled
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if journal.phase is not IDLE or (began := self._enter(module, args)) is None:
+            if journal.phase is not IDLE or (began := self._enter(module)) is None:
                 return module._call_impl(*args, **kwargs)
             try:
                 return module._call_impl(*args, **kwargs)
@@ -136,8 +169,8 @@ class Hooks:
         return call
 
     @never_compiled
-    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> Any:
-        """A stamp, if this is a model. A loss, a metric or a transform has no parameters."""
+    def _enter(self, module: nn.Module) -> Any:
+        """Return a start stamp, or None for a module without parameters, such as a loss."""
         if get_ident() != self._thread:
             return None
         known = self._known.get(id(module))
@@ -149,8 +182,11 @@ class Hooks:
         if not known[1]:
             return None
         learns = module.training and torch.is_grad_enabled()
-        if self._witness.is_curious:
-            self._witness.meet(module, args, learns)
+        if id(module) not in self._job.seen and torch.is_grad_enabled():
+            self._job.add("model", module)
+        if not self.progress.steps:
+            self._description.add_model(module, learns)
+            self._inspect(next(module.parameters(), None), learns, is_forward=True)
         began = self._journal.stamp()
         self._journal.phase = "forward" if learns else "evaluation"
         return began
@@ -161,16 +197,16 @@ class Hooks:
         learned, journal.phase = journal.phase == "forward", IDLE
         size = batch_size.of_values(inputs)
         if learned or torch.is_grad_enabled():
-            self._witness.workload.add_input(module, inputs)
+            self._description.add_input(module, inputs)
         if learned:
             journal.add((self._reader.forward, began, journal.stamp(), id(module), size))
         else:
             about = size, not module.training, torch.is_grad_enabled()
             journal.add((self._reader.evaluation, began, journal.stamp(), id(module), about))
-            self._witness.evaluated(id(module), with_gradients=about[2])
+            self.progress.evaluated(id(module), with_gradients=about[2])
 
     def _wrap_backward(self, inner: Any) -> Any:
-        journal, event, witness = self._journal, self._reader.backward, self._witness
+        journal, event, progress = self._journal, self._reader.backward, self.progress
 
         @never_compiled
         @functools.wraps(inner)
@@ -179,16 +215,17 @@ class Hooks:
                 return inner(outputs, *args, **kwargs)
             accumulates = bool(kwargs.get("accumulate_grad"))
             loss = self._loss_of(outputs) if accumulates else None
-            if witness.is_curious:
-                witness.meet(None, outputs, learns=True)
+            if not progress.steps:
+                self._inspect(next(iter(outputs), None), learns=True, is_forward=False)
             began, journal.phase = journal.stamp(), "backward"
             try:
                 result = inner(outputs, *args, **kwargs)
             finally:
                 journal.phase = IDLE
                 journal.add((event, began, journal.stamp(), loss, accumulates))
-            if accumulates and not witness.has_stepped:
-                witness.came_round()
+            if accumulates and not progress.steps:  # the loop may have no optimizer
+                self._probes.advance()
+                self._recorder.tick()
             return result
 
         return backward
@@ -200,8 +237,8 @@ class Hooks:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             return None
         self._has_accumulated |= self._has_loss
-        may_be_divided, self._has_loss = self._has_accumulated or self._witness.is_curious, True
-        if (value := self._witness.later(loss)) is None:
+        may_be_divided, self._has_loss = self._has_accumulated or not self.progress.steps, True
+        if (value := self._journal.snapshot(loss)) is None:
             return None
         return value, losses.divisor_of(loss.grad_fn) if may_be_divided else None
 
@@ -212,7 +249,7 @@ class Hooks:
             scaled = inner(scaler, outputs)
             if get_ident() == self._thread:
                 self._unscaled = id(scaled), outputs
-                self._witness.learning.scaled |= scaled is not outputs
+                self._probes.learning.scaled |= scaled is not outputs
             return scaled
 
         return scale
@@ -241,21 +278,29 @@ class Hooks:
         caller = sys._getframe(1)
         # One optimizer may wrap another. A step that raised never got its second hook.
         if self._stepping is None or self._stepping not in frames.outwards(caller):
+            if id(optimizer) not in self._job.seen:
+                self._job.add("optimizer", optimizer)
             self._stepping = caller
-            self._witness.learning.add_rates(optimizer)
+            self._probes.learning.add_rates(optimizer)
             lr = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-            now, lr = self._journal.stamp(), lr if type(lr) is float else self._witness.later(lr)
+            now, lr = self._journal.stamp(), lr if type(lr) is float else self._journal.snapshot(lr)
             self._journal.add((self._reader.begin_optimizer, now, now, id(optimizer), lr))
 
     @never_compiled
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if self._stepping is sys._getframe(1):
-            if self._witness.epoch is not None:
-                self._witness.note_epoch()
+            progress = self.progress
+            if progress.epoch_variable is not None:
+                progress.check_epoch()
             self._stepping, now = None, self._journal.stamp()
             had_batch, self._has_batch, self._has_loss = self._has_batch, False, False
             self._journal.add((self._reader.end_optimizer, now, now, None, None))
-            self._witness.stepped(optimizer, had_batch)
+            if not progress.steps:
+                self._description.add(optimizer=type(optimizer).__name__)
+            progress.stepped(id(optimizer), had_batch)
+            if progress.steps == 1 and not progress.marked:
+                groups = optimizer.param_groups
+                self._description.add_parameters(p for group in groups for p in group["params"])
 
 
 def _retire_in_child() -> None:

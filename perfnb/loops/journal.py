@@ -1,84 +1,64 @@
-"""Events wait here until they are read in bulk, which costs a short step far less."""
+"""The hooks add events here. Reading them later, in bulk, costs a short step far less."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import numbers
 from typing import Any
 
+import torch
+
 from perfnb.loops.reader import Reader
-from perfnb.loops.spans import Tracer
 from perfnb.recording.interrupts import interrupts_deferred
-from perfnb.recording.timeline import MAX_PENDING_EVENTS, Clock, DeviceClock
+from perfnb.recording.timeline import Clock, EventQueue
 
 IDLE = "other"
-_WIDTH = 5
 
 
-class Journal:
-    """Stands in for the recorder's timeline. `phase` says what the thread is inside, if anything.
+class Journal(EventQueue):
+    """Replaces the recorder's timeline under `profile`. Each entry calls a method of the reader."""
 
-    An entry is five values: a method of the reader, and its arguments. The first two are stamps, or
-    None where the time does not matter. The list is flat, so the collector has nothing to walk.
-    """
-
-    def __init__(self, reader: Reader, clock: Clock, tracer: Tracer | None = None) -> None:
+    def __init__(self, reader: Reader, clock: Clock) -> None:
+        super().__init__(clock)
         self.phase = IDLE
-        self.stamp: Callable[[], Any] = clock
-        self.on_device = False
-        self._entries: list[Any] = []
-        self.add = self._entries.extend
-        self._reader, self._clock, self._tracer = reader, clock, tracer
-        self._device: DeviceClock | None = None
+        """The kind of call that the training thread is inside."""
+        self.reader = reader
         self._aside_since: Any = None
-
-    def follow_device(self, record_event: Callable[[], Any]) -> None:
-        """From here on, stamps are events on a stream."""
-        self._device = DeviceClock(self._clock, record_event)
-        self.stamp, self.on_device = record_event, True
 
     def switch(self, phase: str) -> None:
         """The recorder switches only to `perfnb` and back."""
         if phase == "perfnb" and self.phase == IDLE:
             self._aside_since, self.phase = self.stamp(), phase
-            self._read(MAX_PENDING_EVENTS)
+            self._read()
         elif phase == IDLE and self.phase == "perfnb":
-            self.add((self._reader.aside, self._aside_since, self.stamp(), None, None))
+            self.add((self.reader.aside, self._aside_since, self.stamp(), None, None))
             self.phase = phase
 
     def end_step(self, epoch: int, samples: int | None) -> None:
         now = self.stamp()
-        self.add((self._reader.mark, now, now, samples, None))
+        self.add((self.reader.mark, now, now, samples, None))
 
     def settle(self) -> None:
         now = self.stamp()
-        self.add((self._reader.finish, now, now, None, None))
-        self._read(0)
+        self.add((self.reader.finish, now, now, None, None))
+        self._read(wait=True)
 
-    def _read(self, may_remain: int) -> None:
+    def snapshot(self, value: Any) -> Any:
+        """Copy a scalar without waiting for the device, for the reader to `float`; else None."""
+        if not isinstance(value, torch.Tensor):
+            return float(value) if isinstance(value, numbers.Real) else None
+        if value.is_cpu:
+            return None if type(number := value.item()) is complex else number
+        if value.is_meta or value.is_complex():
+            return None
+        if value.is_cuda and self.on_device:
+            return value.detach().to("cpu", torch.float32, non_blocking=True)
+        return value.detach().clone()
+
+    def _read(self, wait: bool = False) -> None:
+        spans = self.reader.spans
         with interrupts_deferred():
-            if self._device is None:
-                entries = self._entries[:]  # a signal handler may add more meanwhile
-            else:
-                entries = self._passed(self._device, may_remain)
-            del self._entries[: len(entries)]
-            if self._tracer is not None and self._tracer.room:
-                self._tracer.read(zip(*[iter(entries)] * _WIDTH, strict=True))
-            for method, began, ended, first, second in zip(*[iter(entries)] * _WIDTH, strict=True):
+            for method, began, ended, first, second in self.take(wait):
+                if spans.room:
+                    spans.add(method.__name__, began, ended, first)
                 method(began, ended, first, second)
-            self._reader.publish()
-
-    def _passed(self, device: DeviceClock, may_remain: int) -> list[Any]:
-        """The entries whose events the stream has passed, with times for stamps."""
-        entries = self._entries[:]
-        for at in range(0, len(entries), _WIDTH):
-            ended = entries[at + 2]
-            if ended is None or isinstance(ended, float):
-                continue
-            if len(entries) - at > may_remain * _WIDTH:
-                ended.synchronize()
-            elif not ended.query():
-                return entries[:at]
-            for place in (at + 1, at + 2):
-                if not isinstance(entries[place], float):
-                    entries[place] = device.time_of(entries[place])
-        return entries
+            self.reader.publish()

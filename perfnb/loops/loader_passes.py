@@ -1,4 +1,4 @@
-"""Passes over loaders: which of them feed the training, and with how many samples."""
+"""Tracks which loader iterators feed training or validation, and their batch sizes."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ class Pass:
 
     def __init__(self) -> None:
         self.validates: bool | None = None
-        """Not known until its first batch has been used."""
+        """None until its first batch has been used."""
         self.unused: deque[int] = deque(maxlen=_MAX_AHEAD)
         """Batch sizes. Trainers fetch ahead of the batch that they are about to use."""
         self.is_fresh = False
-        """Whether it has given a batch since training last took one of its."""
+        """Whether it has yielded a batch since training last used one of its batches."""
 
 
-class Passes:
+class LoaderPasses:
     def __init__(self) -> None:
         self.latest = self._before = self._training = Pass()
         self.epoch = 0
         self._open: dict[int, Pass] = {}
         self._beside: list[Pass] = []
-        """The others that have given a batch since training took one, or since a pass began."""
+        """Other iterators with a fresh batch, which may be zipped with the training one."""
 
     def turn_to(self, key: int, is_new: bool) -> Pass:
         found = None if is_new else self._open.get(key)
@@ -53,7 +53,7 @@ class Passes:
             ended.unused.clear()
 
     def evaluated(self, training_follows: bool) -> None:
-        """The model has been evaluated, perhaps on the latest pass's batch."""
+        """Mark the latest iterator as validation's, unless training needs its batch."""
         latest = self.latest
         if latest.validates is None and latest.unused:
             is_the_only_batch = training_follows and not self._before.unused

@@ -1,4 +1,4 @@
-"""One loss for a step that had several backward passes."""
+"""Combines the losses of a step that had several backward passes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MAX_TERMS = 4
 
 
 def divisor_of(node: Any, depth: int = 0) -> Divisor:
-    """From the loss's autograd node, before the backward pass frees what that has saved."""
+    """Read the divisor from the loss's autograd node. Call this before the backward pass."""
     kind = type(node).__name__
     if kind == "AddBackward0" and depth < _MAX_TERMS:  # as in a / n + b / n
         first, second = (divisor_of(term, depth + 1) for term, _ in node.next_functions)
@@ -35,13 +35,13 @@ def divisor_of(node: Any, depth: int = 0) -> Divisor:
 
 
 def combined(losses: list[tuple[Any, Divisor]], most: int, on_one_batch: bool) -> float:
-    """`most` is the most losses that a step has had; an epoch's last step may have fewer."""
+    """Sum or average the losses. `most` is a full step's count; an epoch's last may have fewer."""
     total, count = sum(float(value) for value, _ in losses), len(losses)
     divisors = [divisor for _, divisor in losses if divisor is not None]
     if len(divisors) == count:
         for parts in (count, most):
             if all(math.isclose(number, parts, rel_tol=1e-4) for number, _ in divisors):
                 return total * parts / count
-        if all(tensor is divisors[0][1] for _, tensor in divisors):  # such as all their tokens
+        if all(tensor is divisors[0][1] for _, tensor in divisors):  # such as a token count
             return total
     return total if on_one_batch else total / count

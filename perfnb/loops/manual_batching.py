@@ -1,14 +1,15 @@
-"""In a loop with no loader, tells the code that makes batches from the rest between two steps."""
+"""In a loop with no loader, uses stack samples to find the code that makes the batches."""
 
 from __future__ import annotations
 
 import re
 from collections import deque
 from collections.abc import Callable
+from functools import cache, partial
 
 from perfnb.analysis.blame import logger_in
 from perfnb.analysis.step_times import MIN_STALL_SECONDS
-from perfnb.records.diagnosis import USER, Frame
+from perfnb.records.diagnosis import USER, Frame, Stack
 
 _BINDS = re.compile(r"for\s.+?\sin\s(?P<source>.*)|[\w\s,.*()\[\]]+?\s*=(?!=)(?P<value>.*)")
 _SOUNDS_LIKE_INPUT = re.compile(r"(batch|load|fetch|next)\w*\(", re.IGNORECASE)
@@ -20,76 +21,66 @@ Sampled = list[tuple[int, float]]
 
 
 def makes_a_batch(stack: tuple[Frame, ...], model_call: tuple[Frame, ...], by_order: bool) -> bool:
-    """Whether it is in a line of the loop that binds a value, above the model's or named so."""
-    if logger_in(stack):
+    """Whether the stack is in an assignment above the model's call, or in a `get_batch()`."""
+    if logger_in(Stack("other", stack)):
         return False
     for depth, (frame, other) in enumerate(zip(stack, model_call, strict=False)):
         if (frame.file, frame.function) != (other.file, other.function):
             # An argument of the line that trains, as in train_step(*get_batch()).
-            return depth > 0 and frame.origin == USER and _is_named_so(f"{frame.function}(")
+            return depth > 0 and frame.origin == USER and _named_like_input(f"{frame.function}(")
         if frame.line != other.line:
             binds = _BINDS.match(frame.source)
             if binds is None:
                 return False
-            return _is_named_so(binds["source"] or binds["value"]) or (
+            return _named_like_input(binds["source"] or binds["value"]) or (
                 by_order and frame.line < other.line
             )
-    return len(stack) > len(model_call) and _is_named_so(f"{stack[len(model_call)].function}(")
+    return len(stack) > len(model_call) and _named_like_input(f"{stack[len(model_call)].function}(")
 
 
-def _is_named_so(code: str) -> bool:
+def _named_like_input(code: str) -> bool:
     return bool(_SOUNDS_LIKE_INPUT.search(code)) and not _SOUNDS_LIKE_MATH.search(code)
 
 
-class Gaps:
+class BatchingCode:
     def __init__(self, frames: Callable[[int], tuple[Frame, ...]]) -> None:
-        self.between_steps, self.in_forward = _Kind(self), _Kind(self)
+        self.between_steps, self.in_forward = _GapSplitter(self), _GapSplitter(self)
         self._frames = frames
-        self._model_call: tuple[Frame, ...] = ()
-        self._by_order = False
-        self._verdicts: dict[tuple[int, bool], bool] = {}
+        self.trains_at((), is_forward=False)
 
-    def trains_at(self, stack: int, is_forward: bool) -> None:
-        """Where the loop calls the model or, failing that, `backward`."""
-        self._model_call, self._by_order = self._frames(stack), is_forward
-        self._verdicts.clear()
+    def trains_at(self, call: tuple[Frame, ...], is_forward: bool) -> None:
+        """Set the stack in which the loop calls the model or, failing that, `backward`."""
 
-    def is_input(self, stack: int) -> bool:
-        return self._verdict(stack, self._by_order)
+        def judge(by_order: bool, stack: int) -> bool:
+            return makes_a_batch(self._frames(stack), call, by_order)
 
-    def is_named_input(self, stack: int) -> bool:
-        return self._verdict(stack, False)
-
-    def _verdict(self, stack: int, by_order: bool) -> bool:
-        if (stack, by_order) not in self._verdicts:
-            verdict = makes_a_batch(self._frames(stack), self._model_call, by_order)
-            self._verdicts[stack, by_order] = verdict
-        return self._verdicts[stack, by_order]
+        self.is_input = cache(partial(judge, is_forward))
+        self.is_named_input = cache(partial(judge, False))
 
 
-class _Kind:
-    """Shares a gap out by its own samples or, with too few, by those of all gaps of its kind."""
+class _GapSplitter:
+    """Splits a gap by its own stack samples or, if it has too few, by those of earlier gaps."""
 
-    def __init__(self, gaps: Gaps) -> None:
-        self._gaps = gaps
+    def __init__(self, batching: BatchingCode) -> None:
+        self._batching = batching
         self._latest: deque[float] = deque(maxlen=5)
         self._input = self._all = 0.0
 
     def split(self, samples: Sampled, gap: float) -> tuple[float, Callable[[int], bool]]:
-        """The share of the gap that made a batch, and which stacks did."""
-        latest, is_input = self._latest, self._gaps.is_input
+        """Return the share of the gap that made a batch, and a test for the stacks that did."""
+        latest, is_input = self._latest, self._batching.is_input
         is_unusual = (
             gap > MIN_STALL_SECONDS
             and len(latest) >= 3
             and gap > _UNUSUAL * sorted(latest)[len(latest) // 2]
         )
         latest.append(gap)
-        if is_unusual:  # what a loop does only now and then is seldom its input
-            is_input = self._gaps.is_named_input
+        if is_unusual:  # occasional work, such as saving, is seldom the loop's input
+            is_input = self._batching.is_named_input
         if samples:
             total = sum(seconds for _, seconds in samples)
             part = sum(seconds for stack, seconds in samples if is_input(stack))
-            # A lone sample speaks for its gap only if the gap is as long as it stands for.
+            # One sample is enough only if the gap is about as long as the sampling interval.
             is_long = gap >= _OWN_SECONDS and gap >= 0.8 * total
             if is_unusual or is_long or len(samples) >= _OWN_SAMPLES:
                 return part / total, is_input

@@ -1,85 +1,81 @@
-"""Sums observed time into steps, and writes them into the record."""
+"""Adds up the observed time, samples and losses of each step, and records the step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import copy
+from dataclasses import dataclass, field
 from typing import Any
 
 from perfnb.loops.losses import Divisor, combined
-from perfnb.loops.metrics import Logbook
-from perfnb.records.record import PHASES, STEP_PHASES, Record
+from perfnb.recording.metric_log import MetricLog
+from perfnb.recording.recorder import Recorder
+from perfnb.records.record import PHASES, STEP_PHASES
 
 _MAX_VALUES = 2000
+_MAX_OPTIMIZERS = 32  # or a loop that makes a new optimizer each time would never end a step
 
 
-class Part:
-    """What has happened since an optimizer last stepped."""
-
-    __slots__ = (
-        *STEP_PHASES,
-        *"batches ended epoch fed keys loaded lr root sampled values".split(),
-    )
-
-    def __init__(self) -> None:
-        self.data = self.forward = self.backward = self.optimizer = self.other = 0.0
-        self.epoch = 0
-        self.ended = 0.0
-        self.batches = self.loaded = 0
-        """Samples in the loader's batches."""
-        self.fed = 0
-        """Samples in the model's inputs, which count if there is no loader."""
-        self.root: int | None = None
-        """The first model that it trained."""
-        self.sampled = False
-        self.lr: Any = None
-        self.keys: list[int] = []
-        """The optimizers that have stepped."""
-        self.values: list[tuple[str, Any]] = []
+def joins_step(optimizer: int, stepped: Collection[int]) -> bool:
+    """Whether an optimizer is part of the latest step, in which those in `stepped` have stepped."""
+    return 0 < len(stepped) <= _MAX_OPTIMIZERS and optimizer not in stepped
 
 
-class Ledger:
-    """A step is held back after its optimizer, since another may step on the same batch."""
+@dataclass(slots=True)
+class StepPart:
+    """The part of a step that ends with one optimizer's update."""
+
+    data: float = 0.0
+    forward: float = 0.0
+    backward: float = 0.0
+    optimizer: float = 0.0
+    other: float = 0.0
+    ended: float = 0.0
+    epoch: int = 0
+    batches: int = 0
+    loaded: int = 0  # samples in the loader's batches
+    fed: int = 0  # samples in the model's inputs, which count if there is no loader
+    root: int | None = None  # the id of the first model that was trained
+    sampled: bool = False
+    lr: Any = None
+    keys: list[int] = field(default_factory=list)  # the ids of the optimizers that have stepped
+    values: list[tuple[str, Any]] = field(default_factory=list)
+
+
+class StepTotals:
+    """A step is held back after its optimizer's update, since a second optimizer may join it."""
 
     def __init__(
-        self, record: Record, logbook: Logbook, step_ended: Callable[[float], None]
+        self, recorder: Recorder, metrics: MetricLog, step_ended: Callable[[float], None]
     ) -> None:
-        self.open = Part()
-        self.held: Part | None = None
-        self.done = dict(record.seconds)
-        """All that is in no open or held part."""
+        self.open = StepPart()
+        self.held: StepPart | None = None
+        self.done = dict(recorder.record.seconds)  # all time that is in neither of those parts
         self.trained = False
-        self.lead = 0.0
-        """Gaps before any training."""
-        self.unclaimed = 0.0
-        """Waits for a pass of unknown use."""
-        self.after_forward = 0.0
-        """Gaps that are the loss, if a backward pass follows."""
+        self.lead = 0.0  # gaps before any training
+        self.unclaimed = 0.0  # waits for a loader that may be for training or for validation
+        self.after_forward = 0.0  # gaps that count as the loss's time if a backward pass follows
         self.validation = dict.fromkeys(("data", "forward", "other"), 0.0)
-        self.losses: list[tuple[Any, Divisor]] = []
-        """Since an optimizer last stepped."""
-        self.discarded_losses = 0
-        """Those before a `zero_grad`, which count only if no other follows."""
-        self.sums_losses = False
-        """Set for a trainer that is known to weigh its losses itself."""
+        self.losses: list[tuple[Any, Divisor]] = []  # since an optimizer last stepped
+        self.discarded_losses = 0  # those before a zero_grad, which count only if no other follows
+        self.sums_losses = False  # set for a trainer that is known to weigh its losses itself
         self._most_losses = 1
-        self._unmerged: tuple[Part, Part] | None = None
-        """The held step's two parts, if the second may yet prove to be a step of its own."""
+        self._unmerged: tuple[StepPart, StepPart] | None = None
+        """The held step's two parts, kept in case the second turns out to be a step of its own."""
         self._last_samples = 1
         self._guessed_samples = False
-        self._record, self._logbook, self._step_ended = record, logbook, step_ended
-        self._epoch = 1
+        self._recorder, self._metrics, self._step_ended = recorder, metrics, step_ended
 
     @property
     def step(self) -> int:
         """The number of the step that the open part will most likely be."""
-        return len(self._record.steps) + (self.held is not None)
+        return self._metrics.steps + (self.held is not None)
 
     def hold(self, key: int | None) -> None:
         """End the open part, because the optimizer `key` has stepped or the user has marked it."""
         if self.losses:
             self._take_losses(key)
-        part, held, self.open = self.open, self.held, Part()
+        part, held, self.open = self.open, self.held, StepPart()
         if held is None:
             held = self.held = part
         else:
@@ -113,13 +109,13 @@ class Ledger:
         self.losses.append(loss)
 
     def add_value(self, name: str, value: Any) -> None:
-        """To the step that is being trained or, between steps, to the one before."""
+        """Attach the metric to the current step, or else to the last one."""
         if self.open.root is not None and len(self.open.values) < _MAX_VALUES:
             self.open.values.append((name, value))
         elif self.held is not None and len(self.held.values) < _MAX_VALUES:
             self.held.values.append((name, value))
         else:
-            self._logbook.add(name, float(value), self._last_samples)
+            self._metrics.train.add(name, float(value), self._last_samples)
 
     def claim_waits(self, is_validation: bool) -> None:
         if is_validation:
@@ -129,7 +125,7 @@ class Ledger:
         self.unclaimed = 0.0
 
     def close(self, samples: int | None = None, again: int | None = None) -> None:
-        """Make a row of the held step. `again` is an optimizer that is about to step again."""
+        """Record the held step. `again` is an optimizer that is about to step again."""
         step, unmerged, self.held, self._unmerged = self.held, self._unmerged, None, None
         if step is None:
             return
@@ -139,38 +135,42 @@ class Ledger:
             self._add_row(first, None)
         self._add_row(step, samples)
 
-    def _add_row(self, step: Part, samples: int | None) -> None:
+    def _add_row(self, step: StepPart, samples: int | None) -> None:
         if samples is None:
             samples = step.loaded or step.fed
             if not samples:
                 samples, self._guessed_samples = 1, True
-        record, logbook, done = self._record, self._logbook, self.done
-        self._epoch, self._last_samples = step.epoch or self._epoch, samples
-        logbook.begin_step(self._epoch)
+        metrics, done = self._metrics, self.done
+        weight = self._last_samples = samples or 1
+        if step.epoch and step.epoch != metrics.epoch:
+            metrics.end_epoch()
+            metrics.epoch = step.epoch
         if step.sampled:
-            record.sampled.append(len(record.steps))
+            self._recorder.mark_sampled(metrics.steps)
         seconds = step.data, step.forward, step.backward, step.optimizer, step.other
-        record.add_step(self._epoch, samples, *seconds)
+        self._recorder.add_step(metrics.epoch, samples, *seconds)
         self._step_ended(step.ended)
         for phase, spent in zip(STEP_PHASES, seconds, strict=True):
             done[phase] += spent
         for name, value in step.values:
-            logbook.add(name, float(value), samples)
-        logbook.end_step(None if step.lr is None else float(step.lr))
+            metrics.train.add(name, float(value), weight)
+        metrics.end_step(step.lr)
 
     def finish(self) -> None:
         self.close()
         for name, value in self.open.values:
-            self._logbook.add(name, float(value), self._last_samples)
-        self._logbook.finish()
+            self._metrics.train.add(name, float(value), self._last_samples)
+        self._metrics.end_epoch(may_be_partial=True)
+        self._metrics.end_validation()
         if self._guessed_samples:
-            self._record.notes["samples"] = (
+            self._recorder.note(
+                "samples",
                 "No batch was seen in some steps, and each counts as one sample; "
-                "perfnb.mark_step(samples) gives the number."
+                "perfnb.mark_step(samples) gives the number.",
             )
 
-    def totals(self) -> dict[str, float]:
-        """In a cell that has not trained, nothing is set-up or validation."""
+    def seconds(self) -> dict[str, float]:
+        """Seconds by phase. A block that has not trained has no set-up or validation time."""
         parts = [part for part in (self.open, self.held) if part is not None]
         seconds = {p: self.done[p] + sum(getattr(part, p, 0.0) for part in parts) for p in PHASES}
         seconds["data"] += self.unclaimed

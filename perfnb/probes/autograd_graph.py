@@ -7,7 +7,7 @@ from typing import Any
 
 
 def nodes(roots: Iterable[Any], seen: set[Any] | None = None) -> Iterator[Any]:
-    """Each node behind `roots` that is not in `seen`, to which it is added; leaves are left out."""
+    """Yield the non-leaf nodes reachable from `roots` that are not in `seen`, and add them."""
     seen = set() if seen is None else seen
     waiting = list(roots)
     while waiting:

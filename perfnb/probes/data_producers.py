@@ -1,4 +1,4 @@
-"""Looks behind a wait for data, at the thread or the workers that it is a wait for."""
+"""While training waits for data, finds what the prefetch thread or the workers are doing."""
 
 from __future__ import annotations
 
@@ -22,8 +22,7 @@ _WAITS_FOR_WORKERS = _MultiProcessingDataLoaderIter._next_data.__code__
 @dataclass
 class Producer:
     points: list[Point] = field(default_factory=list)
-    thread: int | None = None
-    """Its native id, if it is a thread."""
+    thread: int | None = None  # the native id, if the producer is a thread
     state: str | None = None
     """For workers: `idle` if they have made every batch that was asked for, `python` if one is
     computing, or else `blocked`."""
@@ -44,7 +43,7 @@ def behind(stack: list[FrameType]) -> Producer | None:
 
 
 def _all_ready(iterator: Any, has_batch: bool) -> bool:
-    """Whether the queue holds every batch that was asked for, but for one being handed over."""
+    """Whether the queue holds every batch that was asked for, except one being handed over."""
     try:
         ready = iterator._worker_result_queue.qsize()
     except NotImplementedError:  # macOS
@@ -53,7 +52,7 @@ def _all_ready(iterator: Any, has_batch: bool) -> bool:
 
 
 def _workers(iterator: Any, has_batch: bool) -> Producer:
-    """Another process's stack cannot be read, so the user's code that it runs stands for it."""
+    """We cannot read a worker's stack, so we report the dataset's method or `collate_fn`."""
     if _all_ready(iterator, has_batch):  # the dataset is not to blame for this wait
         return Producer(state="idle", workers=iterator._num_workers)
     dataset = iterator._dataset

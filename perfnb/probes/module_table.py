@@ -1,4 +1,4 @@
-"""From the probed steps to a row per module, named by its path."""
+"""Turns the probed steps into a table with one row per module."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Key = tuple[tuple[str, str], ...]
 
 
 class ModuleTable:
-    """Holds numbers and names alone, so that it keeps no model alive."""
+    """Holds only numbers and names, so that it keeps no model alive."""
 
     def __init__(self) -> None:
         self._steps: list[dict[Key, tuple[float, ...]]] = []
@@ -43,12 +43,12 @@ class ModuleTable:
         return dict(zip(_MEASURES, map(statistics.median, columns), strict=True))
 
     def outside_seconds(self, with_forward: bool) -> float:
-        """A step's backward time, and perhaps its forward time, in no module."""
+        """A step's time outside all modules: backward, and forward too if `with_forward`."""
         own = self._medians(()) if self._steps else {}
         return with_forward * own.get("forward", 0) + own.get("backward", 0)
 
     def rows(self) -> list[dict[str, Any]]:
-        """Each own time is the median over the steps; the others are their sums."""
+        """A module's own time is its median over the steps. Its total adds its descendants'."""
         children: dict[Key, list[Key]] = {}
         for key in self._forwards:
             children.setdefault(key[:-1], []).append(key)
@@ -77,7 +77,7 @@ def _walk(call: Call, key: Key, paths: dict[int, str]) -> Iterator[tuple[Key, Ca
 
 
 def _paths(root: Call, variables: Mapping[str, Any]) -> dict[int, str]:
-    """As in `named_modules`. Where there are several models, each path begins with its variable."""
+    """Name modules as `named_modules` does, prefixed by the variable if there are several."""
     candidates = [(n, v) for n, v in variables.items() if issubclass(type(v), nn.Module)]
     candidates += [(type(call.module).__name__, call.module) for call in root.children.values()]
     trees = [
@@ -97,7 +97,7 @@ def _paths(root: Call, variables: Mapping[str, Any]) -> dict[int, str]:
 
 
 def _ran_rewritten(call: Call) -> bool:
-    """Whether perfnb did the work of some of its layers, which then counts as the module's own."""
+    """Whether fused kernels replaced some of its layers, whose time then counts as its own."""
 
     def has_uncalled_layer(module: nn.Module) -> bool:
         uncalled = [child for child in module.children() if id(vars(child)) not in call.children]

@@ -42,7 +42,7 @@ class OpProbe:
         self._profiler.stop()
 
     def rows(self, min_time: float) -> list[dict[str, Any]]:
-        """By name and shapes, largest total first. On CUDA the times are the device's."""
+        """One row per name and shapes, largest total first. CUDA times are the device's."""
         calls: dict[tuple[str, str], list[tuple[float, float]]] = {}
         for event in self._profiler.events() or ():
             if event.device_type != DeviceType.CPU or event.is_user_annotation:

@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @contextmanager
 def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Replace an attribute with `wrap(attribute)`. A wrapper must pass calls on once it is over."""
+    """Replace an attribute with `wrap(attribute)`. Afterwards the wrapper must pass calls on."""
     original = vars(owner)[name]
     wrapper = wrap(original)
     try:
@@ -36,7 +36,7 @@ def around_modules(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
 
 
 def around_backward(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    """`backward` and `grad` both end here, under whatever name they were imported."""
+    """Route `backward` and `autograd.grad` through `wrap(inner)`, however they were imported."""
     return patched(torch.autograd, "_engine_run_backward", wrap)
 
 

@@ -1,4 +1,4 @@
-"""What the system says that a thread or the process has used."""
+"""Reads the CPU time, page faults and context switches of a thread or the process."""
 
 from __future__ import annotations
 
@@ -14,10 +14,8 @@ class Usage(NamedTuple):
     cpu: float
     system: float = 0.0
     faults: int = 0
-    waits: int = 0
-    """How often it gave up its core."""
-    preemptions: int = 0
-    """How often its core was taken."""
+    waits: int = 0  # voluntary context switches
+    preemptions: int = 0  # involuntary ones
 
     def since(self, before: Usage) -> Usage:
         return Usage._make(a - b for a, b in zip(self, before, strict=True))

@@ -13,7 +13,7 @@ from perfnb.probes.frames import outwards
 from perfnb.probes.patches import never_compiled
 from perfnb.probes.thread_frames import stack_of
 
-Ring = Callable[[list[FrameType]], None]
+OnTick = Callable[[list[FrameType]], None]
 _CLOCK_MONOTONIC, _SIGEV_THREAD_ID = 1, 4
 
 
@@ -27,8 +27,8 @@ class _Event(ctypes.Structure):
     )
 
 
-class SignalAlarm:
-    """Rings on the main thread itself, at its next instruction.
+class SignalTimer:
+    """Runs the callback on the main thread itself, at its next instruction.
 
     A sampling thread has to wait for the GIL, and so hardly ever sees Python code that runs between
     torch calls. SIGALRM and its timer are the user's, so this has a timer of its own, and SIGURG,
@@ -37,7 +37,7 @@ class SignalAlarm:
 
     on_thread = True
 
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, on_tick: OnTick) -> None:
         self._libc = ctypes.PyDLL(None)
         self._timer = ctypes.c_void_p()
         self._delay = (ctypes.c_long * 4)()
@@ -51,7 +51,7 @@ class SignalAlarm:
         @never_compiled
         def handler(_: int, frame: FrameType | None) -> None:
             if self._open and frame is not None:
-                ring(list(outwards(frame)))
+                on_tick(list(outwards(frame)))
 
         self._handler = handler
         signal.signal(signal.SIGURG, handler)
@@ -68,13 +68,13 @@ class SignalAlarm:
             signal.signal(signal.SIGURG, signal.SIG_DFL)
 
 
-class ThreadAlarm:
-    """Rings on a thread of its own, where there can be no signal."""
+class ThreadTimer:
+    """Runs the callback on a thread of its own. This is the fallback where signals cannot work."""
 
     on_thread = False
 
-    def __init__(self, ring: Ring) -> None:
-        self._ring = ring
+    def __init__(self, on_tick: OnTick) -> None:
+        self._on_tick = on_tick
         self._target = threading.get_ident()
         self._delay = 0.0
         self._closed = threading.Event()
@@ -88,7 +88,7 @@ class ThreadAlarm:
     def _run(self) -> None:
         while not self._closed.wait(self._delay):
             if stack := stack_of(self._target):
-                self._ring(stack)
+                self._on_tick(stack)
             del stack
 
     def close(self) -> None:
@@ -97,13 +97,13 @@ class ThreadAlarm:
             self._thread.join()
 
 
-def alarm(ring: Ring) -> SignalAlarm | ThreadAlarm:
+def sample_timer(on_tick: OnTick) -> SignalTimer | ThreadTimer:
     if sys.platform == "linux" and _signal_is_free():
         try:
-            return SignalAlarm(ring)
+            return SignalTimer(on_tick)
         except (OSError, AttributeError):  # the latter before glibc 2.34
             pass
-    return ThreadAlarm(ring)
+    return ThreadTimer(on_tick)
 
 
 def _signal_is_free() -> bool:

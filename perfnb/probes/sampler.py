@@ -12,7 +12,7 @@ from types import FrameType
 
 from perfnb.probes import data_producers, frames, resource_usage
 from perfnb.probes.frames import Point
-from perfnb.probes.sample_timer import alarm
+from perfnb.probes.sample_timer import sample_timer
 from perfnb.records.diagnosis import Frame
 
 _SHORTEST, _LONGEST, _SLOWING = 0.004, 0.1, 1 / 150
@@ -22,7 +22,7 @@ _LATE = 250e-6
 """A tick that is handled this late has waited for a call into C to return."""
 _MAX_STACKS = 20_000
 _COLLECTING: Point = frames.points.__code__, 0
-"""Marks a stack. Like any frame of this package, it is left out when the stack is described."""
+"""Marks a sample taken during garbage collection. It is left out when the stack is described."""
 
 
 @dataclass
@@ -36,8 +36,8 @@ class _FollowUp:
 class Sampler:
     """Hands each sample to `place`, as a stack's number and the seconds that it stands for.
 
-    There is one tick at a random moment of each interval, so that no loop can keep in step with
-    them. A call that outlasts several ticks gets them all.
+    One tick falls at a random moment of each interval, so that sampling cannot alias with the loop.
+    A call that outlasts several ticks gets them all.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Sampler:
         self.interval, self.longest = _SHORTEST, _LONGEST
         self.sampled_seconds = 0.0
         self.workers = 0
-        """How many the first DataLoader that training was found waiting for has."""
+        """The worker count of the first DataLoader that training was seen waiting for."""
         self.states: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self._phase, self._place, self._is_collecting = phase, place, is_collecting
         self._numbers: dict[tuple[int, ...], int] = {(): 0}
@@ -59,15 +59,15 @@ class Sampler:
         self._follow_up: _FollowUp | None = None
 
     def __enter__(self) -> Sampler:
-        self._alarm = alarm(self._ring)
+        self._timer = sample_timer(self._on_tick)
         self._until = self._due = self._seen = time.perf_counter()
         self._used = resource_usage.of_thread()
         self._advance()
-        self._alarm.set(self._due - self._seen)
+        self._timer.set(self._due - self._seen)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._alarm.close()
+        self._timer.close()
         self._follow_up = None
 
     def frames(self, stack: int) -> tuple[Frame, ...]:
@@ -79,7 +79,7 @@ class Sampler:
         return self._stacks[stack][-1:] == [_COLLECTING]
 
     def number(self, frame: FrameType) -> int:
-        """Of the stack of one of this thread's frames."""
+        """Return the number of the stack that ends in `frame`, which is on this thread."""
         return self._number(list(frames.outwards(frame)), [])
 
     def _number(self, stack: list[FrameType], further: list[Point]) -> int:
@@ -100,7 +100,7 @@ class Sampler:
         self._due = self._until + self._random() * self.interval
         self._until += self.interval
 
-    def _ring(self, running: list[FrameType]) -> None:
+    def _on_tick(self, running: list[FrameType]) -> None:
         try:
             now, used = time.perf_counter(), resource_usage.of_thread()
             if self._follow_up is not None:
@@ -110,7 +110,7 @@ class Sampler:
             self._seen, self._used = now, used
         finally:
             wait = self._due - time.perf_counter()
-            self._alarm.set(wait if self._follow_up is None else _FOLLOW_UP)
+            self._timer.set(wait if self._follow_up is None else _FOLLOW_UP)
 
     def _sample(self, running: list[FrameType], now: float, used: resource_usage.Usage) -> None:
         late, seconds = now - self._due, 0.0
@@ -126,7 +126,7 @@ class Sampler:
         if producer is not None and producer.state is not None:
             self.states[stack][producer.state] += 1
             self.workers = self.workers or producer.workers
-        elif not self._alarm.on_thread:
+        elif not self._timer.on_thread:
             return
         elif producer is not None:
             if producer.thread is not None:
@@ -143,7 +143,7 @@ class Sampler:
             self.states[stack]["python"] += 1
 
     def _follow(self, stack: int, cpu_clock: Callable[[], float]) -> None:
-        """A sleep is interrupted as promptly as Python code; the next moment tells them apart."""
+        """Measure CPU use just after this sample, which tells a sleep from running Python code."""
         self._follow_up = _FollowUp(stack, time.perf_counter(), cpu_clock, cpu_clock())
 
     def _conclude(self, follow_up: _FollowUp, now: float) -> None:

@@ -26,7 +26,7 @@ class Samples:
         self._rows.append(step, _PLACES.index(phase), stack, seconds)
 
     def thin(self) -> None:
-        """At the limit, keep what sampling half as often would have taken, and go on at that."""
+        """At the limit, halve the sampling rate, and thin the stored samples to match."""
         if len(self._rows) < _MAX_SAMPLES:
             return
         interval = self._sampler.longest = 2 * self._sampler.longest
@@ -38,7 +38,7 @@ class Samples:
         self._rows.extend(kept)
 
     def stacks(self, steps: int, slow: set[int], trained: bool) -> list[Stack]:
-        """Largest first. `slow` steps are also summed by step."""
+        """Sum the samples by stack, largest first. Those of `slow` steps are also kept by step."""
         sampler = self._sampler
         found: dict[tuple[str, tuple[Frame, ...], bool, bool], Stack] = {}
         members: dict[int, set[int]] = {}

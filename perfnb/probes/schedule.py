@@ -1,29 +1,29 @@
-"""Decides when to gather which evidence, and writes it and the findings into the record."""
+"""Decides which probe runs in which step, and gives their evidence to the recorder."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 from torch import nn
 
-from perfnb.analysis.findings import diagnose
 from perfnb.analysis.step_times import slow_steps
 from perfnb.probes import frames
 from perfnb.probes.counters import Counters
 from perfnb.probes.learning import Learning
-from perfnb.probes.memory_growth import Growth
+from perfnb.probes.memory_growth import MemoryGrowth
 from perfnb.probes.module_table import ModuleTable
 from perfnb.probes.modules import ModuleProbe
 from perfnb.probes.ops import OpProbe
 from perfnb.probes.sampler import Sampler
 from perfnb.probes.samples import Samples
-from perfnb.recording import marks
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.recording.recorder import Recorder
+from perfnb.recording.user_calls import handled_by
+from perfnb.records.facts import Facts
 
 MODULE_STEPS = (2, 7, 13, 23, 43, 97, 199)
 """Primes, which miss whatever a loop does every tenth or fiftieth step."""
@@ -34,58 +34,50 @@ _IPYTHONS_OWN = ("In", "Out", "exit", "quit", "get_ipython")
 _in_use = threading.Lock()
 
 
-class Steps(Protocol):
-    """Knows which step and phase a moment belongs to."""
-
-    def place(self, stack: int, seconds: float) -> None: ...
-    def set_sampled(self, sampled: bool) -> None: ...
-
-
 def is_watching() -> bool:
     return _in_use.locked()
 
 
-class Watcher:
-    """`beat` is to be called between steps. Only one can watch at a time, as it patches torch."""
+class ProbeSchedule:
+    """Call `advance` between steps. Only one schedule can watch at a time, as it patches torch."""
 
     def __init__(
         self, recorder: Recorder, model: nn.Module | None, min_op_time: float | None = None
     ) -> None:
         self._recorder, self._model, self._min_op_time = recorder, model, min_op_time
         self._counters = Counters(self._phase, lambda: self._beats)
-        self.steps: Steps = self
         self.sampler = Sampler(self._phase, self._place, self._counters.is_collecting)
         self.samples = Samples(self.sampler)
         self.learning = Learning()
-        self.trained = True
+        # These three suit `train`, whose recorder knows the current step. `profile` replaces them.
+        self.place: Callable[[int, float], None] = lambda stack, seconds: self.samples.add(
+            recorder.steps_ended, self._phase(), stack, seconds
+        )
+        self.set_sampled: Callable[[bool], None] = lambda on: (
+            recorder.mark_sampled(recorder.steps_ended) if on else None
+        )
+        self.has_trained: Callable[[], bool] = lambda: True
         self._probing = ExitStack()
         self._ops: OpProbe | None = None
-        self._facts: dict[str, Any] = {}
+        self._facts: Facts = {}
         self._loop = 0
         recorder.gauges.append(self._thin)
         recorder.conclusions.append(self._conclude)
         self.restart()
 
     def restart(self) -> None:
-        """Forget the beats so far, which have turned out not to be training steps."""
+        """Start counting again, because the iterations so far were not training steps."""
         self._probing.close()
         self._sampled = False
         self._beats, self._next_beat, self._next_look = 0, 1, _FIRST_LOOK
-        self._table, self._growth, self._ops = ModuleTable(), Growth(), None
+        self._table, self._growth, self._ops = ModuleTable(), MemoryGrowth(), None
 
     def _phase(self) -> str:
         return self._recorder.timeline.phase
 
     def _place(self, stack: int, seconds: float) -> None:
         self._counters.notice()
-        self.steps.place(stack, seconds)
-
-    def place(self, stack: int, seconds: float) -> None:
-        self.samples.add(self._recorder.steps_ended, self._phase(), stack, seconds)
-
-    def set_sampled(self, sampled: bool) -> None:
-        if sampled:
-            self._recorder.record.sampled.append(self._recorder.steps_ended)
+        self.place(stack, seconds)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -109,14 +101,14 @@ class Watcher:
         self.samples.thin()
         return {}
 
-    def beat(self) -> None:
+    def advance(self) -> None:
         self._beats += 1
         if self._beats >= self._next_beat:
             with interrupts_deferred(), self._recorder.aside():
                 self._act(self._beats)
 
     def _act(self, step: int) -> None:
-        """`step` is the one that is about to begin."""
+        """Stop and start probes for `step`, which is about to begin."""
         wants_ops = self._min_op_time is not None and step in OP_STEPS
         if not (wants_ops and step != OP_STEPS[0]):
             self._probing.close()
@@ -135,7 +127,7 @@ class Watcher:
             self._ops = OpProbe()
             self._probing.callback(self._ops.stop)
         sampled = self._sampled = step in MODULE_STEPS or (wants_ops and self._ops is not None)
-        self.steps.set_sampled(sampled)
+        self.set_sampled(sampled)
         planned = (
             *MODULE_STEPS,
             self._next_look,
@@ -148,7 +140,7 @@ class Watcher:
             self._table.add(probe.root, self._variables())
 
     def _variables(self) -> dict[str, Any]:
-        """The user's, by name."""
+        """The variables of the user's frames on the stack, by name."""
         found: dict[str, Any] = {}
         for frame in reversed(list(frames.outwards(sys._getframe()))):
             if frames.is_users(frame.f_code):
@@ -161,19 +153,16 @@ class Watcher:
         record = self._recorder.record
         if not self._facts:  # it was interrupted before it began to watch
             return
-        steps = len(record.steps)
-        record.sampled = [step for step in record.sampled if step < steps]
         self.samples.add(1, "optimizer", self._loop, 0.0)
-        record.stacks = self.samples.stacks(steps, slow_steps(record), self.trained)
-        record.modules = self._table.rows()
+        stacks = self.samples.stacks(len(record.steps), slow_steps(record), self.has_trained())
+        ops = []
         if self._ops is not None and self._min_op_time is not None:
-            record.ops = self._ops.rows(self._min_op_time)
+            ops = self._ops.rows(self._min_op_time)
             self._facts["op_steps"] = min(self._beats, OP_STEPS.stop) - OP_STEPS.start
         elif self._min_op_time is not None:
-            record.notes["ops"] = (
-                f"None were timed: that takes {OP_STEPS.start + 1} steps, and no other profiler."
-            )
-        record.facts = self._facts | {
+            why = f"that takes {OP_STEPS.start + 1} steps, and no other profiler"
+            self._recorder.note("ops", f"None were timed: {why}.")
+        facts = self._facts | {
             "beats": self._beats,
             # Under `profile`, samples tell the forward time that is between calls.
             "outside_modules": self._table.outside_seconds(with_forward=self._model is not None),
@@ -181,7 +170,7 @@ class Watcher:
             "learning": self.learning.facts(),
             "workers": self.sampler.workers,
         }
-        record.findings = diagnose(record)
+        self._recorder.diagnose(stacks=stacks, modules=self._table.rows(), ops=ops, facts=facts)
 
 
 @contextmanager
@@ -190,10 +179,10 @@ def diagnosed(recorder: Recorder, model: nn.Module) -> Iterator[None]:
     if is_watching():
         yield
         return
-    watcher = Watcher(recorder, model)
-    recorder.after_step = watcher.beat
-    learning = watcher.learning.watching(
+    probes = ProbeSchedule(recorder, model)
+    recorder.after_step = probes.advance
+    learning = probes.learning.watching(
         lambda: recorder.steps_ended, lambda: recorder.timeline.phase
     )
-    with marks.listening(marks.Marks(recorder.record)), learning, watcher.watching():
+    with handled_by(record=recorder.record), learning, probes.watching():
         yield

@@ -17,7 +17,7 @@ from typing import Any
 
 
 def stack_of(ident: int | None) -> list[FrameType]:
-    """Innermost first, and empty if the thread has ended. Do not follow their `f_back`."""
+    """A thread's frames, innermost first, or none if it has ended. Do not follow `f_back`."""
     top = map(methodcaller("get", ident), map(call, [sys._current_frames]))
     outwards = takewhile(bool, accumulate(chain(top, repeat("f_back")), getattr))
     return _uncollected(partial(list, outwards))
@@ -28,8 +28,8 @@ def f_locals(frame: FrameType) -> dict[str, Any]:
 
 
 def _uncollected(work: Callable[[], Any]) -> Any:
-    """`work` must be all C, as this is. So no other thread runs meanwhile, and the user's code can
-    neither see the collector off nor have its own `gc.disable()` undone."""
+    """Run `work` with the collector off. `work` and these steps are all C calls, so no other thread
+    can run in between, see the collector off, or have its own `gc.disable()` undone."""
     restore: list[Callable[[], None]] = []
     remember = partial(restore.extend, compress([gc.enable], map(call, [gc.isenabled])))
     steps: Any = remember, gc.disable, work, partial(list, map(call, restore))

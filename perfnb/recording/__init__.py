@@ -1,1 +1,1 @@
-"""Measuring: the recorder, its clocks and its gauges."""
+"""The recorder, its clocks and its metric log. Only this package writes a live run's record."""

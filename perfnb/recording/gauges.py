@@ -15,7 +15,7 @@ class MemoryGauge:
 
     def __call__(self) -> dict[str, float]:
         # Activations are gone between steps, so the largest sample is not the peak. The system's
-        # own mark is, but only if this run is what set it.
+        # high-water mark is the peak, but only if this run raised it.
         now, peak = self._process.memory_info().rss, self._peak()
         return {
             "memory_bytes": now,

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C and Stop from tearing a write in two, or from being lost during a fork."""
+"""Defers Ctrl-C and Stop, so that they neither cut a write short nor get lost during a fork."""
 
 from __future__ import annotations
 

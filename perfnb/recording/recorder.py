@@ -1,22 +1,26 @@
-"""The recorder: a loop tells it what is happening, and it tells its listeners now and then."""
+"""The recorder writes a live run's record, and updates its listeners: the store and the views."""
 
 from __future__ import annotations
 
 import math
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-from perfnb.recording import background
+from perfnb.analysis.findings import diagnose
 from perfnb.recording.gauges import MemoryGauge
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.recording.timeline import Clock, DeviceTimeline, Phases, Timeline
 from perfnb.records.masking.fields import mask_record
-from perfnb.records.record import GAUGE_COLUMNS, Record
+from perfnb.records.record import Record
+from perfnb.records.spans import MAX_OTHER_SPANS, OPENING, TRAINING
 
 Gauge = Callable[[], Mapping[str, float]]
+
+_running: list[Recorder] = []
 
 
 class Listener(Protocol):
@@ -32,11 +36,11 @@ class Recorder:
 
     def __init__(self, record: Record, clock: Clock = time.perf_counter) -> None:
         self.record = record
+        self.add_step, self.add_metric = record.add_step, record.add_metric
         self.gauges: list[Gauge] = [MemoryGauge()]
         self._clock = clock
         self._host = Timeline(record, clock)
-        self.origin = time.perf_counter()
-        """Where the record's spans count from."""
+        self._origin, self._background_room = time.perf_counter(), MAX_OTHER_SPANS
         self.timeline: Phases = self._host
         self._due: dict[Listener, float] = {}
         self._next_due = math.inf
@@ -58,6 +62,7 @@ class Recorder:
         self,
         *,
         name: str | None = None,
+        run_id: str | None = None,
         config: Mapping[str, Any] | None = None,
         environment: Mapping[str, Any] | None = None,
         directions: Mapping[str, str] | None = None,
@@ -66,24 +71,50 @@ class Recorder:
     ) -> None:
         """Say what the run is. Mappings are merged in, and None leaves a field as it is."""
         record = self.record
-        record.name = name or record.name
+        record.name, record.id = name or record.name, run_id or record.id
         record.config.update(config or {})
         record.environment.update(environment or {})
         record.bests.directions.update(directions or {})
-        if planned_steps is not None:
-            record.planned_steps = planned_steps
-        if planned_epochs is not None:
-            record.planned_epochs = planned_epochs
+        record.planned_steps = planned_steps or record.planned_steps
+        record.planned_epochs = planned_epochs or record.planned_epochs
 
     def note(self, topic: str, text: str) -> None:
-        """Set the report's note on a topic."""
         self.record.notes[topic] = text
 
-    def add_metric(self, name: str, value: float, step: int, epoch: int, whole_phase: bool) -> None:
-        self.record.add_metric(name, value, step, epoch, whole_phase)
+    def set_activity(self, activity: str) -> None:
+        self.record.activity = activity
+
+    def set_stages(self, stages: dict[str, dict[str, float]]) -> None:
+        self.record.stages = stages
+
+    def set_seconds(self, by_phase: Mapping[str, float]) -> None:
+        self.record.seconds.update(by_phase)
+
+    def mark_sampled(self, step: int) -> None:
+        self.record.sampled.append(step)
+
+    def count_kernel(self, use: tuple[str, ...]) -> None:
+        self.record.kernels[use] = self.record.kernels.get(use, 0) + 1
+
+    def add_wait(self, phase: str, seconds: float) -> None:
+        self.record.waits[phase] = self.record.waits.get(phase, 0.0) + seconds
+
+    def add_span(self, name: str, began: float, ended: float, thread: str = TRAINING) -> None:
+        self.record.spans.append((thread, name, began - self._origin, ended - began))
+
+    def diagnose(self, **evidence: Any) -> None:
+        """Store the evidence (`stacks`, `modules`, `ops` and `facts`) and the findings from it."""
+        vars(self.record).update(evidence)
+        self.record.findings = diagnose(self.record)
+
+    def discard_setup(self, now: float) -> None:
+        """Leave the time so far, which went on opening the view, out of the run's wall time."""
+        self.record.seconds["setup"] = 0.0
+        self.record.spans.clear()
+        self.add_span(OPENING, self._origin, now)
 
     def announce(self, activity: str) -> None:
-        """Tell every listener at once what the set-up is busy with, unless that is old news."""
+        """Set the activity and, if it has changed or an update is due, update every listener."""
         self.record.activity = activity
         if activity != self._announced or self._clock() >= self._next_due:
             self.timeline.switch(self.timeline.phase)
@@ -116,7 +147,7 @@ class Recorder:
         values = {"time": self.record.wall, "step": max(0, len(self.record.steps) - 1)}
         for gauge in self.gauges:
             values.update(gauge())
-        self.record.gauges.append(*(values.get(name, math.nan) for name in GAUGE_COLUMNS))
+        self.record.gauges.add({name: [value] for name, value in values.items()})
 
     def _update(self, due_by: float) -> None:
         with interrupts_deferred():
@@ -132,9 +163,9 @@ class Recorder:
     @contextmanager
     def running(self) -> Iterator[None]:
         """However the block ends, the run gets its status and every listener is closed."""
+        _running.append(self)
         try:
-            with background.reporting_to(self.record, self.origin):
-                yield
+            yield
         except BaseException as error:
             self._finish(error)
             raise
@@ -143,6 +174,7 @@ class Recorder:
     def _finish(self, error: BaseException | None) -> None:
         record = self.record
         with interrupts_deferred(), ExitStack() as closing:
+            _running.remove(self)
             for listener in reversed(self._due):
                 closing.callback(listener.close, record)
             closing.callback(mask_record, record)  # after the conclusions, before the listeners
@@ -159,5 +191,20 @@ class Recorder:
                     raise
             if error is None:
                 record.status = "finished"
+            record.sampled = [step for step in record.sampled if step < len(record.steps)]
             for conclude in self.conclusions:
                 conclude()
+
+
+def current_recorder() -> Recorder | None:
+    """The recorder of the innermost live run, for code that has none at hand."""
+    return next(iter(_running[-1:]), None)  # a slice, since another thread may end the run
+
+
+def worked(name: str, began: float, ended: float) -> None:
+    """Add a span for what a background thread did between two readings of `time.perf_counter`."""
+    if (recorder := current_recorder()) and recorder._background_room > 0:
+        recorder._background_room -= 1
+        began = max(began, recorder._origin)  # a thread may be older than the run
+        if ended > began:
+            recorder.add_span(name, began, ended, threading.current_thread().name)

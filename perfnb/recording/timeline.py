@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from perfnb.records.record import PHASES, Record
@@ -11,6 +10,7 @@ from perfnb.records.spans import MAX_TRAINING_SPANS, STEP_END, TRAINING
 
 Clock = Callable[[], float]
 MAX_PENDING_EVENTS = 4096
+_WIDTH = 5
 
 
 class Phases(Protocol):
@@ -18,7 +18,8 @@ class Phases(Protocol):
 
     def switch(self, phase: str) -> None: ...
     def end_step(self, epoch: int, samples: int) -> None: ...
-    def settle(self) -> None: ...
+    def settle(self) -> None:
+        """Book everything up to now, waiting for the device if there is one."""
 
 
 class Timeline:
@@ -53,25 +54,58 @@ class Timeline:
         )
 
     def settle(self) -> None:
-        """Book everything up to now."""
         self.switch(self.phase)
 
 
-class DeviceClock:
-    """Puts a stream's events, asked for in their order, on the host's clock."""
+class EventQueue:
+    """Timed entries that are read later, in order. On CUDA, they wait until the device is done.
 
-    def __init__(self, clock: Clock, record_event: Callable[[], Any]) -> None:
+    An entry is five values: a callback, its start and end stamps (None if the time does not
+    matter), and two arguments. The list is flat, so the garbage collector has nothing to walk.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self.stamp: Callable[[], Any] = clock
+        self.on_device = False
+        self._entries: list[Any] = []
+        self.add = self._entries.extend
+        self._clock = clock
+
+    def follow_device(self, record_event: Callable[[], Any]) -> None:
+        """From here on, stamps are the CUDA events that `record_event` puts on a stream."""
         self._last_event = record_event()
         self._last_event.synchronize()
-        self._last_time = clock()
+        self._last_time = self._clock()
+        self.stamp, self.on_device = record_event, True
 
-    def time_of(self, event: Any) -> float:
-        self._last_time += max(0, self._last_event.elapsed_time(event)) / 1000
-        self._last_event = event
-        return self._last_time
+    def take(self, wait: bool = False) -> Iterator[tuple[Any, ...]]:
+        """Remove and return the entries that are ready, with host times as their stamps."""
+        ready = len(self._entries)  # a signal handler may add more meanwhile
+        if self.on_device:
+            ready = self._resolve(ready, 0 if wait else MAX_PENDING_EVENTS)
+        entries = self._entries[:ready]
+        del self._entries[:ready]
+        return zip(*[iter(entries)] * _WIDTH, strict=True)
+
+    def _resolve(self, end: int, may_remain: int) -> int:
+        """Turn finished events into times, and return the index of the first unfinished entry."""
+        entries = self._entries
+        for at in range(0, end, _WIDTH):
+            ended = entries[at + 2]
+            if ended is None or isinstance(ended, float):
+                continue
+            if end - at > may_remain * _WIDTH:
+                ended.synchronize()
+            elif not ended.query():
+                return at
+            for place in (at + 1, at + 2):
+                if not isinstance(event := entries[place], float | None):
+                    self._last_time += max(0, self._last_event.elapsed_time(event)) / 1000
+                    self._last_event, entries[place] = event, self._last_time
+        return end
 
 
-class DeviceTimeline:
+class DeviceTimeline(EventQueue):
     """Time as a CUDA stream sees it, since the host runs ahead of the work it launches.
 
     Each switch records an event, and is replayed on the host's timeline once that event has passed.
@@ -79,34 +113,18 @@ class DeviceTimeline:
     """
 
     def __init__(self, host: Timeline, clock: Clock, record_event: Callable[[], Any]) -> None:
-        self.phase = host.phase
-        self._host = host
-        self._record_event = record_event
-        self._pending: deque[tuple[Any, str, tuple[int, int] | None]] = deque()
-        self._device = DeviceClock(clock, record_event)
+        super().__init__(clock)
+        self.phase, self._host = host.phase, host
+        self.follow_device(record_event)
 
-    def switch(self, phase: str) -> None:
+    def switch(self, phase: str, wait: bool = False) -> None:
         self.phase = phase
-        self._pending.append((self._record_event(), phase, None))
-        self._replay(MAX_PENDING_EVENTS)
+        self.add((self._host.switch, None, self.stamp(), (phase,), None))
+        for replay, _, at, arguments, _ in self.take(wait):
+            replay(*arguments, at)
 
     def end_step(self, epoch: int, samples: int) -> None:
-        self._pending.append((self._record_event(), self.phase, (epoch, samples)))
+        self.add((self._host.end_step, None, self.stamp(), (epoch, samples), None))
 
     def settle(self) -> None:
-        """Wait for the device, and book everything up to now."""
-        self.switch(self.phase)
-        self._replay(0)
-
-    def _replay(self, may_remain: int) -> None:
-        while self._pending:
-            event, phase, step = self._pending[0]
-            if len(self._pending) > may_remain:
-                event.synchronize()
-            elif not event.query():
-                return
-            self._pending.popleft()
-            if step is None:
-                self._host.switch(phase, self._device.time_of(event))
-            else:
-                self._host.end_step(*step, self._device.time_of(event))
+        self.switch(self.phase, wait=True)

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from perfnb.kernels.usage import Use
+from perfnb.kernels.usage import compile_counts
 from perfnb.recording.recorder import Recorder
-
-
-def _compile_counts() -> tuple[int, int]:
-    jit: Any = sys.modules.get("perfnb.kernels.jit")
-    return jit.compile_counts() if hasattr(jit, "compile_counts") else (0, 0)
 
 
 class KernelLog:
@@ -23,19 +16,16 @@ class KernelLog:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.count = recorder.count_kernel
         self._thread = threading.current_thread()
-        self._counts_before = _compile_counts()
+        self._counts_before = compile_counts()
         self._added = ""
         self._seconds = 0.0
         self._depth = 0
 
-    def count(self, use: Use) -> None:
-        calls = self._recorder.record.kernels
-        calls[use] = calls.get(use, 0) + 1
-
     @contextmanager
     def setting_up(self, activity: str) -> Iterator[None]:
-        if threading.current_thread() is not self._thread:  # the loop goes on meanwhile
+        if threading.current_thread() is not self._thread:  # training is not held up
             yield
             return
         recorder, began = self._recorder, time.perf_counter()
@@ -50,12 +40,12 @@ class KernelLog:
             if not self._depth:
                 self._seconds += time.perf_counter() - began
                 self._note()
-            recorder.record.activity = before
+            recorder.set_activity(before)
             recorder.timeline.switch(phase)
 
     def _note(self) -> None:
         compiled, loaded = (
-            a - b for a, b in zip(_compile_counts(), self._counts_before, strict=True)
+            a - b for a, b in zip(compile_counts(), self._counts_before, strict=True)
         )
         note = report = self._recorder.record.notes.get("kernels", "Off.").removesuffix(self._added)
         if note == "Off." and (compiled or loaded):

@@ -1,4 +1,4 @@
-"""The loop itself. It does what a hand-written one does, in the same order, and says when."""
+"""`train`'s loop. It does what a hand-written one does, in the same order, and times the phases."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import torch
 from perfnb.data.feed import Feed
 from perfnb.data.trees import main_input
 from perfnb.errors import PerfnbError
+from perfnb.recording.metric_log import Meters, MetricLog, val_name
 from perfnb.recording.recorder import Recorder
-from perfnb.recording.user_metrics import collecting
+from perfnb.recording.user_calls import handled_by
 from perfnb.speedups.target import Target
 from perfnb.training.job import Job
-from perfnb.training.meters import Meters
 from perfnb.training.modes import Modes, set_modes
 
 
@@ -39,15 +39,14 @@ class Loop:
         self._recorder = recorder
         self._switch = recorder.timeline.switch
         self._inbox: dict[str, Any] = {}
-        self._epoch = self._steps_done = self._epoch_steps = 0
-        self._lr: Any = None
+        self._metrics = MetricLog(recorder.record, job.options.log_every)
         self._ranks = job.ranks
 
     def run(self) -> None:
         job, limit = self._job, self._job.options.steps
         job.optimizer.zero_grad()
-        with collecting() as self._inbox, torch.enable_grad():
-            for self._epoch in itertools.count(1):
+        with handled_by(log=self._inbox.__setitem__), torch.enable_grad():
+            for self._metrics.epoch in itertools.count(1):
                 loss = self._epoch_loss(self._train_epoch(), "train/loss", "data", "other")
                 if self._ranks is not None:
                     self._ranks.align_buffers(job.model)
@@ -57,11 +56,11 @@ class Loop:
                 self._switch("optimizer")
                 job.schedule.after_epoch(loss)
                 self._switch("other")
-                if self._epoch == job.epochs or self._steps_done == limit:
+                if self._metrics.epoch == job.epochs or self._metrics.steps == limit:
                     return
 
     def _epoch_loss(self, means: dict[str, float], name: str, source: str, phase: str) -> float:
-        """The same on every rank, since a scheduler may act on it."""
+        """Return the epoch's loss, averaged over the ranks, since a scheduler may act on it."""
         loss = means.get(name)
         if self._ranks is not None:
             loss = self._ranks.mean(loss, phase)
@@ -71,15 +70,14 @@ class Loop:
 
     def _train_epoch(self) -> dict[str, float]:
         options, switch = self._job.options, self._switch
-        accumulate, meters = options.accumulate, Meters()
-        limit = None if options.steps is None else (options.steps - self._steps_done) * accumulate
-        steps_before = self._steps_done
+        accumulate, steps_before = options.accumulate, self._metrics.steps
+        limit = None if options.steps is None else (options.steps - steps_before) * accumulate
         batches = samples = full = 0  # of the step being accumulated
         switch("other")
         self._model.train()
         set_modes(self._frozen)
         if self._ranks is not None:
-            self._ranks.begin_epoch(self._epoch)
+            self._ranks.begin_epoch(self._metrics.epoch)
         with closing(self._train.epoch(limit)) as feed:
             switch("data")
             for batch in feed:
@@ -94,29 +92,25 @@ class Loop:
                     full = full or size * accumulate
                     (loss / (full / size)).backward()
                 switch("other")
-                self._measure(meters, "train/", loss, size, scores, targets)
+                self._measure(self._metrics.train, "train/", loss, size, scores, targets)
                 self._describe_input(batch, size)
                 del batch, loss, scores, targets  # or their memory could not serve the next batch
                 batches, samples = batches + 1, samples + size
                 if batches == accumulate:
-                    self._step(meters, samples, full)
+                    self._step(samples, full)
                     batches = samples = full = 0
                 switch("data")
         if batches:
-            self._step(meters, samples, full)
-        while self._ranks is not None and self._step(meters, 0, 0):
+            self._step(samples, full)
+        while self._ranks is not None and self._step(0, 0):
             pass  # a rank that has run out of batches goes on stepping with the others' gradients
         switch("other")
-        if self._steps_done == steps_before:
+        if self._metrics.steps == steps_before:
             raise self._no_batches("data")
-        self._log_window(meters, at_end=True)
-        length, self._epoch_steps = self._epoch_steps, self._steps_done - steps_before
-        if self._steps_done == options.steps and self._epoch_steps < length:
-            return meters.phase_means()  # part of an epoch, whose mean must not compete for best
-        return self._log(meters.phase_means(), whole_phase=True)
+        return self._metrics.end_epoch(may_be_partial=self._metrics.steps == options.steps)
 
-    def _step(self, meters: Meters, samples: int, full: int) -> bool:
-        """False, and no step, if no rank had samples."""
+    def _step(self, samples: int, full: int) -> bool:
+        """Step the optimizer. Return False, without stepping, if no rank had samples."""
         optimizer = self._job.optimizer
         if self._ranks is not None:
             self._switch("backward")
@@ -130,40 +124,38 @@ class Loop:
                     if parameter.grad is not None:
                         parameter.grad.mul_(full / samples)
         lr = optimizer.param_groups[0].get("lr")
-        self._lr = lr.clone() if isinstance(lr, torch.Tensor) else lr
+        lr = lr.clone() if isinstance(lr, torch.Tensor) else lr
         optimizer.step()
         optimizer.zero_grad()
         self._job.schedule.after_step()
         self._switch("other")
-        self._steps_done += 1
-        self._log_window(meters, at_end=False)
-        self._recorder.end_step(self._epoch, samples)
+        self._metrics.end_step(lr)
+        self._recorder.end_step(self._metrics.epoch, samples)
         return True
 
     def _validate(self, val: Feed) -> dict[str, float]:
-        record, meters = self._recorder.record, Meters()
         self._switch("validation")
-        record.activity = "Validating"
+        self._recorder.set_activity("Validating")
         self._model.eval()
         with torch.no_grad(), closing(val.epoch()) as feed:
             for batch in feed:
                 with self._autocast():
                     outcome = self._job.objective(self._model, batch)
-                self._measure(meters, "val/", *outcome)
+                self._measure(self._metrics.val, "val/", *outcome)
                 del batch, outcome
                 self._recorder.tick()
-        record.activity = ""
-        return self._log(meters.phase_means(), whole_phase=True)
+        self._recorder.set_activity("")
+        return self._metrics.end_validation()
 
     def _describe_input(self, batch: Any, samples: int) -> None:
-        """So that a comparison can tell whether two runs did the same work."""
+        """Record the input's size, so that a comparison can tell if two runs did the same work."""
         config, array = self._recorder.record.config, main_input(batch)
         if array is not None and samples:
-            if not self._samples:
-                config.setdefault("input_shape", list(array.shape[1:]))
+            if "input_shape" not in config:
+                self._recorder.describe(config={"input_shape": list(array.shape[1:])})
             self._elements += math.prod(array.shape)
             self._samples += samples
-            config["input_size"] = self._elements / self._samples
+            self._recorder.describe(config={"input_size": self._elements / self._samples})
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self._dtype is None:
@@ -179,29 +171,14 @@ class Loop:
         for name in list(self._inbox):
             value = self._inbox.pop(name)
             if prefix == "val/":
-                name = prefix + name.removeprefix("train/").removeprefix(prefix)
-            if name != f"{prefix}loss":  # which is the loss that was returned
+                name = val_name(name)
+            if name != f"{prefix}loss":  # the returned loss has that name
                 meters.add(name, value, size)
 
-    def _log_window(self, meters: Meters, at_end: bool) -> None:
-        """Every `log_every` steps, and at an epoch's last step if that was not one of them."""
-        on_the_beat = (self._steps_done - 1) % self._job.options.log_every == 0
-        if on_the_beat != at_end:
-            values = meters.window_means()
-            if self._lr is not None:
-                values["train/lr"] = float(self._lr)
-            self._log(values, whole_phase=False)
-
-    def _log(self, values: dict[str, float], whole_phase: bool) -> dict[str, float]:
-        record = self._recorder.record
-        for name, value in values.items():
-            record.add_metric(name, value, self._steps_done - 1, self._epoch, whole_phase)
-        return values
-
     def _no_batches(self, name: str) -> PerfnbError:
-        if self._epoch == 1:
+        if self._metrics.epoch == 1:
             return PerfnbError(f"{name} gave no batches; check that it is not empty or used up.")
         return PerfnbError(
-            f"{name} gave no batches in epoch {self._epoch}; pass one that starts over each time "
-            "it is iterated."
+            f"{name} gave no batches in epoch {self._metrics.epoch}; pass one that starts over "
+            "each time it is iterated."
         )

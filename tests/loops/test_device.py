@@ -1,8 +1,9 @@
 """The journal on a fake stream whose events pass late. It says nothing about a real device."""
 
 from perfnb.loops.journal import IDLE, Journal
-from perfnb.loops.manual_batching import Gaps
+from perfnb.loops.manual_batching import BatchingCode
 from perfnb.loops.reader import Reader
+from perfnb.recording.recorder import Recorder
 from perfnb.records.record import Record
 from tests.support.jobs import FakeClock
 
@@ -34,7 +35,8 @@ class Event:
 
 def test_phases_are_the_devices_and_no_step_waits_for_it():
     record, clock, stream = Record("late"), FakeClock(), Stream()
-    reader = Reader(record, clock(), 1, Gaps(lambda _: ()), lambda *_: None)
+    recorder, batching = Recorder(record, clock), BatchingCode(lambda _: ())
+    reader = Reader(recorder, clock(), 1, batching, lambda *_: None, lambda *_: None)
     journal = Journal(reader, clock)
     journal.follow_device(stream.record_event)
 

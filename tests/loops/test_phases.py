@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import perfnb
-from perfnb.loops.session import Observation
-from perfnb.loops.witness import Witness
+from perfnb.loops.observation import Observation
+from perfnb.loops.progress import Progress
 from perfnb.recording.recorder import Recorder
 from perfnb.records.record import Record
 from perfnb.records.run import Run
@@ -431,11 +431,11 @@ def test_25_steps_log_three_points_and_the_last():
 @pytest.mark.parametrize(
     ("turns", "steps"), [("a a a", 3), ("ab ab", 2), ("a b a b", 4), ("aab", 2)]
 )
-def test_the_witness_counts_steps_as_the_reader_does(turns, steps, monkeypatch):
+def test_the_live_step_count_agrees_with_the_readers(turns, steps, monkeypatch):
     """A word is a batch, and its letters are the optimizers that step on it."""
     model, ends = Net(), []
     optimizers = {"a": Descent(model), "b": Descent(model)}
-    monkeypatch.setattr(Witness, "_end_step", lambda _: ends.append(None))
+    monkeypatch.setattr(Progress, "_end_step", lambda _: ends.append(None))
     with watched() as run:
         for word, (x, y) in zip(turns.split(), DataLoader(Items(99), 4), strict=False):
             for letter in word:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import perfnb
 from perfnb.probes import frames
-from perfnb.probes.memory_growth import Growth
+from perfnb.probes.memory_growth import MemoryGrowth
 from perfnb.recording.cores import available_cores
 from tests.support import jobs
 
@@ -89,7 +89,7 @@ def test_layers_that_are_rewritten_or_checkpointed_are_no_loop_of_the_users(chec
 
 
 def growth_of(change, **variables):
-    growth = Growth()
+    growth = MemoryGrowth()
     for step in range(40):
         change(variables, step)
         if step in (3, 6, 9, 14, 22, 35):

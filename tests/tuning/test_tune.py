@@ -152,7 +152,7 @@ def test_only_the_first_run_is_diagnosed_and_its_findings_lead(monkeypatch):
         Finding("gc", "", 0.5, "The collector pauses.", "", speedups={"freeze_gc": True}),
     )
     monkeypatch.setattr("perfnb.trials.isolation._obstacle", lambda _: "of this test")
-    monkeypatch.setattr(watching, "diagnose", lambda record: [finding])
+    monkeypatch.setattr("perfnb.recording.recorder.diagnose", lambda record: [finding])
     result = tune(convnet(), images(), step=step, **only("fused"))
     assert [found for found, _ in itertools.groupby(watched)] == [True, False]
     assert watched.count(True) == 5

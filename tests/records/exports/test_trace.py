@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import perfnb
-from perfnb.recording import background, timeline
-from perfnb.recording.recorder import Recorder
-from perfnb.records import spans
+from perfnb.recording import timeline
+from perfnb.recording.recorder import Recorder, worked
+from perfnb.records import diagnosis_file, spans
 from perfnb.records.exports import trace
 from perfnb.records.record import GAUGE_COLUMNS, STEP_PHASES, Record
 from tests.support import jobs
@@ -116,8 +116,8 @@ MOMENTS = st.integers(0, 50).map(lambda count: count / 7)
     st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from("xy"), MOMENTS, MOMENTS), min_size=1)
 )
 def test_no_span_is_lost_to_storing_or_to_an_overlap(given):
-    stored = spans.decode(json.loads(json.dumps(spans.encode(given))))
-    found = [piece for track in tracks(Record("r", spans=stored)).values() for piece in track]
+    diagnosis_file.decode(diagnosis_file.encode(Record("r", spans=given)), stored := Record("r"))
+    found = [piece for track in tracks(stored).values() for piece in track]
     expected = [(name, *spans.microseconds(*times)) for _, name, *times in given if times[1]]
     assert sorted(found) == sorted(expected)
 
@@ -159,10 +159,16 @@ def test_the_prefetch_thread_lines_up_with_the_training_thread(how):
 
 
 def test_other_threads_have_a_limit_and_report_only_during_a_run(monkeypatch):
-    monkeypatch.setattr(background, "MAX_OTHER_SPANS", 3)
+    monkeypatch.setattr("perfnb.recording.recorder.MAX_OTHER_SPANS", 3)
     record = Record("r")
-    with background.reporting_to(record, origin=10):
+    recorder = Recorder(record)
+    recorder._origin = 10
+    with recorder.running():
         for at in range(9, 20):
-            background.worked("read", at + 0.5, at + 1.5)
-    background.worked("read", 30, 31)
-    assert [span[2:] for span in record.spans] == [(0, 0.5), (0.5, 1), (1.5, 1)]
+            worked("read", at + 0.5, at + 1.5)
+    worked("read", 30, 31)
+    assert [span[2:] for span in record.spans if span[1] == "read"] == [
+        (0, 0.5),
+        (0.5, 1),
+        (1.5, 1),
+    ]

@@ -1,4 +1,4 @@
-"""Means weighted by samples, summed on the device so that a step never waits for them."""
+"""Averages metrics and decides when to log them, for both `train` and `profile`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfnb.records.record import Mean
+from perfnb.records.record import Mean, Record
+
+
+def val_name(name: str) -> str:
+    """The name of a metric that was logged during validation."""
+    return "val/" + name.removeprefix("train/").removeprefix("val/")
 
 
 def top_k_hits(scores: Tensor, targets: Tensor, k: int) -> Tensor:
@@ -26,7 +31,7 @@ def _plus(total: Any, value: Any, weight: int = 1) -> Any:
 
 
 class Meters:
-    """The meters of one phase of one epoch."""
+    """Sample-weighted means over one phase. Sums stay on the device, so no step waits for them."""
 
     def __init__(self) -> None:
         self._window: dict[str, list[Any]] = {}
@@ -38,7 +43,7 @@ class Meters:
         sums[:] = _plus(sums[0], mean, samples), _plus(sums[1], samples)
 
     def add_accuracy(self, prefix: str, scores: Any, targets: Any, ignored: int = -100) -> None:
-        """Top-1 and top-5, where they mean something: N×classes scores and N class numbers."""
+        """Add top-1 and top-5 accuracy, if given N×classes scores and N class numbers."""
         if not (
             isinstance(scores, Tensor)
             and isinstance(targets, Tensor)
@@ -70,3 +75,44 @@ class Meters:
     def phase_means(self) -> dict[str, float]:
         self.window_means()
         return {name: Mean.of(total, n) for name, (total, n) in self._phase.items() if n}
+
+
+class MetricLog:
+    """Logs a point every `log_every` steps and at an epoch's last step, then the epoch's means."""
+
+    def __init__(self, record: Record, log_every: int) -> None:
+        self.train, self.val = Meters(), Meters()
+        self.epoch, self.steps = 1, 0
+        self._record, self._log_every = record, log_every
+        self._epoch_began = self._last_epoch_length = 0
+        self._lr: Any = None
+
+    def end_step(self, lr: Any) -> None:
+        self._lr, self.steps = lr, self.steps + 1
+        if (self.steps - 1) % self._log_every == 0:
+            self._log_window()
+
+    def end_epoch(self, may_be_partial: bool = False) -> dict[str, float]:
+        """Return the epoch's means. A partial epoch's are not logged, so they cannot be "best"."""
+        self._log_window()
+        means, self.train = self.train.phase_means(), Meters()
+        length = self.steps - self._epoch_began
+        if not may_be_partial or length >= self._last_epoch_length:
+            self._log(means, whole_phase=True)
+        self._epoch_began, self._last_epoch_length = self.steps, length
+        return means
+
+    def end_validation(self) -> dict[str, float]:
+        means, self.val = self.val.phase_means(), Meters()
+        self._log(means, whole_phase=True)
+        return means
+
+    def _log_window(self) -> None:
+        values = self.train.window_means()
+        if self._lr is not None:
+            values["train/lr"], self._lr = float(self._lr), None
+        self._log(values, whole_phase=False)
+
+    def _log(self, values: dict[str, float], whole_phase: bool) -> None:
+        for name, value in values.items():
+            self._record.add_metric(name, value, max(0, self.steps - 1), self.epoch, whole_phase)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import perfnb
-from perfnb.training.meters import Meters, top_k_hits
+from perfnb.recording.metric_log import Meters, top_k_hits
 from tests.support import jobs
 
 

@@ -1,0 +1,90 @@
+"""Connects the hooks, the journal and the probes for one profiled block."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import get_ident
+from typing import Any
+
+from perfnb.loops.discovery import FoundJob
+from perfnb.loops.hooks import Hooks
+from perfnb.loops.journal import IDLE, Journal
+from perfnb.loops.manual_batching import BatchingCode
+from perfnb.loops.reader import Reader
+from perfnb.probes.schedule import ProbeSchedule
+from perfnb.recording.interrupts import interrupts_deferred
+from perfnb.recording.recorder import Recorder
+from perfnb.recording.timeline import Clock
+from perfnb.recording.user_calls import handled_by
+
+
+class Observation:
+    """Records the user's loop while it is attached, which it may be more than once.
+
+    `on_found` is called once for each object of `job`, on the training thread, before the call that
+    revealed the object runs. Its time is booked under `perfnb`.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        log_every: int,
+        min_op_time: float | None = None,
+        clock: Clock = time.perf_counter,
+        on_found: Callable[[Any], None] | None = None,
+    ) -> None:
+        probes = self.probes = ProbeSchedule(recorder, None, min_op_time)
+        recorder.discard_setup(began := clock())
+        batching, saw_loss = BatchingCode(probes.sampler.frames), probes.learning.add_loss
+        reader = Reader(recorder, began, log_every, batching, probes.samples.add, saw_loss)
+        journal = self._journal = recorder.timeline = Journal(reader, clock)
+        probes.place = lambda stack, seconds: journal.add(
+            (reader.sample, None, None, stack, (seconds, journal.phase))
+        )
+        probes.set_sampled = lambda on: journal.add((reader.set_sampled, None, None, on, None))
+        probes.has_trained = lambda: reader.totals.trained
+        self.job = FoundJob(recorder.aside()(on_found) if on_found else lambda _: None)
+        self._hooks = Hooks(recorder, journal, probes, self.job)
+        self._record, self._thread = recorder.record, get_ident()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        calls = {"log": self._log, "section": self._section, "step": self._mark_step}
+        with ExitStack() as stack:
+            try:
+                with interrupts_deferred():
+                    stack.enter_context(self._hooks.installed())
+                    stack.enter_context(handled_by(record=self._record, **calls))
+                    stack.enter_context(self.probes.watching())
+                yield
+            finally:
+                with interrupts_deferred():
+                    self._journal.phase = IDLE  # an interrupt may have landed inside a hook
+                    stack.close()
+
+    def _log(self, name: str, value: Any) -> None:
+        journal = self._journal
+        about = journal.snapshot(value), journal.phase == "validation"
+        if about[0] is not None and get_ident() == self._thread:
+            # The stamp makes the reader wait until the value has arrived from the device.
+            now = journal.stamp() if journal.on_device and self._hooks.is_listening() else None
+            journal.add((journal.reader.metric, now, now, name, about))
+
+    def _mark_step(self, samples: int | None) -> None:
+        if self._hooks.is_listening():
+            self._hooks.progress.mark_step(samples)
+
+    @contextmanager
+    def _section(self, name: str) -> Iterator[None]:
+        journal = self._journal
+        if name not in ("data", "validation") or not self._hooks.is_listening():
+            yield
+            return
+        began, journal.phase = journal.stamp(), name
+        try:
+            yield
+        finally:
+            journal.phase = IDLE
+            journal.add((journal.reader.section, began, journal.stamp(), name, None))

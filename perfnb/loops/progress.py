@@ -1,0 +1,87 @@
+"""Counts steps and epochs as they happen, to run the probes and update the views between steps.
+
+The reader finds the same steps, but only later, from the journal.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+from perfnb.loops.journal import Journal
+from perfnb.loops.step_totals import joins_step
+from perfnb.probes import frames
+from perfnb.probes.schedule import ProbeSchedule
+from perfnb.recording.recorder import Recorder
+
+
+class Progress:
+    def __init__(
+        self,
+        recorder: Recorder,
+        journal: Journal,
+        probes: ProbeSchedule,
+        on_first_step: Callable[[], None],
+    ) -> None:
+        self.steps, self.has_loader = 0, False
+        self.epoch_variable: tuple[FrameType, str, int] | None = None
+        self._recorder, self._journal, self._probes = recorder, journal, probes
+        self._on_first_step = on_first_step
+        self._first_model: int | None = None
+        self._stepped: list[int] = []
+        self.marked, self._epoch = False, 1
+
+    def evaluated(self, model: int, with_gradients: bool) -> None:
+        """In a loop that only runs inference, each call of its first model ends an iteration."""
+        self._first_model = self._first_model or model
+        if not (self.steps or with_gradients) and model == self._first_model:
+            self._probes.advance()
+        self._recorder.tick()
+
+    def stepped(self, optimizer: int, has_fetched: bool) -> None:
+        if self.marked:
+            return
+        if not has_fetched and joins_step(optimizer, self._stepped):
+            self._stepped.append(optimizer)
+        else:
+            self._stepped = [optimizer]
+            self._end_step()
+
+    def mark_step(self, samples: int | None) -> None:
+        self.check_epoch()
+        self._journal.end_step(0, samples)
+        # If an optimizer stepped inside the first marked step, that step is counted already.
+        was_counted, self.marked = self.steps and not self.marked, True
+        if not was_counted:
+            self._end_step()
+
+    def check_epoch(self) -> None:
+        """In a loop with no loader, begin a new epoch if the user's variable has changed."""
+        if self.epoch_variable is not None:
+            frame, name, before = self.epoch_variable
+            value = frames.locals_of(frame).get(name)
+            if type(value) is int and value != before:
+                self.epoch_variable, self._epoch = (frame, name, value), self._epoch + 1
+                self._journal.add((self._journal.reader.epoch, None, None, self._epoch, None))
+
+    def _end_step(self) -> None:
+        self.steps += 1
+        if self.steps == 1:
+            with self._recorder.aside():
+                self._probes.restart()
+                self._on_first_step()
+            self.epoch_variable = None if self.has_loader else _find_epoch_variable()
+        self._probes.advance()
+        self._recorder.tick()
+
+
+def _find_epoch_variable() -> tuple[FrameType, str, int] | None:
+    """Its frame, name and value. We take the outermost, which lasts as long as the loop."""
+    for frame in reversed(list(frames.outwards(sys._getframe()))):
+        code = frame.f_code
+        own = code.co_names if code.co_name == "<module>" else code.co_varnames + code.co_cellvars
+        for name in ("epoch", "ep") if frames.is_users(code) else ():
+            if name in own and type(value := frames.locals_of(frame).get(name)) is int:
+                return frame, name, value
+    return None
