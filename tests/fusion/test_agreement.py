@@ -12,6 +12,7 @@ from perfnb.kernels.conv import op as conv_op
 from perfnb.kernels.norm import op as norm_op
 from perfnb.kernels.pool import op as pool_op
 from perfnb.kernels.pool.window import Pooling
+from perfnb.recording.recorder import Recorder
 from tests.support import jobs
 from tests.support.kernel_checks import Uses, values
 from tests.support.models import Functional, block, check_accelerated, forget_checks
@@ -106,10 +107,7 @@ def test_an_error_in_a_check_is_not_remembered(monkeypatch):
 
 def test_checks_are_booked_under_setup_and_all_shapes_share_them(monkeypatch):
     clock, right = jobs.FakeClock(), norm_op.with_torch
-    recorder = perfnb.train.__globals__["Recorder"]
-    monkeypatch.setitem(
-        perfnb.train.__globals__, "Recorder", lambda record: recorder(record, clock)
-    )
+    monkeypatch.setattr("perfnb.api.train.Recorder", lambda record: Recorder(record, clock))
     monkeypatch.setattr(norm_op, "with_torch", lambda *args: clock.advance(7) or right(*args))
     data = [(values((batch, 3, 12, 12)), torch.arange(batch) % 4) for batch in (4, 9, 64)]
     run = jobs.train(Functional(), data)
