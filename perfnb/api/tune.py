@@ -75,10 +75,10 @@ def tune(options: TuneOptions) -> Tuning:
 
 def _named(target: Target, options: Options) -> Target:
     """Give the copies in `target` the names of the user's own objects."""
-    copies = *target.models, *target.optimizers, target.loaders[0]
-    for copy, own in zip(copies, (options.model, options.optimizer, options.data), strict=True):
-        if type(copy) is type(own) and (name := variable_of(own)):
-            target.variables[id(copy)] = name
+    for role in ("model", "optimizer", "loader"):
+        own = getattr(options, "data" if role == "loader" else role)
+        if type(own) is type(getattr(target, f"{role}s")[0]):  # and not a name, a path or a factory
+            target.variables = {**target.variables, role: [variable_of(own) or ""]}
     return target
 
 

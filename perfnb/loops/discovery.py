@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import torch
+
+from perfnb.recording.recorder import Recorder
+from perfnb.speedups.target import Target, variable_of
+
+_MOST_NAMES = 8
 
 
 class FoundJob:
@@ -15,14 +21,30 @@ class FoundJob:
     counts once it steps, and a loader once it is iterated, whether for training or for validation.
     """
 
-    def __init__(self, on_found: Callable[[Any], None]) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self.seen: dict[int, tuple[str, weakref.ref[Any]]] = {}
-        self._on_found = on_found
+        self._recorder = recorder
+        self._names: dict[str, dict[int, str]] = {"model": {}, "optimizer": {}, "loader": {}}
+        self._training_loader = 0
+        self._device = torch.device("cpu")
 
     def add(self, kind: str, found: Any) -> None:
         """Add an object whose id is not in `seen`. The id is dropped when the object is freed."""
         self.seen[id(found)] = kind, weakref.ref(found, partial(self.seen.pop, id(found)))
-        self._on_found(found)
+        if kind == "model":
+            self._device = next(found.parameters()).device
+        elif kind == "loader" and not self._names["optimizer"]:
+            self._training_loader = id(found)  # validation may come first, as in Lightning
+        if len(self._names[kind]) < _MOST_NAMES:
+            with self._recorder.aside():
+                self._names[kind][id(found)] = variable_of(found) or ""
+
+    def target(self) -> Target:
+        """The objects that are still alive, and the names of those that are not, too."""
+        loaders = sorted(self.loaders, key=lambda loader: id(loader) != self._training_loader)
+        names = {kind: list(found.values()) for kind, found in self._names.items()}
+        names["loader"] = [self._names["loader"].get(self._training_loader, "")]
+        return Target(self.models, self.optimizers, loaders, self._device, variables=names)
 
     def _alive(self, kind: str) -> list[Any]:
         found = [ref() for its_kind, ref in self.seen.copy().values() if its_kind == kind]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from threading import get_ident
 from typing import Any
@@ -18,14 +18,11 @@ from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.recording.recorder import Recorder
 from perfnb.recording.timeline import Clock
 from perfnb.recording.user_calls import handled_by
+from perfnb.speedups.registry import with_fix
 
 
 class Observation:
-    """Records the user's loop while it is attached, which it may be more than once.
-
-    `on_found` is called once for each object of `job`, on the training thread, before the call that
-    revealed the object runs. Its time is booked under `perfnb`.
-    """
+    """Records the user's loop while it is attached, which it may be more than once."""
 
     def __init__(
         self,
@@ -33,7 +30,6 @@ class Observation:
         log_every: int,
         min_op_time: float | None = None,
         clock: Clock = time.perf_counter,
-        on_found: Callable[[Any], None] | None = None,
     ) -> None:
         probes = self.probes = ProbeSchedule(recorder, None, min_op_time)
         recorder.discard_setup(began := clock())
@@ -45,7 +41,8 @@ class Observation:
         )
         probes.set_sampled = lambda on: journal.add((reader.set_sampled, None, None, on, None))
         probes.has_trained = lambda: reader.totals.trained
-        self.job = FoundJob(recorder.aside()(on_found) if on_found else lambda _: None)
+        self.job = FoundJob(recorder)
+        probes.write_fix = lambda finding: with_fix(finding, self.job.target(), in_train=False)
         self._hooks = Hooks(recorder, journal, probes, self.job)
         self._record, self._thread = recorder.record, get_ident()
 

@@ -23,7 +23,11 @@ from perfnb.probes.samples import Samples
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.recording.recorder import Recorder
 from perfnb.recording.user_calls import handled_by
+from perfnb.records.diagnosis import Finding
 from perfnb.records.facts import Facts
+
+WriteFix = Callable[[Finding], Finding]
+"""Adds the code for a finding's speed-ups to its fix."""
 
 MODULE_STEPS = (2, 7, 13, 23, 43, 97, 199)
 """Primes, which miss whatever a loop does every tenth or fiftieth step."""
@@ -57,6 +61,7 @@ class ProbeSchedule:
             recorder.mark_sampled(recorder.steps_ended) if on else None
         )
         self.has_trained: Callable[[], bool] = lambda: True
+        self.write_fix: WriteFix = lambda finding: finding
         self._probing = ExitStack()
         self._ops: OpProbe | None = None
         self._facts: Facts = {}
@@ -170,17 +175,18 @@ class ProbeSchedule:
             "learning": self.learning.facts(),
             "workers": self.sampler.workers,
         }
-        self._recorder.diagnose(stacks=stacks, modules=self._table.rows(), ops=ops, facts=facts)
+        rows = self._table.rows()
+        self._recorder.diagnose(self.write_fix, stacks=stacks, modules=rows, ops=ops, facts=facts)
 
 
 @contextmanager
-def diagnosed(recorder: Recorder, model: nn.Module) -> Iterator[None]:
+def diagnosed(recorder: Recorder, model: nn.Module, write_fix: WriteFix) -> Iterator[None]:
     """Diagnose perfnb's own loop, unless it is running under `profile`."""
     if is_watching():
         yield
         return
     probes = ProbeSchedule(recorder, model)
-    recorder.after_step = probes.advance
+    recorder.after_step, probes.write_fix = probes.advance, write_fix
     learning = probes.learning.watching(
         lambda: recorder.steps_ended, lambda: recorder.timeline.phase
     )

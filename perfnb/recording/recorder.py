@@ -14,6 +14,7 @@ from perfnb.analysis.findings import diagnose
 from perfnb.recording.gauges import MemoryGauge
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.recording.timeline import Clock, DeviceTimeline, Phases, Timeline
+from perfnb.records.diagnosis import Finding
 from perfnb.records.masking.fields import mask_record
 from perfnb.records.record import Record
 from perfnb.records.spans import MAX_OTHER_SPANS, OPENING, TRAINING
@@ -102,10 +103,10 @@ class Recorder:
     def add_span(self, name: str, began: float, ended: float, thread: str = TRAINING) -> None:
         self.record.spans.append((thread, name, began - self._origin, ended - began))
 
-    def diagnose(self, **evidence: Any) -> None:
+    def diagnose(self, write_fix: Callable[[Finding], Finding], **evidence: Any) -> None:
         """Store the evidence (`stacks`, `modules`, `ops` and `facts`) and the findings from it."""
         vars(self.record).update(evidence)
-        self.record.findings = diagnose(self.record)
+        self.record.findings = [write_fix(finding) for finding in diagnose(self.record)]
 
     def discard_setup(self, now: float) -> None:
         """Leave the time so far, which went on opening the view, out of the run's wall time."""

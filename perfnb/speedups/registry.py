@@ -67,7 +67,7 @@ def code(target: Target, chosen: Mapping[str, Any]) -> str:
     text = "\n".join(parts) or "# Nothing to change."
     statements = re.sub("#.*", "", text)
     for role in ("model", "optimizer", "loader"):
-        if re.search(rf"(?<![\w.]){role}\b", statements) and role not in target.variables.values():
+        if re.search(rf"(?<![\w.]){role}\b", statements) and not target.names(role):
             text = f"# `{role}` stands for your {role}.\n{text}"
     imports = "".join(f"import {name}\n" for name in _IMPORTS if f"{name}." in statements)
     return imports + "\n" * bool(imports) + text + "\n"

@@ -30,8 +30,8 @@ class Target:
     loaders: list[Any] = field(default_factory=list)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     recorder: Recorder | None = None
-    variables: dict[int, str] = field(default_factory=dict)
-    """The user's name for each object, by `id`."""
+    variables: Mapping[str, list[str]] = field(default_factory=dict)
+    """The user's names for the "model"s, "optimizer"s and the training "loader"; "" if unknown."""
 
     replacements: dict[int, nn.Module] = field(default_factory=dict)
     """The module to call in place of a model, by the model's `id`."""
@@ -44,13 +44,11 @@ class Target:
             self.recorder.note(topic, text)
 
     def names(self, role: str) -> list[str]:
-        """What pasted code calls the "model"s, "optimizer"s or "loader"s."""
-        found = [self.variables.get(id(value)) for value in getattr(self, f"{role}s")]
-        return [name for name in found if name] or [role]
+        return list(dict.fromkeys(filter(None, self.variables.get(role, ()))))
 
     def for_each(self, role: str, code: str) -> str:
         """`code` once for each object of that role, with its name in place of `{role}`."""
-        names = self.names(role)[: 1 if role == "loader" else None]
+        names = self.names(role) or [role]
         return "\n".join(code.strip().replace(f"{{{role}}}", name) for name in names)
 
     @contextmanager

@@ -63,7 +63,8 @@ def run(job: Job, recorder: Recorder, diagnose: bool = False) -> None:
 
         recorder.announce("")
         if diagnose:
-            stack.enter_context(diagnosed(recorder, job.model))
+            write_fix = partial(registry.with_fix, target=target, in_train=True)
+            stack.enter_context(diagnosed(recorder, job.model, write_fix))
         Loop(job, target, train, val, recorder, kept).run()
 
 

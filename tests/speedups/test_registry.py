@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import time
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def job(workers=0):
 
 
 def target_of(names):
-    variables = {id(value): name for name, value in names.items()}
+    variables = {"model": ["net"], "optimizer": ["adam"], "loader": ["batches"]}
     return Target([names["net"]], [names["adam"]], [names["batches"]], variables=variables)
 
 
@@ -127,6 +128,25 @@ def test_the_code_replaces_persistent_workers():
     assert set(loader) == {1}
     exec(registry.code(Target(), {"workers": 2}), {"loader": loader})
     assert set(loader) == {2}
+
+
+def test_a_findings_fix_has_the_loops_own_names_and_runs_twice():
+    class Slow(TensorDataset):
+        def __getitem__(self, index):
+            time.sleep(0.002)
+            return super().__getitem__(index)
+
+    net, held_out = jobs.classifier(), jobs.loader()
+    train_dl = DataLoader(Slow(*jobs.dataset().tensors), 8)
+    with perfnb.profile(display=False) as run:
+        next(iter(held_out))
+        jobs.by_hand(net, train_dl, torch.optim.SGD(net.parameters(), 0.1), epochs=2)
+    [fix] = [finding.fix for finding in run.findings if finding.kind == "input"]
+    names = {"train_dl": train_dl}
+    exec(fix + "\n" + fix, names)
+    assert "train_dl" in fix and len(list(names["train_dl"])) == len(train_dl)
+    [fix] = [f.fix for f in jobs.train(net, train_dl, epochs=2).findings if f.kind == "input"]
+    assert "perfnb.train(..., prefetch=2)  # or --prefetch 2" in fix
 
 
 def test_a_variable_is_found_in_a_calling_function():
