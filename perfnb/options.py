@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.utils.data import Dataset
 
-P, T, R = ParamSpec("P"), TypeVar("T"), TypeVar("R")
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,7 @@ def _choice(help: str, *choices: str) -> About:
     return About(help, "NAME", choices, default=choices[0], off=choices[0])
 
 
-@functools.cache
-def described(kind: type) -> dict[str, About]:
+def described(kind: Any) -> dict[str, About]:
     """Each option of a dataclass below, by name."""
     return {field.name: field.type.__metadata__[0] for field in fields(kind)}  # type: ignore[union-attr]
 
@@ -274,7 +275,7 @@ def seconds(name: str, value: Any) -> float:
 
 def takes(kind: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R]]:
     """Turn `function(options)` into a function of the options' keywords, for editors and `help`."""
-    about = described(kind)  # type: ignore[arg-type]
+    about = described(kind)
 
     def decorate(function: Callable[[T], R]) -> Callable[P, R]:
         @functools.wraps(function, ("__module__", "__name__", "__qualname__"))

@@ -30,6 +30,7 @@ from perfnb.training.optimizing import Schedule, cosine_decay, make_optimizer
 from perfnb.training.rank_group import RankGroup
 
 DIGITS_EPOCHS = 10
+_NO_OBJECTS: dict[str, Any] = dict.fromkeys(OBJECTS)
 
 Share = Callable[[Inputs], tuple[Inputs, int | None]]
 """Gives this process's part of the inputs, and the number of batches to plan an epoch by."""
@@ -106,7 +107,7 @@ def make_job(options: Options, share: Share = _alone) -> Job:
         )
         schedule = Schedule(scheduler, made, options.scheduler_interval, passes)
     options = _without_obstacles(options, asked, Target([model], [made], inputs.loaders, device))
-    options = dataclasses.replace(options, **dict.fromkeys(OBJECTS))  # a job may be pickled
+    options = dataclasses.replace(options, **_NO_OBJECTS)  # so that the job can be pickled
 
     group = made.param_groups[0]  # a scheduler has already changed "lr", and noted what it was
     base_lr = group.get("max_lr", group.get("initial_lr", group.get("lr")))

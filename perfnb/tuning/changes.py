@@ -47,8 +47,8 @@ class Changes:
                 found[speedup.title] = ON_REQUEST[speedup.effect]
             else:
                 values = speedup.candidates(self.target, profile)
-                is_skipped = isinstance(values, str)
-                found[speedup.title] = values if is_skipped else self._changes(speedup, values)  # type: ignore[assignment,arg-type]
+                tried = values if isinstance(values, str) else self._changes(speedup, values)
+                found[speedup.title] = tried
                 last += self._changes(speedup, speedup.last_candidates(self.target, profile))
         return {**found, "last": last}
 

@@ -36,6 +36,7 @@ Choice = Mapping[str, Any]
 
 _ENDLESS = 10**9
 _WATCHED = 4
+_UNSET: dict[str, Any] = dict.fromkeys(("scheduler", "lr", "epochs", "image_size"))
 _END = object()
 
 
@@ -104,7 +105,7 @@ class Workbench:
         self._options = dataclasses.replace(
             own,
             # No scheduler and no validation: a trial runs on past the job's last step.
-            **dict.fromkeys(("scheduler", "lr", "epochs", "image_size")),
+            **_UNSET,
             model=job.model,
             optimizer=job.optimizer,
             data=data,
