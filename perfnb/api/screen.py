@@ -6,7 +6,6 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from perfnb.analysis.compare.bench_times import is_benchmark
