@@ -142,13 +142,8 @@ def _is_any(kind: type) -> bool:
 
 def _is_data(kind: type) -> bool:
     others = "Module", "Tensor", "ndarray", "str", "bytes", "dict"
-    return _is_a(kind, "Path") or (
-        _has(kind, "__iter__", "__getitem__") and not _is_a(kind, *others)
-    )
-
-
-def _is_callable(kind: type) -> bool:
-    return _has(kind, "__call__") and _is_any(kind)
+    is_collection = _has(kind, "__iter__", "__getitem__") and not _is_a(kind, *others)
+    return is_collection or _is_a(kind, "Path")
 
 
 _FUNCTIONS = "function", "partial", "method"
@@ -157,7 +152,7 @@ _FITS: dict[str, Callable[[type], bool]] = {
     "optimizer": lambda kind: _is_a(kind, "Optimizer", *_FUNCTIONS),
     "scheduler": lambda kind: _is_a(kind, "LRScheduler", *_FUNCTIONS),
     **dict.fromkeys(("data", "val"), _is_data),
-    **dict.fromkeys(("loss", "step"), _is_callable),
+    **dict.fromkeys(("loss", "step"), lambda kind: _has(kind, "__call__") and _is_any(kind)),
     **dict.fromkeys(("suite", "sweep", "directions"), lambda kind: _is_a(kind, "dict")),
 }
 

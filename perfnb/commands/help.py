@@ -49,12 +49,13 @@ _FIRST_STEPS = {
 
 
 def overview(program: str) -> str:
+    single = program.replace("%%", "%")
     commands = (f"  {name:<9}{command.help}" for name, command in COMMANDS.items())
-    ending = f"`{_single(program)} COMMAND --help` gives its flags and examples."
+    ending = f"`{single} COMMAND --help` gives its flags and examples."
     if program[0] == "%":
         ending += " Tab completes commands, flags and names."
     first_steps = _lines(_FIRST_STEPS, program)
-    parts = f"usage: {_single(program)} COMMAND ...", "", *commands, "", "to begin:", *first_steps
+    parts = f"usage: {single} COMMAND ...", "", *commands, "", "to begin:", *first_steps
     return "\n".join([*parts, "", ending])
 
 
@@ -63,16 +64,12 @@ def examples(name: str, program: str) -> str:
     return "\n".join(["", "examples:", *lines]) if lines else ""
 
 
-def _single(program: str) -> str:
-    return program.replace("%%", "%")
-
-
 def _lines(entries: dict[str, str], program: str) -> list[str]:
     """Format examples so that they can be pasted, with their purpose as a comment."""
     in_notebook, shown = program[0] == "%", {}
     for words, purpose in entries.items():
         if not words.startswith("$" if in_notebook else "%%"):
-            start = "%%perfnb" if words[:2] == "%%" else _single(program)
+            start = "%%perfnb" if words[:2] == "%%" else program.replace("%%", "%")
             words = words.lstrip("%$").replace("[job.py:]", "" if in_notebook else "job.py:")
             shown[f"{start} {words}"] = purpose
     width = max(map(len, shown), default=0)

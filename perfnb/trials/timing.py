@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ def time_case(
     clock: Callable[[], float] = time.perf_counter,
 ) -> None:
     """Record each candidate's first call as round 0, and then time rounds in shuffled order."""
-    timer = _Timer(case, candidates, _ROUND_SECONDS, device, recorder, clock)
+    timer = _Timer(case, {c.name: c for c in candidates}, _ROUND_SECONDS, device, recorder, clock)
     trials = Trials(timer.candidates, State())
     timer.warm_up(trials)
     for turn in range(1, repeats + 1):
@@ -91,10 +91,10 @@ def time_callables(
     clock: Callable[[], float] = time.perf_counter,
 ) -> None:
     """Like `time_case`, in rounds of many short turns. All but the first callable may fail."""
-    candidates = [
-        Candidate(name, "candidate" if at else "baseline", 0, call, settling_calls=0)
+    candidates = {
+        name: Candidate(name, "candidate" if at else "baseline", 0, call, settling_calls=0)
         for at, (name, call) in enumerate(callables.items())
-    ]
+    }
     timer = _Timer("call", candidates, _TURN_SECONDS, device, recorder, clock)
     trials = Trials(callables, State(*callables.values()), may_fail=list(callables)[1:])
     try:
@@ -110,38 +110,34 @@ def time_callables(
             timer.entries[name]["error"] = describe(error)
 
 
+@dataclass
 class _Timer:
     """Calls each candidate often enough for a trial to last `seconds`."""
 
-    def __init__(
-        self,
-        case: str,
-        candidates: list[Candidate],
-        seconds: float,
-        device: torch.device,
-        recorder: Recorder,
-        clock: Callable[[], float],
-    ) -> None:
-        self.candidates = {candidate.name: candidate for candidate in candidates}
-        self.entries: dict[str, dict[str, Any]] = {
-            c.name: {"case": case, "name": c.name, "role": c.role, "bytes": c.nbytes}
-            for c in candidates
-        }
-        self.trial_seconds: dict[str, float] = {}
-        self._case, self._seconds, self._device = case, seconds, device
-        self._recorder, self._clock = recorder, clock
-        self._calls: dict[str, int] = {}
+    case: str
+    candidates: dict[str, Candidate]
+    seconds: float
+    device: torch.device
+    recorder: Recorder
+    clock: Callable[[], float]
+    entries: dict[str, dict[str, Any]] = field(default_factory=dict)
+    trial_seconds: dict[str, float] = field(default_factory=dict)
+    _calls: dict[str, int] = field(default_factory=dict)
 
     def warm_up(self, trials: Trials) -> None:
-        begin_case(self._recorder, self._case)
-        add_candidates(self._recorder, self.entries.values())
+        begin_case(self.recorder, self.case)
+        self.entries = {
+            name: {"case": self.case, "name": name, "role": c.role, "bytes": c.nbytes}
+            for name, c in self.candidates.items()
+        }
+        add_candidates(self.recorder, self.entries.values())
         first = trials.warm_up(self._calibrate)
-        add_round(self._recorder, self._case, 0, {name: first[name] for name in trials.running})
-        self._recorder.timeline.switch("other")
+        add_round(self.recorder, self.case, 0, {name: first[name] for name in trials.running})
+        self.recorder.timeline.switch("other")
 
     def round(self, trials: Trials, turn: int, passes: int) -> None:
-        add_round(self._recorder, self._case, turn, trials.round(self.trial, passes))
-        self._recorder.tick()
+        add_round(self.recorder, self.case, turn, trials.round(self.trial, passes))
+        self.recorder.tick()
 
     def trial(self, name: str) -> float:
         candidate, calls = self.candidates[name], self._calls[name]
@@ -156,24 +152,24 @@ class _Timer:
         with candidate.context():
             first = self._per_call(candidate, 1)
             # A single short call is mostly the clock's own time, and cold caches.
-            while (each := self._per_call(candidate, calls)) * calls < self._seconds / 10:
+            while (each := self._per_call(candidate, calls)) * calls < self.seconds / 10:
                 if calls >= _MAX_CALLS:
                     break
                 calls *= 10
-        self._calls[name] = min(_MAX_CALLS, math.ceil(self._seconds / max(1e-9, each)))
+        self._calls[name] = min(_MAX_CALLS, math.ceil(self.seconds / max(1e-9, each)))
         self.trial_seconds[name] = self._calls[name] * each
         return first
 
     def _per_call(self, candidate: Candidate, calls: int) -> float:
         call = candidate.call
-        _wait(self._device)
-        began = self._clock()
+        wait_for(self.device)
+        began = self.clock()
         for _ in itertools.repeat(None, calls):
             call()
-        _wait(self._device)
-        return (self._clock() - began) / calls
+        wait_for(self.device)
+        return (self.clock() - began) / calls
 
 
-def _wait(device: torch.device) -> None:
+def wait_for(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.synchronize(device)

@@ -31,6 +31,16 @@ def frame(kind: str, *parts: str) -> str:
     )
 
 
+def page_head(name: str, is_export: bool = False) -> str:
+    generator = '<meta name="generator" content="perfnb">' * is_export
+    icon = '<link rel="icon" href="data:,">' * is_export
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8">{generator}<meta name="viewport" '
+        f'content="width=device-width"><meta name="color-scheme" content="light dark">{icon}'
+        f'<title>{html.escape(name)}</title><body style="max-width:1110px;margin:24px auto">'
+    )
+
+
 def muted(value: object) -> str:
     return f'<span style="{MUTED}">{text(value)}</span>'
 

@@ -26,7 +26,7 @@ from perfnb.views.charts import CHARTS, GREY, Chart, Mark
 from perfnb.views.svg import HEIGHT
 
 VERSION = __version__
-_COMPARISON_HEIGHT = 270
+_OVERLAY_HEIGHT = 270
 
 
 @cache
@@ -77,10 +77,13 @@ def _figure(**options: Any) -> Any:
     return plot
 
 
-def _overlay(tip: str, x_scale: str, y_scale: str) -> Any:
-    plot = _figure(
-        height=_COMPARISON_HEIGHT, tools="box_zoom", x_axis_type=x_scale, y_axis_type=y_scale
-    )
+def _hover(plot: Any, lines: list[Any], tip: str, **options: Any) -> None:
+    tooltips = f'<span style="color:#222">{tip}</span>'
+    plot.add_tools(HoverTool(renderers=lines, tooltips=tooltips, **options))
+
+
+def _overlay(tip: str, x_axis: str, y_axis: str) -> Any:
+    plot = _figure(height=_OVERLAY_HEIGHT, tools="box_zoom", x_axis_type=x_axis, y_axis_type=y_axis)
     plot.toolbar.active_drag = plot.tools[0]
     plot.xaxis.formatter = NumeralTickFormatter(format="0,0.[0000]")
     plot.yaxis.formatter = PrintfTickFormatter(format="%.7g")
@@ -93,14 +96,8 @@ def _overlay(tip: str, x_scale: str, y_scale: str) -> Any:
     stroke = {"line_color": "color", "line_width": 1.6, "line_alpha": 0.85, "line_join": "round"}
     lines = plot.multi_line("x", "y", source=source("lines"), **stroke)
     plot.scatter("x", "y", source=source("dots"), size=4, color="color")
-    plot.add_tools(
-        HoverTool(
-            renderers=[lines],
-            tooltips=f'<span style="color:#222">@label<br>{tip}</span>',
-            formatters={name: "printf" for name in ("$snap_x", "$snap_y") if f"{name}{{%" in tip},
-            line_policy="nearest",
-        )
-    )
+    formatters = {name: "printf" for name in ("$snap_x", "$snap_y") if f"{name}{{%" in tip}
+    _hover(plot, [lines], f"@label<br>{tip}", formatters=formatters, line_policy="nearest")
     return plot
 
 
@@ -114,8 +111,7 @@ def _plot(chart: Chart) -> Any:
     drawn = [_draw(plot, mark) for mark in chart.marks]
     lines = [glyph for glyph, mark in zip(drawn, chart.marks, strict=True) if mark.kind != "area"]
     if lines:
-        tips = '<span style="color:#222">step @x{0,0}: <b>@y{0,0.[0000]}</b></span>'
-        plot.add_tools(HoverTool(renderers=lines, tooltips=tips))
+        _hover(plot, lines, "step @x{0,0}: <b>@y{0,0.[0000]}</b>")
     return plot
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,16 +39,11 @@ def differing(runs: Sequence[RunSummary], part: str) -> list[str]:
     return [key for key in keys if key not in _BOOKKEEPING and len(values(runs, part, key)) > 1]
 
 
-def shown_runs(group: Group) -> Sequence[RunSummary]:
-    """Return the runs that count or, if none does, the failed ones, which have settings too."""
-    return group.counted or group.runs
-
-
 def settings(study: Study) -> list[tuple[str, list[list[Any]]]]:
     """Return each setting that differs, with its values in each group."""
-    runs = [run for group in study.groups for run in shown_runs(group)]
+    runs = [run for group in study.groups for run in group.shown]
     return [
-        (key, [values(shown_runs(group), part, key) for group in study.groups])
+        (key, [values(group.shown, part, key) for group in study.groups])
         for part in ("config", "environment")
         for key in differing(runs, part)
     ]
@@ -90,26 +86,16 @@ def waterfall(study: Study, group: Group) -> Waterfall | None:
         sample = study.times(side)
         if times is not None:  # the rounds that the verdict rests on
             sample = sample[~np.isnan(times).any(axis=0)]
-        means = _mean([_per_unit(run.phases[unit], run, unit) for run in runs])
+        means: dict[str, float] = defaultdict(float)
+        for run in runs:
+            share = run.seconds["sample"] / run.seconds["step"] if unit == "sample" else 1
+            for phase, seconds in run.phases[unit].items():
+                means[phase] += seconds * share
         total = scale * statistics.typical(sample)
         phases.append({phase: total * s / sum(means.values()) for phase, s in means.items()})
         # A module's time is that of a typical step, which has a full batch.
         batches = [max(1, run.batch) if unit == "sample" else 1 for run in runs]
         factors = [(run.modules, scale / n) for run, n in zip(runs, batches, strict=True)]
         modules.append(module_times.mean([] if unit == "run" else factors))
-    return Waterfall(per, _changes(*phases), module_times.changes(*modules))
-
-
-def _per_unit(per_step: dict[str, float], run: RunSummary, unit: str) -> dict[str, float]:
-    share = run.seconds["sample"] / run.seconds["step"] if unit == "sample" else 1
-    return {name: seconds * share for name, seconds in per_step.items()}
-
-
-def _mean(tables: list[dict[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for table in tables for name in table)
-    return {name: sum(table.get(name, 0) for table in tables) / len(tables) for name in names}
-
-
-def _changes(before: dict[str, float], after: dict[str, float]) -> list[Change]:
-    changes = ((name, before.get(name, 0.0), after.get(name, 0.0)) for name in before | after)
-    return [change for change in changes if change[1] or change[2]]
+    by_phase = [change for change in module_times.side_by_side(*phases) if any(change[1:])]
+    return Waterfall(per, by_phase, module_times.changes(*modules))

@@ -33,12 +33,12 @@ def enforce(result: Comparison, limit: float) -> None:
     _refuse(lost)
     if len(overall) < 2:
         raise PerfnbError("fail_if_slower has nothing to check; name a candidate too.")
-    for name, found in verdicts.items():
-        if math.isnan(found.low):
-            raise PerfnbError(
-                f"Speed not checked. {name} and the baseline need at least two timings each to "
-                f"tell a change from noise. {more}; five or more are best."
-            )
+    _refuse(
+        f"{name} and the baseline need at least two timings each to tell a change from noise. "
+        f"{more}; five or more are best."
+        for name, found in verdicts.items()
+        if math.isnan(found.low)
+    )
     name, worst = min(verdicts.items(), key=lambda item: item[1].low)
     if not worst.is_within(limit):
         raise PerfnbError(

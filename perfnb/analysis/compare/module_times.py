@@ -54,6 +54,10 @@ def mean(runs: Sequence[tuple[ModuleTimes, float]]) -> ModuleTimes:
     return found
 
 
+def side_by_side(before: dict[str, float], after: dict[str, float]) -> list[Change]:
+    return [(name, before.get(name, 0.0), after.get(name, 0.0)) for name in before | after]
+
+
 def changes(before: ModuleTimes, after: ModuleTimes) -> list[Change]:
     """Return the largest changes, and the rest as one row, if both sides timed their modules."""
     if not (before.own and after.own):
@@ -63,10 +67,7 @@ def changes(before: ModuleTimes, after: ModuleTimes) -> list[Change]:
         for parent, labels in _absorbed(mine, theirs).items():
             side[parent] += sum(side.pop(label) for label in labels)
             absorbed.setdefault(parent, []).extend(labels)
-    found = [
-        (_with(label, absorbed.get(label, [])), sides[0].get(label, 0.0), sides[1].get(label, 0.0))
-        for label in sides[0] | sides[1]
-    ]
+    found = [(_with(name, absorbed.get(name, [])), a, b) for name, a, b in side_by_side(*sides)]
     found.sort(key=lambda change: -abs(change[2] - change[1]))
     if len(found) <= _SHOWN + 1:
         return found
@@ -95,9 +96,7 @@ def _absorbed(mine: ModuleTimes, theirs: ModuleTimes) -> dict[str, list[str]]:
 
 
 def _with(label: str, absorbed: list[str]) -> str:
-    if not absorbed:
-        return label
-    if len(absorbed) == 1:
-        return f"{label} with {absorbed[0]}"
+    if len(absorbed) < 2:
+        return " with ".join([label, *absorbed])
     paths = [one.rpartition(" (")[0] for one in absorbed]
     return f"{label} with {len(paths)} modules, {paths[0]} to {paths[-1]}"

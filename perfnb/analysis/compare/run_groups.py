@@ -33,6 +33,11 @@ class Group:
         sound = [run for run in timed if not run.failed]
         return [run for run in sound if run.status == "finished"] or sound
 
+    @property
+    def shown(self) -> Sequence[RunSummary]:
+        """The runs that count or, if none does, the failed ones, which have settings too."""
+        return self.counted or self.runs
+
 
 def groups_of(sides: Sequence[Sequence[RunSummary]]) -> list[Group]:
     """Make a group of each side. It takes the name of its runs, plus an id if names clash."""
@@ -173,8 +178,7 @@ class Study:
     @cached_property
     def verdicts(self) -> dict[str, Verdict]:
         """By group, the baseline first."""
-        base = self.times(self.baseline)
-        others = {group.name: self.times(group) for group in self.others}
+        base, others = self.times(self.baseline), {g.name: self.times(g) for g in self.others}
         judged = verdict.judge(base, others, paired=self.paired, margin=self.margin)
         qualified = {g.name: self._qualified(judged[g.name], g) for g in self.others}
         return {self.baseline.name: verdict.of_baseline(base), **qualified}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -39,13 +38,11 @@ _ONE_DRAW = _Large(0.5, 0.3, 4)
 """For one run or one seed on each side, where the spread between seeds is unknown."""
 
 
-@dataclass(frozen=True)
-class Gap:
+class Gap(NamedTuple):
     metric: str
     higher: float
     lower: float
-    point: str
-    """Such as "1,200 steps"."""
+    point: str  # such as "1,200 steps"
 
 
 def diverged(runs: Runs) -> list[RunSummary]:
@@ -116,8 +113,7 @@ def _start(runs: Runs) -> float:
     return float(np.median(firsts)) if firsts else math.nan
 
 
-@dataclass(frozen=True)
-class _Series:
+class _Series(NamedTuple):
     """One run's loss at evenly spaced points."""
 
     at: Floats

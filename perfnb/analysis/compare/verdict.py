@@ -26,7 +26,7 @@ HOPELESS = 0.5
 _WORTHWHILE = 1.03
 """A search keeps no smaller speed-up, even a proven one."""
 _FEW_ROUNDS = 3
-_PLAIN_GAIN = 1.25
+CLEAR_GAIN = 1.25
 """With too few rounds for proof, a candidate must win every round by this much."""
 _SHORT_TRIAL_GAIN = 1.05
 
@@ -80,8 +80,8 @@ class Verdict:
     @property
     def holds(self) -> bool:
         """Whether these fresh, paired rounds confirm the winner of a search."""
-        is_plain = 0 < len(self.gains) <= _FEW_ROUNDS and min(self.gains) >= _PLAIN_GAIN
-        return self.verdict == "faster" or is_plain
+        is_clear = 0 < len(self.gains) <= _FEW_ROUNDS and min(self.gains) >= CLEAR_GAIN
+        return self.verdict == "faster" or is_clear
 
 
 FAILED = Verdict(math.nan, math.nan, math.nan, 0, "failed")

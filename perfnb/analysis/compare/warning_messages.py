@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from perfnb.analysis.compare import retesting
 from perfnb.analysis.compare.differences import HARMLESS, differing, values
@@ -30,8 +29,7 @@ def warnings_about(study: Study) -> list[str]:
             f"{study.baseline.name}, the first that worked."
         )
     found += [sentence for group in study.groups for sentence in _about(group, study)]
-    epochs = {"samples in an epoch": _epoch_sizes(study.counted)}
-    data = _first_mixed(_known(study, "config", _DATA) | epochs)
+    data = _first_mixed(study, "config", _DATA) or _mixed_epochs(study.counted)
     for what, figures in (("hardware", different_hardware(study)), ("data", data)):
         if figures:
             found.append(
@@ -46,7 +44,7 @@ def warnings_about(study: Study) -> list[str]:
 
 
 def different_hardware(study: Study) -> str | None:
-    return _first_mixed(_known(study, "environment", _HARDWARE))
+    return _first_mixed(study, "environment", _HARDWARE)
 
 
 def mixed_settings(group: Group) -> list[str]:
@@ -56,20 +54,19 @@ def mixed_settings(group: Group) -> list[str]:
     return list(dict.fromkeys(mixed))
 
 
-def _known(study: Study, part: str, keys: Iterable[str]) -> dict[str, list[Any]]:
-    return {key: [v for v in values(study.counted, part, key) if v is not None] for key in keys}
+def _first_mixed(study: Study, part: str, keys: Iterable[str]) -> str | None:
+    for key in keys:
+        if len(known := [v for v in values(study.counted, part, key) if v is not None]) > 1:
+            return f"{key}: {_some(map(str, known))}"
+    return None
 
 
-def _first_mixed(seen: dict[str, list[Any]]) -> str | None:
-    mixed = (f"{key}: {_some(map(str, found))}" for key, found in seen.items() if len(found) > 1)
-    return next(mixed, None)
-
-
-def _epoch_sizes(runs: list[RunSummary]) -> list[int]:
-    """Return the epoch sizes if they differ by more than a dropped last batch explains."""
+def _mixed_epochs(runs: list[RunSummary]) -> str | None:
+    """List the epoch sizes if they differ by more than a dropped last batch explains."""
     known = [run for run in runs if run.epoch_samples > 0 and run.batch > 0]
     sizes = sorted({round(run.epoch_samples) for run in known})
-    return sizes if sizes and sizes[-1] - sizes[0] >= max(run.batch for run in known) else []
+    differ = sizes and sizes[-1] - sizes[0] >= max(1, *(run.batch for run in known))
+    return f"samples in an epoch: {_some(map(str, sizes))}" if differ else None
 
 
 def _some(words: Iterable[str]) -> str:
@@ -99,15 +96,13 @@ def _about(group: Group, study: Study) -> Iterator[str]:
 
 
 def _order(study: Study) -> Iterator[str]:
-    if study.paired:
-        return
     apart = [
         group.name
         for group in study.others
         if study.verdicts[group.name].word not in ("untested", "failed")
         and not _interleaved(study.baseline.counted, group.counted)
     ]
-    if apart:
+    if apart and not study.paired:
         remedy = "`perfnb.bench` with a dict of callables" if study.of_benchmarks else "A sweep"
         yield (
             f"The runs of {_some(apart)} were not interleaved with those of {study.baseline.name}, "

@@ -18,6 +18,7 @@ from perfnb.data.images.loader import Images
 from perfnb.data.images.options import IMAGE_SIZE
 from perfnb.suites.ingest.samples import at_most, opened
 from perfnb.training import models
+from perfnb.trials.timing import wait_for
 
 BATCH_SIZE = 32
 FIRST_EPOCH = 1024
@@ -103,8 +104,7 @@ class Contender:
         for inputs, labels in self._batches:
             first = first or time.perf_counter()
             self._consume(inputs, labels)
-        if self._device.type == "cuda" and torch.cuda.is_initialized():
-            torch.cuda.synchronize(self._device)
+        wait_for(self._device)
         if shortened is not None:
             shortened.catalog = whole
         assert first is not None

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Tuning
-from perfnb.analysis.compare.verdict import HOPELESS
+from perfnb.analysis.compare.verdict import CLEAR_GAIN, HOPELESS
 from perfnb.views import headlines, markup, terminal, units
 from perfnb.views.charts import GREEN, GREY, ORANGE, RED
 
@@ -21,7 +21,6 @@ _COLORS = {"faster": GREEN, "slower": RED, "failed": RED, "rejected": ORANGE}
 _HEADINGS = ("speed-up", "95% interval", "rounds", "verdict")
 _WIDTH = 100
 _NOISY = "too noisy"
-_CLEAR = 1.25
 _UNTRIED = ("untested", 0)
 
 
@@ -77,10 +76,10 @@ def _headline(result: Tuning) -> tuple[str, str]:
     if outcome.winner is not None and not found.runs:
         return "No answer", "The budget ran out before the best set-up was confirmed; raise it."
     if outcome.winner is not None:
-        more = " A larger budget may settle it." * (not found.high < _CLEAR)
+        more = " A larger budget may settle it." * (not found.high < CLEAR_GAIN)
         return "No proven gain", f"The best set-up gave {_times(found.speedup)} ({evidence}).{more}"
     attempts = outcome.attempts.items()
-    if faster := [name for name, a in attempts if a.verdict == "rejected" and a.speedup > _CLEAR]:
+    if faster := [n for n, a in attempts if a.verdict == "rejected" and a.speedup > CLEAR_GAIN]:
         return "Nothing is safe", f"{faster[0]} was faster in one trial, but failed the loss check."
     if any(a.verdict == "untested" and not a.speedup < HOPELESS for _, a in attempts):
         return "Nothing has helped so far", "Some changes need a larger budget."
@@ -115,11 +114,8 @@ def _bar(row: _Row, longest: float) -> str:
 
 
 def _line(*cells: tuple[str, int, str]) -> str:
-    boxes = (
-        f'<div style="display:inline-block;vertical-align:middle;width:{width}%;{style}">'
-        f"{content}</div>"
-        for content, width, style in cells
-    )
+    box = '<div style="display:inline-block;vertical-align:middle;width:'
+    boxes = (f'{box}{width}%;{style}">{content}</div>' for content, width, style in cells)
     return f'<div style="margin:2px 0">{"".join(boxes)}</div>'
 
 

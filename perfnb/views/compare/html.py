@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import itertools
 import math
 from typing import Any
@@ -26,11 +25,6 @@ _RUNS_DRAWN = 10
 """The curves show this many of the newest runs of each group."""
 _BASELINES = 10
 """With more groups than this, the page does not carry the tables for every choice of baseline."""
-_PAGE = (
-    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" '
-    'content="width=device-width"><meta name="color-scheme" content="light dark">'
-    '<title>{title}</title><body style="max-width:1110px;margin:24px auto">'
-)
 
 
 def bundle(comparison: Comparison, slot: str = "") -> dict[str, str]:
@@ -45,12 +39,8 @@ def bundle(comparison: Comparison, slot: str = "") -> dict[str, str]:
 def page(comparison: Comparison) -> str:
     source = comparison._source
     if isinstance(source, Record):
-        return _opening(source.name) + results.html(source, comparison._margin)
-    return _opening(tables.title(source)) + render(source)
-
-
-def _opening(title: str) -> str:
-    return _PAGE.format(title=html.escape(title))
+        return markup.page_head(source.name) + results.html(source, comparison._margin)
+    return markup.page_head(tables.title(source)) + render(source)
 
 
 def render(study: Study, slot: str = "", in_notebook: bool = False) -> str:
@@ -65,7 +55,7 @@ def render(study: Study, slot: str = "", in_notebook: bool = False) -> str:
     metrics = sorted(names, key=lambda name: name not in ("train/loss", "loss"))  # the loss first
     data: dict[str, Any] = {
         "slot": slot,
-        "opening": _opening(tables.title(study)),
+        "opening": markup.page_head(tables.title(study)),
         "baselines": [{"name": group.name, **parts} for group, parts in views.items()],
         "groups": [{"name": group.name, "color": colors[group]} for group in study.groups],
         "metrics": metrics,

@@ -19,6 +19,8 @@ from perfnb.views.markup import MUTED, RULE, dot, muted, text, title
 
 Colors = Mapping[Group, str]
 _CLEAR = "background-color:transparent"
+_SLOW, _DOUBT = "background-color:rgba(224,86,91,0.14)", "background-color:rgba(238,138,43,0.16)"
+_LEFT = "text-align:left"
 _WATERFALLS = 6
 
 
@@ -50,9 +52,6 @@ def _right(width: str = "auto") -> str:
     return f"text-align:right;white-space:nowrap;width:{width}"
 
 
-_LEFT = "text-align:left"
-
-
 def heading(topic: str, detail: str = "") -> str:
     bold = f'<b style="font-size:13px">{text(topic)}</b>'
     return f'<div style="margin:16px 0 2px">{bold} {muted(detail)}</div>'
@@ -68,34 +67,19 @@ def halves(*parts: str) -> str:
     return "".join(f'{box}margin-right:{next(margins)}">{part}</div>' for part in parts if part)
 
 
-def _verdict_table(
-    headings: list[str], lines: list[Line], labels: list[str], margin: float, tint: bool = False
-) -> str:
-    reach = verdicts.reach([line.verdict for line in lines])
-    rows = [
-        [
-            label,
-            *line.figures,
-            f"<b>{verdicts.speedup(line.verdict)}</b>",
-            verdicts.interval(line.verdict),
-            verdicts.whisker(line.verdict, reach, margin),
-            verdicts.badge(line.verdict.verdict),
-        ]
-        for label, line in zip(labels, lines, strict=True)
-    ]
+def _verdict_table(headings: list[str], lines: list[Line], margin: float, colors: Colors) -> str:
+    """Label each line with its group's colour. Without `colors`, tint the slow lines instead."""
+    reach, rows, fills = verdicts.reach([line.verdict for line in lines]), [], []
+    for line in lines:
+        label, verdict = named(line.group, colors) if colors else text(line.label), line.verdict
+        gain = f"<b>{verdicts.speedup(verdict)}</b>", verdicts.interval(verdict)
+        whisker = verdicts.whisker(verdict, reach, margin)
+        rows.append([label, *line.figures, *gain, whisker, verdicts.badge(verdict.verdict)])
+        fills.append(_SLOW if verdict.word in ("slower", "failed") else _DOUBT * line.looks_slower)
     axis = '<span style="float:left">◂ slower</span><span style="float:right">faster ▸</span>'
-    return table(
-        ["", *headings, "speed-up", "95% interval", axis, "verdict"],
-        rows,
-        [_LEFT, *map(_right, ("7%", "11%", "8%", "11%")), f"{_LEFT};width:22%", _right("10%")],
-        [_tint(line) if tint else "" for line in lines],
-    )
-
-
-def _tint(line: Line) -> str:
-    if line.verdict.word in ("slower", "failed"):
-        return "background-color:rgba(224,86,91,0.14)"
-    return "background-color:rgba(238,138,43,0.16)" if line.looks_slower else ""
+    headings = ["", *headings, "speed-up", "95% interval", axis, "verdict"]
+    columns = [_LEFT, *map(_right, ("7%", "11%", "8%", "11%")), f"{_LEFT};width:22%", _right("10%")]
+    return table(headings, rows, columns, () if colors else fills)
 
 
 def _caution(sentence: str, as_magic: bool) -> str:
@@ -110,21 +94,18 @@ def _caution(sentence: str, as_magic: bool) -> str:
 
 def top(study: Study, colors: Colors, in_notebook: bool) -> str:
     """Render the verdicts, the warnings and, for benchmarks, each case."""
-    headings, lines = tables.overview(study)
-    labels = [named(line.group, colors) for line in lines]
     parts = [
         f'<div style="margin-bottom:6px">{title(tables.title(study))}'
         f'<div style="{MUTED}">{text(tables.method(study))}</div></div>',
-        _verdict_table(headings, lines, labels, study.margin),
+        _verdict_table(*tables.overview(study), study.margin, colors),
     ]
     if study.is_sweep:
         parts.append(f'<div style="margin-top:8px"><b>{text(winner(study).sentence)}</b></div>')
     parts += [_caution(sentence, in_notebook) for sentence in warnings_about(study)]
     headings, lines = tables.cases(study)
     if lines:
-        labels = [text(line.label) for line in lines]
         parts.append(heading("Case by case", tables.tally(lines)))
-        parts.append(_verdict_table(headings, lines, labels, study.margin, tint=True))
+        parts.append(_verdict_table(headings, lines, study.margin, colors={}))
     return "".join(parts)
 
 

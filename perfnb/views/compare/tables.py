@@ -105,28 +105,21 @@ def settings(study: Study) -> Cells:
 
 def bests(study: Study) -> Cells:
     """For each metric, give the median and the range of each group's best values."""
-    sides = [differences.shown_runs(group) for group in study.groups]
-    rows = []
-    for name in dict.fromkeys(name for runs in sides for run in runs for name in run.bests):
-        cells = []
-        for runs in sides:
-            found = [run.bests[name].value for run in runs if name in run.bests]
-            if not found:
-                cells.append(units.MISSING)
-                continue
-            figures = min(found), float(np.median(found)), max(found)
-            low, middle, high = (units.metric(name, value) for value in figures)
-            cells.append(middle if low == high else f"{middle} ({low} to {high})")
-        rows.append([name, *cells])
-    return rows
+
+    def cell(name: str, group: Group) -> str:
+        if not (found := [run.bests[name].value for run in group.shown if name in run.bests]):
+            return units.MISSING
+        figures = min(found), float(np.median(found)), max(found)
+        low, middle, high = (units.metric(name, value) for value in figures)
+        return middle if low == high else f"{middle} ({low} to {high})"
+
+    names = dict.fromkeys(name for g in study.groups for run in g.shown for name in run.bests)
+    return [[name, *(cell(name, group) for group in study.groups)] for name in names]
 
 
 def step_times(study: Study) -> Cells:
     """Give each percentile's median over a group's runs, and the slowest step of any run."""
-    sides = [
-        [run.step_times for run in differences.shown_runs(group) if run.step_times is not None]
-        for group in study.groups
-    ]
+    sides = [[r.step_times for r in g.shown if r.step_times is not None] for g in study.groups]
     rows = []
     for label, percent in _STEP_TIMES.items():
         found = [[float(np.interp(percent, PERCENTS, t)) for t in side] for side in sides]
@@ -139,7 +132,7 @@ def whole_runs(study: Study) -> Cells:
     """Give each group's median wall time, set-up and validation, which the speed-up ignores."""
     if study.of_benchmarks:
         return []
-    sides = [differences.shown_runs(group) for group in study.groups]
+    sides = [group.shown for group in study.groups]
     rows = [["steps", *(f"{np.median([run.steps for run in runs]):,.0f}" for runs in sides)]]
     for label, phases in _PARTS_OF_A_RUN.items():
         seconds = [
