@@ -6,81 +6,48 @@ imported on first use, so that listing runs does not pay for torch.
 
 from __future__ import annotations
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from perfnb import kernels
-    from perfnb.analysis.compare.comparison import Comparison
-    from perfnb.analysis.compare.tune_result import Tuning
-    from perfnb.api.accelerate import accelerate
-    from perfnb.api.bench import bench
-    from perfnb.api.compare import compare
-    from perfnb.api.export import export
-    from perfnb.api.profile import profile
-    from perfnb.api.stored import delete, load, runs, show
-    from perfnb.api.train import train
-    from perfnb.api.tune import tune
-    from perfnb.data.images.loader import images
-    from perfnb.data.prefetch import prefetch
-    from perfnb.errors import PerfnbError
-    from perfnb.memory.cache import ArrayCache
-    from perfnb.memory.heap import retain_heap
-    from perfnb.recording.user_calls import log, mark_step, section
-    from perfnb.records.run import Run
+    from perfnb import kernels as kernels
+    from perfnb.analysis.compare.comparison import Comparison as Comparison
+    from perfnb.analysis.compare.tune_result import Tuning as Tuning
+    from perfnb.api.accelerate import accelerate as accelerate
+    from perfnb.api.bench import bench as bench
+    from perfnb.api.compare import compare as compare
+    from perfnb.api.export import export as export
+    from perfnb.api.profile import profile as profile
+    from perfnb.api.stored import delete as delete
+    from perfnb.api.stored import load as load
+    from perfnb.api.stored import runs as runs
+    from perfnb.api.stored import show as show
+    from perfnb.api.train import train as train
+    from perfnb.api.tune import tune as tune
+    from perfnb.data.images.loader import images as images
+    from perfnb.data.prefetch import prefetch as prefetch
+    from perfnb.errors import PerfnbError as PerfnbError
+    from perfnb.memory.cache import ArrayCache as ArrayCache
+    from perfnb.memory.heap import retain_heap as retain_heap
+    from perfnb.recording.user_calls import log as log
+    from perfnb.recording.user_calls import mark_step as mark_step
+    from perfnb.recording.user_calls import section as section
+    from perfnb.records.run import Run as Run
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "ArrayCache",
-    "Comparison",
-    "PerfnbError",
-    "Run",
-    "Tuning",
-    "accelerate",
-    "bench",
-    "compare",
-    "delete",
-    "export",
-    "images",
-    "kernels",
-    "load",
-    "log",
-    "mark_step",
-    "prefetch",
-    "profile",
-    "retain_heap",
-    "runs",
-    "section",
-    "show",
-    "train",
-    "tune",
-]
-
+# The imports above are the only list of public names. Editors follow them, and we read them here.
 _MODULES = {
-    "ArrayCache": "memory.cache",
-    "Comparison": "analysis.compare.comparison",
-    "PerfnbError": "errors",
-    "Run": "records.run",
-    "Tuning": "analysis.compare.tune_result",
-    "accelerate": "api.accelerate",
-    "bench": "api.bench",
-    "compare": "api.compare",
-    "delete": "api.stored",
-    "export": "api.export",
-    "images": "data.images.loader",
-    "load": "api.stored",
-    "log": "recording.user_calls",
-    "mark_step": "recording.user_calls",
-    "prefetch": "data.prefetch",
-    "profile": "api.profile",
-    "retain_heap": "memory.heap",
-    "runs": "api.stored",
-    "section": "recording.user_calls",
-    "show": "api.stored",
-    "train": "api.train",
-    "tune": "api.tune",
+    alias.asname: node.module or ""
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
+    if alias.asname
 }
+if not TYPE_CHECKING:  # type checkers would take a computed __all__ for an empty one
+    __all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
@@ -88,12 +55,12 @@ def __getattr__(name: str) -> Any:
         return import_module("perfnb.kernels")
     if name not in _MODULES:
         raise AttributeError(f"module 'perfnb' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"perfnb.{_MODULES[name]}"), name)
+    value = globals()[name] = getattr(import_module(_MODULES[name]), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_MODULES})
 
 
 def load_ipython_extension(shell: Any) -> None:
