@@ -8,7 +8,7 @@ step. So safety is decided from the source's type alone, and timing only decides
 from __future__ import annotations
 
 import statistics
-from collections.abc import Generator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch.utils import data
@@ -20,7 +20,7 @@ WATCHED = 3
 """Batches loaded inline before anything is decided, not counting each epoch's first."""
 TRIAL = 10
 """Batches timed with a thread, and then without, unless loading is negligible."""
-_SETTLE = 3
+_SETTLE = 3  # batches before each trial, while the queue fills or drains
 _NEGLIGIBLE_SHARE = 0.03
 _NEGLIGIBLE_SECONDS = 100e-6
 
@@ -56,33 +56,26 @@ class Timing(NamedTuple):
 
 class Choice(NamedTuple):
     threaded: bool
-    reason: str
+    reason: str = ""
+    """Empty until the choice is final."""
 
 
-def decide() -> Generator[bool, Timing, Choice]:
-    """Yield whether to load each batch on a thread, receive its timing, and return a `Choice`."""
-    watched = yield from _timed(False, WATCHED)
+def decide(timings: Sequence[Timing]) -> Choice:
+    """Choose how to load the next batch, from the timings of the batches so far."""
+    watched, trial = timings[:WATCHED], timings[WATCHED:]
+    if len(watched) < WATCHED:
+        return Choice(False)
     load = statistics.fmean(t.load for t in watched)
     share = load / (load + statistics.median(t.step for t in watched))
     cost = f"loading takes {float(f'{load * 1e3:.2g}'):g} ms a batch"
     if share < _NEGLIGIBLE_SHARE or load < _NEGLIGIBLE_SECONDS:
         return Choice(False, f"{cost} ({share:.1%} of the time), too little for a thread to pay")
     # Inline is timed again, and last, so that warm-up cannot flatter the thread.
-    threaded = yield from _cycle(True)
-    inline = yield from _cycle(False)
-    gain = inline / threaded
+    each = _SETTLE + TRIAL
+    if len(trial) < 2 * each:
+        return Choice(len(trial) < each)
+    seconds = [t.load + t.step for t in trial]
+    gain = sum(seconds[each + _SETTLE :]) / sum(seconds[_SETTLE:each])
     return Choice(
         wins_short_trial(gain), f"{cost}, and a thread ran at {gain:.2f}× in a short trial"
     )
-
-
-def _timed(threaded: bool, count: int) -> Generator[bool, Timing, list[Timing]]:
-    timings = []
-    for _ in range(count):
-        timings.append((yield threaded))
-    return timings
-
-
-def _cycle(threaded: bool) -> Generator[bool, Timing, float]:
-    timings = yield from _timed(threaded, _SETTLE + TRIAL)  # the queue fills or drains first
-    return statistics.fmean(t.load + t.step for t in timings[_SETTLE:])

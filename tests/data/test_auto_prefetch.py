@@ -18,14 +18,11 @@ from tests.support import jobs
 
 def decided(timing):
     """The choice, and whether a thread was ever tried, for made-up timings."""
-    decision, tried = auto_prefetch.decide(), False
-    threaded = next(decision)
-    try:
-        while True:
-            tried |= threaded
-            threaded = decision.send(timing(threaded))
-    except StopIteration as done:
-        return done.value, tried
+    timings, tried = [], False
+    while not (choice := auto_prefetch.decide(timings)).reason:
+        tried |= choice.threaded
+        timings.append(timing(choice.threaded))
+    return choice, tried
 
 
 @pytest.mark.parametrize(("load", "step"), [(50e-6, 200e-6), (0.001, 0.1)])
@@ -49,12 +46,7 @@ def test_slower_loading_is_settled_by_a_trial(with_thread, wins, said):
 @pytest.fixture
 def eager(monkeypatch):
     """`auto` takes a thread wherever it believes one to be safe, whatever the timings."""
-
-    def decide():
-        yield True
-        return auto_prefetch.Choice(True, "it is safe")
-
-    monkeypatch.setattr(auto_prefetch, "decide", decide)
+    monkeypatch.setattr(auto_prefetch, "decide", lambda _: auto_prefetch.Choice(True, "it is safe"))
 
 
 class Entangled(Dataset):
