@@ -27,6 +27,15 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
+def listed(names: Iterable[str], most: int) -> str:
+    every = list(names)
+    return ", ".join(every[:most]) + f" and {len(every) - most:,} more" * (len(every) > most)
+
+
+def unreadable(path: object, why: object) -> PerfnbError:
+    return PerfnbError(f"Cannot read {path} ({why}); download or copy it again.")
+
+
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise PerfnbError(f"{name} is {value!r}; give a whole number of at least {minimum}.")

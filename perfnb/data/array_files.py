@@ -7,16 +7,14 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from perfnb.data.idx import SPLITS, read_idx_folder
-from perfnb.data.user_messages import listed, warn
-from perfnb.errors import PerfnbError, nearest
+from perfnb.data.user_messages import warn
+from perfnb.errors import PerfnbError, listed, nearest
 
-Array = npt.NDArray[Any]
+Array = np.ndarray
 
 _ROLES = {
     "inputs": "xs?|images?|imgs?|inputs?|data|features?|arr0",
@@ -68,9 +66,7 @@ def read_examples(source: str | Path) -> tuple[Examples, Examples | None]:
     layout = arrays.pop("layout", None)
     names: dict[tuple[str, str], str] = {}
     for name in arrays:
-        meaning = _meaning(name)
-        assert meaning is not None
-        if names.setdefault(meaning, name) != name:
+        if (meaning := _meaning(name)) and names.setdefault(meaning, name) != name:
             raise PerfnbError(
                 f"{path} has two arrays of {' '.join(meaning)}, {names[meaning]} and {name}; "
                 "keep only one."

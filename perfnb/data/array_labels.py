@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from perfnb.data.array_files import Array, Examples
-from perfnb.data.user_messages import listed, warn
-from perfnb.errors import PerfnbError
+from perfnb.data.user_messages import warn
+from perfnb.errors import PerfnbError, listed
 
 IGNORED = -100
 """The default `ignore_index` of torch's losses."""

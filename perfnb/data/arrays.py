@@ -74,9 +74,8 @@ class ArrayBatches:
             out = new_tensor((len(boxes), self.inputs.shape[1]))
             return torch.sub(self.inputs[boxes[:, 0]], mean, out=out).div_(std)
         size = self.inputs.shape[2], self.inputs.shape[3]
-        if self.use_kernel:
-            return crop_boxes(self.inputs, size, boxes, mean, std)
-        return crop_with_torch(self.inputs, size, boxes, mean, std)
+        crop = crop_boxes if self.use_kernel else crop_with_torch
+        return crop(self.inputs, size, boxes, mean, std)
 
 
 def array_batches(

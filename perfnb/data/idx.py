@@ -7,13 +7,10 @@ import math
 import re
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from perfnb.data.user_messages import unreadable
-from perfnb.errors import PerfnbError
+from perfnb.errors import PerfnbError, unreadable
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 SPLITS = {
@@ -30,7 +27,7 @@ _NAME = re.compile(
 )
 
 
-def read_idx_folder(folder: Path) -> tuple[dict[str, npt.NDArray[Any]], list[str]]:
+def read_idx_folder(folder: Path) -> tuple[dict[str, np.ndarray], list[str]]:
     """Return arrays under names like `train-images`, and the IDX files that were not read."""
     files: dict[str, Path] = {}
     sets, unread = set(), []
@@ -60,7 +57,7 @@ def _spelling(path: Path) -> str:
     return re.sub(r"\.gz$|[-_.]", "", path.name.lower())
 
 
-def _read(path: Path) -> npt.NDArray[Any]:
+def _read(path: Path) -> np.ndarray:
     try:
         data = path.read_bytes()
         if data[:2] == b"\x1f\x8b":  # by content: browsers unpack a download and keep its name

@@ -281,6 +281,7 @@ def _checked_numpy_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 _active: ContextVar[ArrayCache | None] = ContextVar("perfnb_cache", default=None)
+active_cache = _active.get
 
 
 @contextmanager
@@ -294,13 +295,8 @@ def using(cache: ArrayCache) -> Iterator[None]:
         cache.clear()
 
 
-def active_cache() -> ArrayCache | None:
-    return _active.get()
-
-
 def new_tensor(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """An uninitialised CPU tensor, from the run's cache if there is one."""
-    cache = _active.get()
-    if cache is None:
+    if (cache := active_cache()) is None:
         return torch.empty(tuple(shape), dtype=dtype, device="cpu")
     return cache.empty(shape, dtype)

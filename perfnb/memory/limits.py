@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -36,18 +35,18 @@ def _read(group: Path, limit_file: str, usage_file: str, reclaimable_key: str) -
 
 
 @cache
-def _readers(root: Path, membership: Path) -> list[Callable[[], Memory | None]]:
-    """Return a reader for each control group whose limit is below the machine's memory."""
+def _limited(root: Path, membership: Path) -> list[tuple[Path, str, str, str]]:
+    """Return the control groups with a limit below the machine's memory, and their file names."""
     total, groups = psutil.virtual_memory().total, control_groups("memory", root, membership)
-    readers = (partial(_read, group, *names) for group in groups for names in (_V2, _V1))
-    return [read for read in readers if (found := read()) and found.limit_bytes < total]
+    places = ((group, *names) for group in groups for names in (_V2, _V1))
+    return [place for place in places if (found := _read(*place)) and found.limit_bytes < total]
 
 
 def memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> Memory:
     """The tightest of the machine's memory and the control groups' limits (v1 or v2)."""
     machine = psutil.virtual_memory()
     found = [Memory(machine.total, machine.available)]
-    found += filter(None, (read() for read in _readers(root, membership)))
+    found += filter(None, (_read(*place) for place in _limited(root, membership)))
     return Memory(min(m.limit_bytes for m in found), min(m.available_bytes for m in found))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ class Timed:
     warm_up: float
     times: Floats
     """One per round. A missing time is NaN, and so are all the times of a failed candidate."""
-    entry: Mapping[str, Any] = field(default_factory=dict)
+    entry: Mapping[str, Any]
     """Its entry in the record's `config["candidates"]`."""
 
     @property

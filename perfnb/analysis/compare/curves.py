@@ -33,28 +33,6 @@ def interpolate(values: Floats, at: Floats) -> Floats:
     return below + (above - below) * (at % 1)
 
 
-class _Axes:
-    """Converts a step to the samples seen and the seconds elapsed at its end."""
-
-    def __init__(self, record: Record, steps: dict[str, Floats]) -> None:
-        self._samples, self._in_steps = np.cumsum(steps["samples"]), np.cumsum(steps["wall"])
-        # Time outside the steps is known only where a gauge noted both the clock and the step.
-        gauges, setup = record.gauges.read(), record.seconds["setup"]
-        later = gauges["step"] > 0
-        self._noted = np.concatenate([[0], gauges["step"][later]])
-        outside = gauges["time"][later] - interpolate(self._in_steps, gauges["step"][later])
-        self._outside = np.maximum.accumulate(np.concatenate([[setup], outside]))
-
-    def curve(self, step: Floats, value: Floats) -> Curve:
-        value, extremes = np.where(np.isfinite(value), value, np.nan), None
-        if len(value) > POINTS:
-            firsts = _firsts(len(value))
-            extremes = np.fmin.reduceat(value, firsts), np.fmax.reduceat(value, firsts)
-            step, value = _means(step), _means(value)  # a bin with a NaN in it becomes a gap
-        seconds = interpolate(self._in_steps, step) + np.interp(step, self._noted, self._outside)
-        return Curve(step.copy(), interpolate(self._samples, step), seconds, value, extremes)
-
-
 def _firsts(count: int) -> np.ndarray:
     return np.arange(0, count, -(-count // POINTS))
 
@@ -66,20 +44,35 @@ def _means(values: Floats) -> Floats:
 
 def curves(record: Record, steps: dict[str, Floats]) -> dict[str, Curve]:
     """Return a curve for each metric of `Run.metrics`, and for step time, speed and memory."""
-    axes, rows, found = _Axes(record, steps), record.metrics.read(), {}
+    samples, in_steps = np.cumsum(steps["samples"]), np.cumsum(steps["wall"])
+    # Time outside the steps is known only where a gauge noted both the clock and the step.
+    gauges = record.gauges.read()
+    noted, times = (gauges[name][gauges["step"] > 0] for name in ("step", "time"))
+    outside = np.r_[record.seconds["setup"], times - interpolate(in_steps, noted)]
+    noted, outside = np.r_[0, noted], np.maximum.accumulate(outside)
+
+    def curve(step: Floats, value: Floats) -> Curve:
+        value, extremes = np.where(np.isfinite(value), value, np.nan), None
+        if len(value) > POINTS:
+            firsts = _firsts(len(value))
+            extremes = np.fmin.reduceat(value, firsts), np.fmax.reduceat(value, firsts)
+            step, value = _means(step), _means(value)  # a bin with a NaN in it becomes a gap
+        seconds = interpolate(in_steps, step) + np.interp(step, noted, outside)
+        return Curve(step.copy(), interpolate(samples, step), seconds, value, extremes)
+
+    rows, found = record.metrics.read(), {}
     codes, windowed = rows["name"].astype(np.int32), rows["whole_phase"] == 0
     for code, name in enumerate(record.metric_names):
         mine = codes == code
         if (points := mine & windowed).any():
             mine = points
-        found[name] = axes.curve(rows["step"][mine], rows["value"][mine])
+        found[name] = curve(rows["step"][mine], rows["value"][mine])
     if count := len(steps["wall"]):
         step = np.arange(count, dtype=np.float64)
-        found[STEP_TIME] = axes.curve(step, steps["wall"] * 1e3)
+        found[STEP_TIME] = curve(step, steps["wall"] * 1e3)
         if record.samples:
             with np.errstate(divide="ignore", invalid="ignore"):
                 speed = _means(steps["samples"]) / _means(steps["wall"])
-            found[SPEED] = axes.curve(_means(step), speed)
-        gauges = record.gauges.read()
-        found[MEMORY] = axes.curve(gauges["step"], gauges["memory_bytes"] / 1e6)
+            found[SPEED] = curve(_means(step), speed)
+        found[MEMORY] = curve(gauges["step"], gauges["memory_bytes"] / 1e6)
     return found

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from perfnb.analysis.compare import bench_times, warning_messages
+from perfnb.analysis.compare import bench_times, same_training, warning_messages
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.analysis.compare.run_groups import Study
-from perfnb.analysis.compare.verdict import Verdict
 from perfnb.errors import PerfnbError
 from perfnb.records.record import Record
 
@@ -29,7 +28,13 @@ def enforce(result: Comparison, limit: float) -> None:
         lost, more = _lost_runs(source), "Add runs of both sides, in turns"
     else:
         lost, more = _lost_rounds(source), "Run it with more repeats"
-    _raise_regression(verdicts, limit)
+    if slower := {name: found for name, found in verdicts.items() if found.is_over(limit)}:
+        name, worst = min(slower.items(), key=lambda item: item[1].speedup)
+        others = f", and {len(slower) - 1} more are over it" if len(slower) > 1 else ""
+        raise Regression(
+            f"Regression: {name} takes {1 / worst.speedup - 1:.1%} longer than the baseline (at "
+            f"least {1 / worst.high - 1:.1%}); the limit is {100 * limit:g}%{others}."
+        )
     _refuse(lost)
     if len(overall) < 2:
         raise PerfnbError("fail_if_slower has nothing to check; name a candidate too.")
@@ -53,24 +58,13 @@ def _refuse(obstacles: Iterator[str]) -> None:
         raise PerfnbError(f"Speed not checked. {obstacle}")
 
 
-def _raise_regression(verdicts: Mapping[str, Verdict], limit: float) -> None:
-    slower = {name: found for name, found in verdicts.items() if found.is_over(limit)}
-    if slower:
-        name, worst = min(slower.items(), key=lambda item: item[1].speedup)
-        more = f", and {len(slower) - 1} more are over it" if len(slower) > 1 else ""
-        raise Regression(
-            f"Regression: {name} takes {1 / worst.speedup - 1:.1%} longer than the baseline (at "
-            f"least {1 / worst.high - 1:.1%}); the limit is {100 * limit:g}%{more}."
-        )
-
-
 def _unlike(study: Study) -> Iterator[str]:
     """Yield the reasons why the two sides are not the same job on the same machine."""
     if study.passed_over:
         yield f"The baseline {study.passed_over.name} failed or diverged. Fix it and run it again."
     for group in study.others:
         for caveat in study.caveats(group):
-            if caveat.disqualifies:
+            if caveat.label != same_training.LOWER_LOSS:
                 yield f"{caveat.figures}. {caveat.remedy}"
     if hardware := warning_messages.different_hardware(study):
         yield f"The runs used different hardware ({hardware}). Run both sides on one machine."

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from perfnb.analysis.compare import bench_times, module_times
 from perfnb.analysis.compare.curves import Curve, curves, interpolate
-from perfnb.analysis.compare.module_times import ModuleTimes
-from perfnb.records.best import Best
 from perfnb.records.record import STEP_PHASES, Record
 from perfnb.records.rows import Floats
 
@@ -21,37 +17,31 @@ PERCENTS = np.concatenate([np.arange(100.0), [99.5, 99.9, 100]])
 _LOSS = re.compile(r"train/loss(_\d+)?|val/loss")
 
 
-@dataclass(eq=False)
 class RunSummary:
-    id: str
-    name: str
-    kind: str
-    status: str
-    error: str | None
-    started: datetime
-    config: dict[str, Any]
-    environment: dict[str, Any]
-    steps: int
-    seconds: dict[str, float]
-    """Per `sample` and per `step` after warm-up, and for the whole `run`; NaN where unknown."""
-    phases: dict[str, dict[str, float]]
-    """Seconds by unit and phase. The unit `sample` has the same figures as `step`."""
-    bests: dict[str, Best]
-    samples: int
-    batch: float = math.nan
-    """The samples in a typical step."""
-    epoch_samples: float = math.nan
-    """The samples in its first epoch, if that is known to be whole."""
-    modules: ModuleTimes = field(default_factory=ModuleTimes)
-    """The time in each module, in a typical step."""
-    curves: dict[str, Curve] = field(default_factory=dict)
-    """The series that have at least one finite value."""
-    losses: dict[str, Curve] = field(default_factory=dict)
-    """The training and validation losses, even if they are NaN throughout."""
-    step_times: Floats | None = None
-    """The step time after warm-up, at each percentile in PERCENTS."""
-    cases: bench_times.Cases | None = None
-    """None unless it is a benchmark."""
+    """A run's header. `summarize` adds what has to be read from its steps and metrics."""
+
+    def __init__(self, record: Record) -> None:
+        self.id, self.name, self.kind = record.id, record.name, record.kind
+        self.status, self.error, self.started = record.status, record.error, record.started
+        self.config, self.environment = record.config, record.environment
+        self.steps, self.samples, self.bests = len(record.steps), record.samples, dict(record.bests)
+        self.seconds = {"sample": math.nan, "step": math.nan, "run": record.wall or math.nan}
+        """Per `sample` and per `step` after warm-up, and for the whole `run`; NaN if unknown."""
+        self.phases = {"run": dict(record.seconds)}
+        """Seconds by unit and phase. The unit `sample` has the same figures as `step`."""
+        self.batch = math.nan
+        """The samples in a typical step."""
+        self.epoch_samples = math.nan
+        """The samples in its first epoch, if that is known to be whole."""
+        self.modules = module_times.read(record.modules)
+        """The time in each module, in a typical step."""
+        self.curves: dict[str, Curve] = {}
+        """The series that have at least one finite value."""
+        self.losses: dict[str, Curve] = {}
+        """The training and validation losses, even if they are NaN throughout."""
+        self.step_times: Floats | None = None
+        """The step time after warm-up, at each percentile in PERCENTS."""
+        self.cases = bench_times.read_cases(record) if bench_times.is_benchmark(record) else None
 
     @property
     def timed(self) -> list[bench_times.Timed]:
@@ -69,27 +59,15 @@ class RunSummary:
         return (trial["group"], trial["round"]) if trial else None
 
 
+Runs = Sequence[RunSummary]
+
+
 def summarize(record: Record) -> RunSummary:
-    found = RunSummary(
-        record.id,
-        record.name,
-        record.kind,
-        record.status,
-        record.error,
-        record.started,
-        record.config,
-        record.environment,
-        len(record.steps),
-        {"sample": math.nan, "step": math.nan, "run": record.wall or math.nan},
-        {"run": dict(record.seconds)},
-        dict(record.bests),
-        record.samples,
-    )
-    if bench_times.is_benchmark(record):
-        found.cases = bench_times.read_cases(record)
+    found = RunSummary(record)
+    if found.cases is not None:
         return found
     steps, totals, first_epoch = _read_steps(record)
-    every, found.modules = curves(record, steps), module_times.read(record.modules)
+    every = curves(record, steps)
     found.curves = {name: curve for name, curve in every.items() if not np.isnan(curve.value).all()}
     found.losses = {name: curve for name, curve in every.items() if _LOSS.fullmatch(name)}
     to_the_end = record.config.get("epochs") and not record.config.get("steps")

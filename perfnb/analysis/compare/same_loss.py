@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from perfnb.analysis.compare import statistics
 from perfnb.analysis.compare.curves import Curve
-from perfnb.analysis.compare.run_summary import RunSummary
+from perfnb.analysis.compare.run_summary import Runs, RunSummary
 from perfnb.records.rows import Floats
-
-Runs = Sequence[RunSummary]
 
 _BINS = 40
 _FEW_STEPS = 10
@@ -51,7 +48,7 @@ def diverged(runs: Runs) -> list[RunSummary]:
 
 
 def _ends_in_nan(curve: Curve) -> bool:
-    """One bad batch now and then, from which training recovers, does not count."""
+    """Whether the loss turned NaN and mostly stayed so. An occasional bad batch does not count."""
     bad = np.isnan(curve.value)
     return bool(bad[-1:].any() and bad[bad.argmax() :].mean() > 0.5)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from perfnb.analysis.compare import same_loss, same_work
-from perfnb.analysis.compare.run_summary import RunSummary
+from perfnb.analysis.compare.run_summary import Runs
 
 NAN_LOSS, NAN_BASELINE = "NaN loss", "NaN in baseline"
 DIFFERENT_WORK, WORSE_LOSS, LOWER_LOSS = "different work", "worse loss", "lower loss"
@@ -20,14 +20,8 @@ class Caveat:
     """A clause that names both sides."""
     remedy: str
 
-    @property
-    def disqualifies(self) -> bool:
-        return self.label != LOWER_LOSS
 
-
-def caveats(
-    base: str, baseline: Sequence[RunSummary], name: str, candidate: Sequence[RunSummary], unit: str
-) -> list[Caveat]:
+def caveats(base: str, baseline: Runs, name: str, candidate: Runs, unit: str) -> list[Caveat]:
     """Return the ways in which the candidate trained differently, the most serious first."""
     if not baseline or not candidate:
         return []
@@ -38,7 +32,6 @@ def caveats(
     found += _diverged(NAN_BASELINE, base, baseline)
     if found:
         return found
-    remedy = "Check that the change does not alter what the model learns."
     if gap := same_loss.gap(candidate, baseline):
         label, how, ours, theirs = WORSE_LOSS, "worse", gap.higher, gap.lower
     elif gap := same_loss.gap(baseline, candidate):
@@ -49,10 +42,10 @@ def caveats(
         f"{name} has a much {how} {gap.metric} than {base}: {ours:.3g} against {theirs:.3g} near "
         f"the end of the first {gap.point}"
     )
-    return [Caveat(label, figures, remedy)]
+    return [Caveat(label, figures, "Check that the change does not alter what the model learns.")]
 
 
-def _diverged(label: str, name: str, runs: Sequence[RunSummary]) -> Iterator[Caveat]:
+def _diverged(label: str, name: str, runs: Runs) -> Iterator[Caveat]:
     if count := len(same_loss.diverged(runs)):
         figures = f"The loss of {name} became NaN or infinite in {count} of {len(runs)} runs"
         yield Caveat(label, figures, "Fix the training before you compare its speed.")

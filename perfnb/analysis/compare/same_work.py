@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 
 from perfnb.analysis.compare import statistics
-from perfnb.analysis.compare.run_summary import RunSummary
-
-Runs = Sequence[RunSummary]
+from perfnb.analysis.compare.run_summary import Runs, RunSummary
 
 _PARAMETER_TOLERANCE = 1.01
 """For a model whose size varies between runs of one job, as with a sampled vocabulary."""

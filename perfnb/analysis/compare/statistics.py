@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+import scipy  # it imports `special` on first use; `stats` would take a second
 
 from perfnb.records.rows import Floats
 
@@ -26,17 +27,13 @@ class Estimate:
 
     @property
     def p(self) -> float:
-        from scipy.special import stdtr  # scipy.stats takes a second to import
-
         if self.error == 0:
             return float(self.mean == 0)
-        return 2 * float(stdtr(self.freedom, -abs(self.mean) / self.error))
+        return 2 * float(scipy.special.stdtr(self.freedom, -abs(self.mean) / self.error))
 
     def interval(self, alpha: float) -> tuple[float, float, float]:
         """Return the speed-up, and the two ends of its interval."""
-        from scipy.special import stdtrit
-
-        half = stdtrit(self.freedom, 1 - alpha / 2) * self.error
+        half = scipy.special.stdtrit(self.freedom, 1 - alpha / 2) * self.error
         with np.errstate(over="ignore"):
             speedup, low, high = np.exp([self.mean, self.mean - half, self.mean + half])
         return float(speedup), float(low), float(high)
@@ -44,8 +41,6 @@ class Estimate:
 
 def exceeds(higher: Floats, lower: Floats) -> bool:
     """Whether one sample of any quantity lies above another by more than their spread explains."""
-    from scipy.special import stdtrit
-
     most = np.quantile(higher, 0.25, method="lower")  # three quarters or more reach this
     if min(len(higher), len(lower)) < 2:
         return bool(most > lower.max())
@@ -54,9 +49,9 @@ def exceeds(higher: Floats, lower: Floats) -> bool:
     higher, lower, most = higher / scale, lower / scale, most / scale
     freedom = counts.sum() - 2
     variance = (counts - 1) @ [higher.var(ddof=1), lower.var(ddof=1)] / freedom
-    chance = stdtrit(freedom, 0.995) * math.sqrt(variance * (1 / counts).sum())
+    chance = scipy.special.stdtrit(freedom, 0.995) * math.sqrt(variance * (1 / counts).sum())
     # The t test misses runs that blow up, because their spread grows too.
-    reach = min(20, stdtrit(len(lower) - 1, 0.995)) * lower.std(ddof=1)
+    reach = min(20, scipy.special.stdtrit(len(lower) - 1, 0.995)) * lower.std(ddof=1)
     return bool(higher.mean() - lower.mean() > chance or most > lower.mean() + reach)
 
 

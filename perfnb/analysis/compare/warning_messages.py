@@ -9,6 +9,7 @@ from perfnb.analysis.compare import retesting
 from perfnb.analysis.compare.differences import HARMLESS, differing, values
 from perfnb.analysis.compare.run_groups import Group, Study
 from perfnb.analysis.compare.run_summary import RunSummary
+from perfnb.errors import listed
 
 _HARDWARE = ("cpu", "cores", "device")
 _DATA = ("data", "mean", "std")
@@ -38,7 +39,7 @@ def warnings_about(study: Study) -> list[str]:
     if study.counted and study.unit in _COARSE_UNITS:
         found.append(_COARSE_UNITS[study.unit])
     if study.of_benchmarks and study.unmatched:
-        labels = _some(f"{case} | {name}" for case, name in study.unmatched)
+        labels = listed((f"{case} | {name}" for case, name in study.unmatched), 4)
         found.append(f"Not every benchmark timed these, so they are left out: {labels}.")
     return [*found, *_order(study), *_untested(study)]
 
@@ -57,7 +58,7 @@ def mixed_settings(group: Group) -> list[str]:
 def _first_mixed(study: Study, part: str, keys: Iterable[str]) -> str | None:
     for key in keys:
         if len(known := [v for v in values(study.counted, part, key) if v is not None]) > 1:
-            return f"{key}: {_some(map(str, known))}"
+            return f"{key}: {listed(map(str, known), 4)}"
     return None
 
 
@@ -66,12 +67,7 @@ def _mixed_epochs(runs: list[RunSummary]) -> str | None:
     known = [run for run in runs if run.epoch_samples > 0 and run.batch > 0]
     sizes = sorted({round(run.epoch_samples) for run in known})
     differ = sizes and sizes[-1] - sizes[0] >= max(1, *(run.batch for run in known))
-    return f"samples in an epoch: {_some(map(str, sizes))}" if differ else None
-
-
-def _some(words: Iterable[str]) -> str:
-    listed = list(words)
-    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")
+    return f"samples in an epoch: {listed(map(str, sizes), 4)}" if differ else None
 
 
 def _about(group: Group, study: Study) -> Iterator[str]:
@@ -90,7 +86,7 @@ def _about(group: Group, study: Study) -> Iterator[str]:
         yield f"{group.name}: left out {short} of {len(group.runs)} runs (too short to time)."
     if mixed := mixed_settings(group):
         yield (
-            f"The runs of {group.name} differ among themselves in {_some(mixed)}; "
+            f"The runs of {group.name} differ among themselves in {listed(mixed, 4)}; "
             "give each set-up its own name, or choose runs by id."
         )
 
@@ -105,9 +101,9 @@ def _order(study: Study) -> Iterator[str]:
     if apart and not study.paired:
         remedy = "`perfnb.bench` with a dict of callables" if study.of_benchmarks else "A sweep"
         yield (
-            f"The runs of {_some(apart)} were not interleaved with those of {study.baseline.name}, "
-            f"so a change in the machine's load or heat reads as a difference. "
-            f"{remedy} interleaves them."
+            f"The runs of {listed(apart, 4)} were not interleaved with those of "
+            f"{study.baseline.name}, so a change in the machine's load or heat reads as a "
+            f"difference. {remedy} interleaves them."
         )
 
 

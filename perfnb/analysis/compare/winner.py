@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from perfnb.analysis.compare import same_loss
 from perfnb.analysis.compare.run_groups import Group, Study
 from perfnb.analysis.compare.same_training import DIFFERENT_WORK, WORSE_LOSS, Caveat
+from perfnb.errors import listed
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def winner(study: Study) -> Winner:
     best, *rest = eligible
     against = study.against(best).verdicts
     tied = [group for group in rest if against[group.name].word != "slower"]
-    names = ", ".join(g.name for g in tied[:3]) + f" and {len(tied) - 3} more" * (len(tied) > 3)
+    names = listed((group.name for group in tied), 3)
     beats_baseline = study.verdicts[best.name].word == "faster"
     if tied and not beats_baseline and (best is not base or len(tied) == len(rest)):
         name, text = None, f"No clear winner: {best.name} led, but is not shown to beat {names}."

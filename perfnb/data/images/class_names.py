@@ -12,8 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from perfnb.data.images.catalog import UNLABELLED, Catalog
-from perfnb.data.user_messages import listed
-from perfnb.errors import PerfnbError
+from perfnb.errors import PerfnbError, listed
 
 _NUMBER = r"[-+]?\d*\.?\d+(?:e[-+]?\d+)?"
 _FUNCTION_WORDS = frozenset("a an the of on in at with and is are its to by this there".split())

@@ -62,9 +62,9 @@ class Decoder:
     """The training thread. Seeding the global generators on another would race with its draws."""
 
     def __call__(
-        self, items: Sequence[Item], epoch: int, skipped: dict[str, str] | None = None
+        self, items: Sequence[Item], epoch: int, skipped: dict[str, str]
     ) -> tuple[Floats, Labels]:
-        """Decode one batch. With `skipped`, bad images are left out, and their errors go there."""
+        """Decode one batch. Bad images are left out, and their errors go in `skipped`."""
         out = np.empty((len(items), *self.shape), np.float32)
         labels: list[int] = []
         for item in items:
@@ -72,8 +72,6 @@ class Decoder:
                 self.write(item, epoch, out[len(labels)])
                 labels.append(item.label)
             except BadImage as error:
-                if skipped is None:
-                    raise
                 skipped[item.name] = str(error)
         return out[: len(labels)], np.array(labels, np.int64)
 

@@ -15,8 +15,8 @@ from perfnb.data.images.catalog import Catalog, stamp
 from perfnb.data.images.codecs import SUFFIXES
 from perfnb.data.images.folder_labels import ClassOf
 from perfnb.data.images.image_files import Folder, image_files, is_hidden, walk
-from perfnb.data.user_messages import listed, warn
-from perfnb.errors import PerfnbError
+from perfnb.data.user_messages import warn
+from perfnb.errors import PerfnbError, listed
 
 _SHARDS = (".parquet", *tars.ENDINGS)
 

@@ -1,4 +1,4 @@
-"""`perfnb.images`."""
+"""`perfnb.images`, and the loader that it returns."""
 
 from __future__ import annotations
 
@@ -165,8 +165,8 @@ class Images:
             yield [(epoch, row, Item(b"", labels.item(row), at, "")) for row, at in found]
 
     def __iter__(self) -> Epoch:
-        self._order_seed()  # draw it now, or another thread's draw would race with the step's
         self.progress.epoch += 1
+        # `decoder` draws the seed. Another thread's draw, later, would race with the step's.
         epoch, decoder = self.progress.epoch, self.decoder
         if not self.workers:
             decoder = replace(decoder, loop_thread=threading.get_ident())
@@ -257,7 +257,7 @@ def images(
     path: str | os.PathLike[str],
     *,
     batch_size: int,
-    image_size: int = 224,
+    image_size: int = options.IMAGE_SIZE,
     train: bool = True,
     augment: bool | None = None,
     transform: transforms.Transform | None = None,

@@ -15,8 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from perfnb.data.images.catalog import Catalog, Numbers, catalog
-from perfnb.data.user_messages import unreadable
-from perfnb.errors import PerfnbError
+from perfnb.errors import PerfnbError, unreadable
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png")
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "cls", "class", "target")

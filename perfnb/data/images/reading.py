@@ -53,7 +53,7 @@ def read_item(files: Files | _Spool, row: int, label: int, position: int) -> Ite
 
 
 class Interrupted(Exception):
-    pass
+    """Ends a loading thread, because its epoch was stopped."""
 
 
 class _Spool:

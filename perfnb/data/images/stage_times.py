@@ -73,9 +73,8 @@ class Meter:
         _evaluating[:] = [] if self._train else [record.id]
         updated = {}
         for stage, totals in self._totals().items():
-            row = updated[stage] = {"threads": float(len(self._workers))}
-            if stage == "read":
-                row["threads"] = len(self._readers)
+            threads = self._readers if stage == "read" else self._workers
+            row = updated[stage] = {"threads": float(len(threads))}
             for column, seconds in totals.items():
                 before = stages.get(stage, {}).get(column, 0.0)
                 row[column] = before + seconds - self._told[stage, column]

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from perfnb.data.images.catalog import Files, Streams
-from perfnb.data.images.decoder import BadImage, Decoder, Item
+from perfnb.data.images.decoder import Decoder, Item
 from perfnb.data.images.reading import read_item
 
 Key = tuple[int, int | None, Item]
@@ -28,12 +27,9 @@ class _Pictures(Dataset[Any]):
         epoch, row, item = key
         if self._files is not None and row is not None:
             item = read_item(self._files, row, item.label, item.position)
-        out = np.empty(self._decoder.shape, np.float32)
-        try:
-            self._decoder.write(item, epoch, out)
-        except BadImage as error:  # the DataLoader would wrap it in a worker's traceback
-            return {item.name: str(error)}
-        return torch.from_numpy(out), item.label
+        bad: Skipped = {}  # it is returned, since the DataLoader would wrap a raised error
+        inputs, _ = self._decoder([item], epoch, bad)
+        return bad or (torch.from_numpy(inputs[0]), item.label)
 
 
 def _collate(samples: list[Any]) -> tuple[Any, Skipped]:

@@ -20,8 +20,7 @@ import numpy as np
 from perfnb.data.images.catalog import UNLABELLED, Catalog, Numbers, catalog
 from perfnb.data.images.codecs import SUFFIXES
 from perfnb.data.images.image_files import is_hidden
-from perfnb.data.user_messages import unreadable
-from perfnb.errors import PerfnbError
+from perfnb.errors import PerfnbError, unreadable
 
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _LABEL_FILES = ("cls", "class", "cls2", "label", "json", "txt")

@@ -16,7 +16,9 @@ FLAT = Image.new("RGB", (24, 16), COLOUR)
 
 
 def decoded(data, size=8, **recipe):
-    return options.recipe(size, **RAW | recipe)([Item(data, 0, 0, "x")], 1)[0][0]
+    out = np.empty((3, size, size), np.float32)
+    options.recipe(size, **RAW | recipe).write(Item(data, 0, 0, "x"), 1, out)
+    return out
 
 
 def by_pillow(image, size):

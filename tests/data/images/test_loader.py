@@ -114,7 +114,7 @@ def test_the_decoder_alone_turns_encoded_batches_into_the_same_ones(noisy, layou
     copy, decoder = pickle.loads(pickle.dumps((loader, loader.decoder)))
     for number in (1, 2):
         items = pickle.loads(pickle.dumps(list(loader.encoded(number))))
-        expected = epoch(map(torch.from_numpy, decoder(batch, number)) for batch in items)
+        expected = epoch(map(torch.from_numpy, decoder(batch, number, {})) for batch in items)
         assert same(epoch(loader), expected)
         assert same(epoch(copy), expected)
 
