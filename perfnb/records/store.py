@@ -37,8 +37,16 @@ def home() -> Path:
 
 def scan() -> tuple[list[dict[str, Any]], dict[str, PerfnbError]]:
     """Return the stored runs' headers, newest first, and the error of each that did not open."""
+    try:
+        entries = list(home().iterdir())
+    except FileNotFoundError:
+        return [], {}
+    except OSError as error:
+        raise PerfnbError(
+            f"Cannot read the runs in {home()} ({error.strerror}); set PERFNB_HOME to a folder."
+        ) from None
     headers, problems = [], {}
-    for folder in _folders():
+    for folder in filter(run_folder.is_run, entries):  # so that `delete` removes nothing else
         try:
             headers.append(format.read_header(folder))
         except PerfnbError as problem:
@@ -60,19 +68,6 @@ def summary(header: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _folders() -> list[Path]:
-    """List only the folders that hold a run, so that `delete` never removes anything else."""
-    try:
-        entries = list(home().iterdir())
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise PerfnbError(
-            f"Cannot read the runs in {home()} ({error.strerror}); set PERFNB_HOME to a folder."
-        ) from None
-    return list(filter(run_folder.is_run, entries))
-
-
 def find(ref: str) -> Path:
     return Index().find(ref)
 
@@ -92,26 +87,25 @@ class Index:
         if ref in self._ids:
             return self.home / ref
         for header in self.headers:
-            if ref == "last" or _is_named(header, ref):
+            if ref == "last" or header["name"] == mask_label(ref):
                 return self.home / str(header["id"])
-        if len(ref) < MIN_PREFIX and set(ref) <= set("0123456789abcdef"):
-            self._need_runs()
-            raise PerfnbError(
-                f"No run is named {ref!r}; give a name, or at least {MIN_PREFIX} characters of an "
-                "id. `perfnb runs` lists them."
-            )
         matches = [found for found in self._ids if len(ref) >= MIN_PREFIX and found.startswith(ref)]
         if len(matches) == 1:
             return self.home / matches[0]
         if matches:
             raise PerfnbError(f"{ref!r} starts {len(matches)} run ids; give more of the id.")
         self._need_runs()
+        if len(ref) < MIN_PREFIX and set(ref) <= set("0123456789abcdef"):
+            raise PerfnbError(
+                f"No run is named {ref!r}; give a name, or at least {MIN_PREFIX} characters of an "
+                "id. `perfnb runs` lists them."
+            )
         hint = nearest(ref, [*self._ids, *(header["name"] for header in self.headers)])
         raise PerfnbError(f"No run matches {ref!r}; `perfnb runs` lists them.{hint}")
 
     def find_all(self, ref: str) -> list[Path]:
         """As `find`, but a name means all its finished runs, and commas join several refs."""
-        named = [header for header in self.headers if _is_named(header, ref)]
+        named = [header for header in self.headers if header["name"] == mask_label(ref)]
         if ref in self._ids or not named:
             parts = ref.split(",")
             if ref not in self._ids and len(parts) > 1 and all(parts):
@@ -141,10 +135,6 @@ class Index:
             raise PerfnbError(f"There are no runs in {self.home}; train first, or set PERFNB_HOME.")
 
 
-def _is_named(header: dict[str, Any], name: str) -> bool:
-    return bool(header["name"] == mask_label(name))
-
-
 def _by_name(headers: list[dict[str, Any]]) -> dict[str, list[str]]:
     ids: dict[str, list[str]] = {}
     for header in headers:
@@ -157,7 +147,6 @@ def _sweep(header: dict[str, Any]) -> Any:
 
 
 def _comparison_key(header: dict[str, Any]) -> Any:
-    """Return a key that is equal for runs that can be compared."""
     config = header["config"]
     timed = [(entry["case"], entry["name"]) for entry in config.get("candidates", ())]
     return config.get("suite"), len(timed) > 1 and timed

@@ -37,7 +37,7 @@ def refuse_one_shot(options: Options, *names: str) -> None:
 
 
 def _wraps_a_generator(source: Any) -> bool:
-    """As `DataLoader(Stream(rows()))` does. One that has started may be made anew for each pass."""
+    """Whether the source holds an unstarted generator. A started one may be renewed each epoch."""
     source = source.dataset if isinstance(source, DataLoader) else source
     return hasattr(type(source), "__iter__") and any(
         inspect.isgenerator(held) and inspect.getgeneratorstate(held) == inspect.GEN_CREATED
@@ -54,9 +54,9 @@ def starting_state(*jobs: Options) -> State:
 
 @contextmanager
 def copies(options: Options, original: Options | None = None) -> Iterator[Options]:
-    """The same options, with copies of the model and of all that refers to it.
+    """Yield the same options, with copies of the model and of all that refers to it.
 
-    `original` are the user's options, where `options` hold copies already.
+    If `options` already hold copies, pass the user's own as `original`, to protect those.
     """
     with ExitStack() as stack:
         found = _copied(options)
@@ -110,7 +110,7 @@ def _copy_module(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 
 def _protect(options: Options, stack: ExitStack) -> None:
-    """A function cannot be copied, and may hold on to the user's own parameters."""
+    """Keep a `step` or `loss` function that refers to the user's own model from changing it."""
     if not isinstance(model := options.model, nn.Module):
         return
 

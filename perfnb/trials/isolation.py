@@ -16,8 +16,8 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -77,7 +77,7 @@ class Isolation:
                 return forked(work, time.perf_counter() + seconds)
             except OutOfTime:
                 self.obstacle = "the job hangs in a forked process"
-            except Exception as error:  # noqa: BLE001 - whatever it is, it does not happen here
+            except Exception as error:  # noqa: BLE001 - the fork caused it, whatever it is
                 self.obstacle = f"the job fails in a forked process, with {describe(error)}"
         return None
 
@@ -90,7 +90,10 @@ def forked(work: Callable[[], T], deadline: float | None = None) -> T:
     reader, writer = Pipe(duplex=False)
     group, draws = 0, random.getstate()
     try:
-        with interrupts_deferred(), _interrupts_blocked():
+        with interrupts_deferred(), ExitStack() as stack:
+            # Block SIGINT, so that Ctrl-C cannot make the new child unwind into its parent's code.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # for other threads
                 group = os.fork()
@@ -118,16 +121,6 @@ def forked(work: Callable[[], T], deadline: float | None = None) -> T:
     if failed:
         raise result
     return result
-
-
-@contextmanager
-def _interrupts_blocked() -> Iterator[None]:
-    """Block SIGINT, so that Ctrl-C cannot make a new child unwind into its parent's code."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _send_signal(group: int, number: int) -> None:

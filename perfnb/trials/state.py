@@ -21,11 +21,6 @@ def _matmul_precision() -> str | None:
         return None
 
 
-def _set_matmul_precision(level: str | None) -> None:
-    if level is not None:
-        torch.set_float32_matmul_precision(level)
-
-
 def _set_default_device(device: torch.device) -> None:
     torch.set_default_device(None if device.type == "cpu" else device)  # "cpu" would slow every op
 
@@ -35,7 +30,7 @@ _SETTINGS: tuple[Access, ...] = (
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, _set_default_device),
-    (_matmul_precision, _set_matmul_precision),
+    (_matmul_precision, torch.set_float32_matmul_precision),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     attribute(mkldnn, "enabled"),
@@ -55,7 +50,7 @@ class State:
         if torch.cuda.is_initialized():
             streams.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
         self._streams = [(put, get()) for get, put in streams]
-        self._settings = [(get, put, get()) for get, put in _SETTINGS]
+        self._settings = [(get, put, now) for get, put in _SETTINGS if (now := get()) is not None]
         if not anything_frozen():  # thawing is all or nothing
             self._settings.append((anything_frozen, lambda _: gc.unfreeze(), False))
 

@@ -75,7 +75,9 @@ class Sweep:
 
     def run(self) -> None:
         self._isolate()
-        self._warm_up()
+        for name in self._candidates:
+            self._report(0, f"warming up {name}")
+            self._warm_up(name, self._isolation)
         trials = Trials(self._candidates, self._state, may_fail=self._candidates)
         for _ in range(self._repeats):
             self._round += 1
@@ -90,7 +92,7 @@ class Sweep:
             )
 
     def _isolate(self) -> None:
-        """Only a sweep of runs with and without a retained heap needs processes of its own."""
+        """Fork the trials if only some retain the heap, which would speed up the others too."""
         stock = [n for n, options in self._candidates.items() if "cache" not in options.speedups()]
         if len(stock) in (0, len(self._candidates)):
             return
@@ -100,28 +102,18 @@ class Sweep:
             return
         self._report(0, "warming up")
         self._isolation, began = Isolation(device), time.perf_counter()
-        if self._tried(stock[:1]).running:
+        if self._warm_up(stock[0]):
             seconds = 3 * (time.perf_counter() - began) + 5
             self._isolation.prove(partial(_first_steps, options), seconds)
 
-    def _warm_up(self) -> None:
-        for name in self._candidates:
-            self._report(0, f"warming up {name}")
-            self._tried([name], self._isolation)
-
-    def _tried(self, names: list[str], isolation: Isolation | None = None) -> Trials:
-        """A mistake ends the sweep. Any other error is met again, and stored, in round 1."""
-
-        def warm_up(name: str) -> float:
-            work = partial(_first_steps, self._candidates[name])
-            return isolation.run(work) if isolation else work()
-
-        trials = Trials(names, self._state, may_fail=names)
-        trials.warm_up(warm_up)
-        for error in trials.errors.values():
-            if isinstance(error, PerfnbError):
-                raise error
-        return trials
+    def _warm_up(self, name: str, isolation: Isolation | None = None) -> bool:
+        """Return whether its first steps ran. Round 1 stores any error but a PerfnbError."""
+        work = partial(_first_steps, self._candidates[name])
+        trials = Trials([name], self._state, may_fail=[name])
+        trials.warm_up(lambda _: isolation.run(work) if isolation else work())
+        if isinstance(error := trials.errors.get(name), PerfnbError):
+            raise error
+        return error is None
 
     def _trial(self, name: str) -> float:
         done = self._started / (self._repeats * len(self._candidates))

@@ -83,17 +83,13 @@ def _no_formula(value: Any) -> Any:
     return f"'{value}" if is_formula else value
 
 
-def _as_text(table: pd.DataFrame) -> pd.DataFrame:
+def _write_csv(table: pd.DataFrame, file: IO[bytes]) -> None:
     table = table.rename(columns=_no_formula)
     for at, dtype in enumerate(table.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
             table.isetitem(at, table.iloc[:, at].astype(object).map(_no_formula).to_numpy())
-    return table
-
-
-def _write_csv(table: pd.DataFrame, file: IO[bytes]) -> None:
     # With this line ending, a lone carriage return in a cell is quoted too.
-    _as_text(table).to_csv(file, index=False, lineterminator="\r\n", errors="replace")
+    table.to_csv(file, index=False, lineterminator="\r\n", errors="replace")
 
 
 def _write_parquet(table: pd.DataFrame, file: IO[bytes]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import warnings
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
@@ -31,8 +32,13 @@ class _Log:
     """A run's one event file. Its name never changes, so a second export replaces the first."""
 
     def __init__(self, directory: Path, record: Record) -> None:
-        self._started = record.started.timestamp()
-        self.path = directory / record.file_stem / f"events.out.tfevents.{self._started:.0f}.perfnb"
+        self._event, self._writer = _library()
+        started, opening = record.started.timestamp(), io.BytesIO()
+        self.path = directory / record.file_stem / f"events.out.tfevents.{started:.0f}.perfnb"
+        first = self._event(wall_time=started, file_version="brain.Event:2")
+        self._writer(opening).write(first.SerializeToString())
+        self._opening = opening.getvalue()
+        """The first event, which identifies the run by the microsecond at which it began."""
         self._scalars = Scalars(record)
         self._size = 0
 
@@ -44,27 +50,15 @@ class _Log:
             with self.path.open("ab") as file:
                 self._append(file, ended)
         else:
-            opening = self._opening()
-
-            def whole(file: IO[bytes]) -> None:
-                file.write(opening)
-                self._append(file, ended)
-
-            user_files.write({self.path: whole}, own_opening=opening)
+            user_files.write({self.path: partial(self._append, ended=ended)}, self._opening)
         self._size = self.path.stat().st_size
 
-    def _opening(self) -> bytes:
-        """Return the first event, which identifies the run by the microsecond at which it began."""
-        (new_event, new_writer), file = _library(), io.BytesIO()
-        event = new_event(wall_time=self._started, file_version="brain.Event:2")
-        new_writer(file).write(event.SerializeToString())
-        return file.getvalue()
-
     def _append(self, file: IO[bytes], ended: bool) -> None:
-        new_event, new_writer = _library()
-        writer = new_writer(file)
+        if not self._size:
+            file.write(self._opening)
+        writer = self._writer(file)
         for step, values in self._scalars.new(ended):
-            event = new_event(wall_time=self._scalars.time_of(step), step=step)
+            event = self._event(wall_time=self._scalars.time_of(step), step=step)
             for tag, value in values.items():
                 event.summary.value.add(tag=tag.encode(errors="replace"), simple_value=value)
             writer.write(event.SerializeToString())
@@ -72,12 +66,11 @@ class _Log:
 
 def write(record: Record, directory: Path) -> Path:
     """Write the run's log, and return its folder inside `directory`."""
-    _library()
+    log = _Log(directory, record)
     if not record.steps and not record.metrics:
         raise PerfnbError(
             f"Run {record.id} has no steps or metrics for TensorBoard; export it as html or csv."
         )
-    log = _Log(directory, record)
     log.write(ended=True)
     return log.path.parent
 

@@ -29,6 +29,7 @@ _SUMS_NOTE = (
     "Only each step's sum by phase was kept. Lengths are measured; the phases are laid end to end "
     "in a fixed order, so their places are not."
 )
+_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 Event = dict[str, Any]
 Slice = tuple[int, int, str]  # start and end in microseconds, and name
@@ -56,10 +57,6 @@ def _pieces(record: Record, ranks: list[Record]) -> Iterator[str]:
             yield separator + _json(event)
             separator = ",\n"
     yield "\n]}\n"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
 class _Process:

@@ -25,8 +25,6 @@ FIRST_EPOCH = 1024
 """The most images in the first epoch, which is the warm-up."""
 _CLASSES = 1000
 
-Consumer = Callable[[Tensor, Tensor], None]
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -40,9 +38,7 @@ class Setup:
     device: str = "cpu"
 
     def images(self) -> Images:
-        whole = opened(
-            self.path, batch_size=BATCH_SIZE, image_size=IMAGE_SIZE, max_bytes=self.max_bytes
-        )
+        whole = opened(self.path, batch_size=BATCH_SIZE, max_bytes=self.max_bytes)
         return at_most(whole, self.count)
 
     def batches(self, loader: Images) -> Iterable[Any]:
@@ -71,7 +67,7 @@ class _Stock:
             yield batch
 
 
-def consumer(name: str, device: torch.device) -> Consumer:
+def consumer(name: str, device: torch.device) -> Callable[[Tensor, Tensor], None]:
     """Return what to do with each batch: nothing, or a training step of a stock model."""
     if name == "nothing":
         return lambda inputs, labels: None

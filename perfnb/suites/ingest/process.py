@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 from contextlib import suppress
+from functools import cache
 from typing import IO, Any
 
 import psutil
@@ -20,19 +21,16 @@ _SAMPLE_SECONDS = 0.1
 
 
 def serve() -> None:
-    """Answers each `Setup` on standard input with the times of its next epoch."""
+    """Answer each `Setup` on standard input with the times of its next epoch."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # or anything printed would land among the answers
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
-    contenders: dict[Setup, Contender] = {}
+    contender = cache(Contender)
     _send(answers, None)
     requests = os.fdopen(os.dup(0), "rb")
     while requests.peek(1):
-        setup = pickle.load(requests)
         try:
-            if setup not in contenders:
-                contenders[setup] = Contender(setup)
-            _send(answers, contenders[setup].epoch())
+            _send(answers, contender(pickle.load(requests)).epoch())
         except PerfnbError as error:
             _send(answers, error)
 

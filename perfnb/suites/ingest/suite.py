@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import tempfile
 import time
-from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -61,17 +60,6 @@ class Suite:
 
     def run(self) -> None:
         kernel()  # compiled once here, so that no case's first batch waits for that
-        with closing(self._cases()) as cases:
-            for case, path, count in cases:
-                plan = self._plan
-                setup = Setup(path, count, plan.max_bytes, None, plan.consumer, str(self._device))
-                try:
-                    with ExitStack() as stack:
-                        self._time(case, setup, stack)
-                except BadImage as error:
-                    raise plan.explain(error, count) from None
-
-    def _cases(self) -> Generator[tuple[str, str, int], None, None]:
         plan = self._plan
         for count in plan.epoch_sizes:
             for per_file in file_sizes(count):
@@ -79,11 +67,20 @@ class Suite:
                 begin_case(self._recorder, case)
                 with tempfile.TemporaryDirectory(prefix="perfnb-") as folder:
                     samples.write(plan.samples(count), per_file, Path(folder))
-                    yield case, folder, count
+                    self._run_case(case, folder, count)
         if plan.own is not None:
             count = min(plan.epoch_sizes[-1], len(plan.own.catalog))
             begin_case(self._recorder, case := f"{count:,} images, where they are")
-            yield case, plan.own.path, count
+            self._run_case(case, plan.own.path, count)
+
+    def _run_case(self, case: str, path: str, count: int) -> None:
+        plan = self._plan
+        setup = Setup(path, count, plan.max_bytes, None, plan.consumer, str(self._device))
+        try:
+            with ExitStack() as stack:
+                self._time(case, setup, stack)
+        except BadImage as error:
+            raise plan.explain(error, count) from None
 
     def _time(self, case: str, setup: Setup, stack: ExitStack) -> None:
         processes = {name: stack.enter_context(closing(Process())) for name in (STOCK, OURS)}
@@ -91,13 +88,11 @@ class Suite:
         for process in processes.values():
             process.wait_until_ready()
         setups = {STOCK: replace(setup, stock_workers=self._best_workers(setup)), OURS: setup}
-        epochs: dict[str, Callable[[], tuple[float, float]]] = {}
-        first, entries = {}, dict[str, dict[str, Any]]()
-        for name, process in processes.items():
-            epochs[name] = partial(process.epoch, setups[name])
-            first[name] = process.first_epoch(setups[name])
+        first = {name: process.first_epoch(setups[name]) for name, process in processes.items()}
+        epochs = {name: partial(process.epoch, setups[name]) for name, process in processes.items()}
         if on_ray is not None:
-            epochs[RAY], first[RAY] = on_ray.epoch, on_ray.epoch()
+            epochs[RAY], first[RAY] = partial(on_ray.epoch), on_ray.epoch()
+        entries: dict[str, dict[str, Any]] = {}
         for name, (_, wait) in first.items():
             about = {"case": case, "name": name, "role": "candidate", "bytes": 0, "workers": None}
             measured = {"images": setup.count, "first_batch": wait, "peak_bytes": None, "rounds": 0}
