@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from perfnb.api.bench import bench as bench
     from perfnb.api.compare import compare as compare
     from perfnb.api.export import export as export
+    from perfnb.api.import_trace import import_trace as import_trace
     from perfnb.api.profile import profile as profile
     from perfnb.api.stored import delete as delete
     from perfnb.api.stored import load as load

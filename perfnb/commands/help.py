@@ -31,6 +31,7 @@ EXAMPLES = {
     },
     "runs": {"runs": "newest first, from $PERFNB_HOME or else .perfnb/"},
     "show": {"show": "the newest run", "show mine": "the newest run of that name"},
+    "import": {"import trace.json.gz --name mine": "where does the GPU idle, and why?"},
     "export": {
         "export last report.html": "one page that needs no network",
         "export last trace.json": "a timeline to open in Perfetto",

@@ -39,7 +39,7 @@ from perfnb.probes.patches import (
     patched,
 )
 from perfnb.probes.schedule import ProbeSchedule
-from perfnb.recording.device import describe_device, record_event
+from perfnb.recording.device import describe_device, is_capturing, record_event, use_device
 from perfnb.recording.recorder import Recorder
 
 _MAX_KNOWN = 1000
@@ -93,15 +93,22 @@ class Hooks:
     def _inspect(self, tensor: Any, learns: bool, is_forward: bool) -> None:
         """Note the device, and where the loop trains, from a call in the first step."""
         if isinstance(tensor, Tensor) and not (tensor.is_cpu or tensor.is_meta or self._saw_device):
-            self._saw_device = True
-            self._recorder.describe(environment=describe_device(tensor.device))
-            if tensor.is_cuda:
-                self._journal.follow_device(functools.partial(record_event, tensor.device))
+            self._use_device(tensor.device)
         if learns and not self._saw_training:
             self._saw_training, sampler = True, self._probes.sampler
             stack = sampler.frames(sampler.number(sys._getframe()))
             self._reader.batching.trains_at(stack, is_forward)
             self._reader.totals.sums_losses = any(f.origin == "transformers.trainer" for f in stack)
+
+    def _use_device(self, device: torch.device) -> None:
+        if is_capturing():
+            return
+        self._saw_device, recorder = True, self._recorder
+        recorder.describe(environment=describe_device(device))
+        use_device(recorder, device)
+        if device.type == "cuda":
+            self._journal.follow_device(functools.partial(record_event, device), is_capturing)
+            recorder.conclusions.insert(0, recorder.sample_gauges)  # for the peak of a short run
 
     def _count_parameters(self) -> None:
         self._description.add_parameters(p for m in self._job.models for p in m.parameters())

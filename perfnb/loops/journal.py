@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from perfnb.loops.reader import Reader
+from perfnb.recording.device import is_capturing
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.recording.timeline import Clock, EventQueue
 
@@ -48,7 +49,7 @@ class Journal(EventQueue):
             return float(value) if isinstance(value, numbers.Real) else None
         if value.is_cpu:
             return None if type(number := value.item()) is complex else number
-        if value.is_meta or value.is_complex():
+        if value.is_meta or value.is_complex() or is_capturing():
             return None
         if value.is_cuda and self.on_device:
             return value.detach().to("cpu", torch.float32, non_blocking=True)

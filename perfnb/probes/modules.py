@@ -7,8 +7,9 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from torch import Tensor, nn
 
 from perfnb.probes import autograd_graph, frames, resource_usage
 from perfnb.probes.patches import around_backward, around_modules, never_compiled, not_compiled
+from perfnb.recording.device import is_capturing, record_event
+from perfnb.recording.recorder import Recorder
+from perfnb.recording.timeline import EventQueue
 
 REPEATED = 16
 """A module that runs one operator this often in a call is looping."""
@@ -43,19 +47,32 @@ class ModuleProbe:
     """One step's measurement. `root` stands for the code outside any module, such as the loss.
 
     Full backward hooks fail on in-place ops, so backward is timed at the autograd nodes: their
-    sequence numbers tell which module was running when each was made.
+    sequence numbers tell which module was running when each was made. On CUDA the times come from
+    events on the model's device, so no module waits for it. Other devices are waited for.
     """
 
-    def __init__(self, aside: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self.root = Call(None)
-        self._aside = aside
+        self._aside, self._wait = recorder.aside, recorder.wait_for_device
         self._thread: int | None = threading.get_ident()
         self._open = [self.root]
         self._numbers, self._owners = [-1], [self.root]
         self._in_backward = self._end_is_queued = False
         self._running: tuple[Call, bool] | None = None
         self._since, self._faults = 0.0, 0
-        self._on_cuda = torch.cuda.is_initialized()
+        self._times = EventQueue(time.perf_counter)
+        if recorder.on_cuda:
+            self._times.follow_device(partial(record_event, recorder.device), is_capturing)
+
+    def result(self) -> Call:
+        """Wait until the device has finished the step, and return `root` with its times."""
+        for (call, is_bulk), began, ended, in_backward, _ in self._times.take(wait=True):
+            if in_backward:
+                call.backward += ended - began
+                call.bulk += (ended - began) * is_bulk
+            else:
+                call.forward += ended - began
+        return self.root
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -67,22 +84,15 @@ class ModuleProbe:
 
     def _book(self) -> None:
         """Charge the time since `_resume` to the running module, without the probe's own time."""
-        if self._on_cuda and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.synchronize()
-        spent = time.perf_counter() - self._since
-        if self._running is None:
-            return
-        call, is_bulk = self._running
-        call.faults += resource_usage.process_faults() - self._faults
-        if self._in_backward:
-            call.backward += spent
-            call.bulk += spent * is_bulk
-        else:
-            call.forward += spent
+        self._wait()
+        if self._running is not None:
+            ended = self._times.stamp()
+            self._running[0].faults += resource_usage.process_faults() - self._faults
+            self._times.add((self._running, self._since, ended, self._in_backward, None))
 
     def _resume(self, running: tuple[Call, bool] | None) -> None:
         self._running, self._faults = running, resource_usage.process_faults()
-        self._since = time.perf_counter()
+        self._since = self._times.stamp()
 
     def _wrap_call(self, inner: Any) -> Any:
         @not_compiled

@@ -15,6 +15,10 @@ MAX_ROWS = 2000
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 
+class OwnProfiler(torch.profiler.profile):
+    """A profiler that perfnb started, as opposed to the user's."""
+
+
 def start_quietly(profiler: torch.profiler.profile) -> None:
     """Kineto prints a line at each start and stop, unless its first start finds this level."""
     with ExitStack() as stack:
@@ -27,11 +31,11 @@ def start_quietly(profiler: torch.profiler.profile) -> None:
 
 
 class OpProbe:
-    def __init__(self) -> None:
-        self._on_cuda = torch.cuda.is_initialized()
+    def __init__(self, on_cuda: bool) -> None:
+        self._on_cuda = on_cuda
         activities = [torch.profiler.ProfilerActivity.CPU]
         activities += [torch.profiler.ProfilerActivity.CUDA] * self._on_cuda
-        self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
+        self._profiler = OwnProfiler(activities=activities, record_shapes=True)
         start_quietly(self._profiler)
 
     @staticmethod

@@ -11,7 +11,8 @@ from typing import Any
 from torch import nn
 
 from perfnb.analysis.step_times import slow_steps
-from perfnb.probes import frames
+from perfnb.analysis.trace.steady import scaled_to_run
+from perfnb.probes import frames, gpu_trace
 from perfnb.probes.counters import Counters
 from perfnb.probes.learning import Learning
 from perfnb.probes.memory_growth import MemoryGrowth
@@ -20,11 +21,13 @@ from perfnb.probes.modules import ModuleProbe
 from perfnb.probes.ops import OpProbe
 from perfnb.probes.sampler import Sampler
 from perfnb.probes.samples import Samples
+from perfnb.recording.device import is_capturing
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.recording.recorder import Recorder
 from perfnb.recording.user_calls import handled_by
 from perfnb.records.diagnosis import Finding
 from perfnb.records.facts import Facts
+from perfnb.records.trace_summary import TraceSummary
 
 WriteFix = Callable[[Finding], Finding]
 """Adds the code for a finding's speed-ups to its fix."""
@@ -64,6 +67,7 @@ class ProbeSchedule:
         self.write_fix: WriteFix = lambda finding: finding
         self._probing = ExitStack()
         self._ops: OpProbe | None = None
+        self._trace = gpu_trace.GpuTrace()
         self._facts: Facts = {}
         self._loop = 0
         recorder.gauges.append(self._thin)
@@ -73,6 +77,7 @@ class ProbeSchedule:
     def restart(self) -> None:
         """Start counting again, because the iterations so far were not training steps."""
         self._probing.close()
+        self._trace.restart()
         self._sampled = False
         self._beats, self._next_beat, self._next_look = 0, 1, _FIRST_LOOK
         self._table, self._growth, self._ops = ModuleTable(), MemoryGrowth(), None
@@ -92,6 +97,7 @@ class ProbeSchedule:
                     stack.enter_context(_in_use)
                     stack.enter_context(self._counters)
                     stack.enter_context(self.sampler)
+                    stack.enter_context(self._trace.giving_way())
                     stack.callback(self._probing.close)
                 yield
             finally:
@@ -108,7 +114,7 @@ class ProbeSchedule:
 
     def advance(self) -> None:
         self._beats += 1
-        if self._beats >= self._next_beat:
+        if self._beats >= self._next_beat and not is_capturing():
             with interrupts_deferred(), self._recorder.aside():
                 self._act(self._beats)
 
@@ -125,13 +131,16 @@ class ProbeSchedule:
             self._growth.look(step, self._variables())
             self._next_look = max(step + 3, int(step * 1.6))
         if step in MODULE_STEPS:
-            probe = ModuleProbe(self._recorder.aside)
+            probe = ModuleProbe(self._recorder)
             self._probing.callback(self._take_modules, probe, step)
             self._probing.enter_context(probe.measuring())
         elif wants_ops and step == OP_STEPS[0] and OpProbe.is_free():
-            self._ops = OpProbe()
+            self._ops = OpProbe(self._recorder.on_cuda)
             self._probing.callback(self._ops.stop)
-        sampled = self._sampled = step in MODULE_STEPS or (wants_ops and self._ops is not None)
+        if self._recorder.on_cuda:
+            self._trace.before_step(step, self._recorder.device)
+        times_ops = wants_ops and self._ops is not None
+        sampled = self._sampled = step in MODULE_STEPS or times_ops or self._trace.is_running
         self.set_sampled(sampled)
         planned = (
             *MODULE_STEPS,
@@ -142,7 +151,7 @@ class ProbeSchedule:
 
     def _take_modules(self, probe: ModuleProbe, step: int) -> None:
         if self._beats > step:  # or the run ended in the middle of it
-            self._table.add(probe.root, self._variables())
+            self._table.add(probe.result(), self._variables())
 
     def _variables(self) -> dict[str, Any]:
         """The variables of the user's frames on the stack, by name."""
@@ -175,8 +184,17 @@ class ProbeSchedule:
             "learning": self.learning.facts(),
             "workers": self.sampler.workers,
         }
-        rows = self._table.rows()
-        self._recorder.diagnose(self.write_fix, stacks=stacks, modules=rows, ops=ops, facts=facts)
+        rows, trace = self._table.rows(), self._trace_summary()
+        self._recorder.diagnose(
+            self.write_fix, stacks=stacks, modules=rows, ops=ops, facts=facts, trace=trace
+        )
+
+    def _trace_summary(self) -> TraceSummary | None:
+        if self._trace.summary is not None:
+            return scaled_to_run(self._trace.summary, self._recorder.record)
+        if self._recorder.on_cuda:
+            self._recorder.note("GPU", self._trace.why_not)
+        return None
 
 
 @contextmanager

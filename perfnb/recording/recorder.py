@@ -51,6 +51,13 @@ class Recorder:
         self.steps_ended = 0
         """On CUDA this runs ahead of the record's rows."""
         self.after_step: Callable[[], None] = lambda: None
+        self.device: Any = None
+        """The torch device that the model is on, unless that is the CPU."""
+        self.wait_for_device: Callable[[], None] = lambda: None
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.device is not None and self.device.type == "cuda"
 
     def follow_device(self, record_event: Callable[[], Any]) -> None:
         """From here on, take times from the events that `record_event` puts on a stream."""
@@ -104,7 +111,7 @@ class Recorder:
         self.record.spans.append((thread, name, began - self._origin, ended - began))
 
     def diagnose(self, write_fix: Callable[[Finding], Finding], **evidence: Any) -> None:
-        """Store the evidence (`stacks`, `modules`, `ops` and `facts`) and the findings from it."""
+        """Store the evidence (`stacks`, `modules`, `ops`, `facts`, `trace`) and its findings."""
         vars(self.record).update(evidence)
         self.record.findings = [write_fix(finding) for finding in diagnose(self.record)]
 
@@ -185,6 +192,7 @@ class Recorder:
             elif error is not None:
                 record.error = "".join(traceback.format_exception_only(error)).strip()
             try:
+                self.wait_for_device()
                 self.timeline.settle()
             except RuntimeError:
                 # After a CUDA error its events fail too; that must not hide the first error.

@@ -67,21 +67,33 @@ class EventQueue:
     def __init__(self, clock: Clock) -> None:
         self.stamp: Callable[[], Any] = clock
         self.on_device = False
+        self._is_capturing: Callable[[], bool] = lambda: False
         self._entries: list[Any] = []
         self.add = self._entries.extend
         self._clock = clock
 
-    def follow_device(self, record_event: Callable[[], Any]) -> None:
+    def follow_device(
+        self, record_event: Callable[[], Any], is_capturing: Callable[[], bool] = lambda: False
+    ) -> None:
         """From here on, stamps are the CUDA events that `record_event` puts on a stream."""
-        self._last_event = record_event()
+        self._record_event, self._is_capturing = record_event, is_capturing
+        self._last_event = self._newest_event = record_event()
         self._last_event.synchronize()
         self._last_time = self._clock()
-        self.stamp, self.on_device = record_event, True
+        self.stamp, self.on_device = self._stamp_on_device, True
+
+    def _stamp_on_device(self) -> Any:
+        # An event that is recorded into a CUDA graph has no time, and querying it is an error.
+        if not self._is_capturing():
+            self._newest_event = self._record_event()
+        return self._newest_event
 
     def take(self, wait: bool = False) -> Iterator[tuple[Any, ...]]:
         """Remove and return the entries that are ready, with host times as their stamps."""
         ready = len(self._entries)  # a signal handler may add more meanwhile
-        if self.on_device:
+        if self._is_capturing():  # a query of any event would break the capture
+            ready = 0
+        elif self.on_device:
             ready = self._resolve(ready, 0 if wait else MAX_PENDING_EVENTS)
         entries = self._entries[:ready]
         del self._entries[:ready]

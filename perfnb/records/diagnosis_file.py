@@ -12,6 +12,7 @@ from typing import Any
 from perfnb.records.diagnosis import Finding, Frame, Stack
 from perfnb.records.record import Record
 from perfnb.records.spans import microseconds
+from perfnb.records.trace_summary import TraceSummary
 
 NAME = "diagnosis.json"
 _BY_POSITION = 5
@@ -38,6 +39,7 @@ def encode(record: Record) -> bytes:
         "frame_fields": [dict(list(vars(frame).items())[_BY_POSITION:]) for frame in frames],
         "stacks": stacks,
         "spans": {"labels": list(labels), "rows": rows},
+        "trace": record.trace and vars(record.trace),
     }
     return json.dumps(content, separators=(",", ":")).encode()
 
@@ -55,6 +57,8 @@ def decode(data: bytes, record: Record) -> None:
         stack["frames"] = tuple(frames[at] for at in stack["frames"])
         stack["slow_steps"] = {int(step): s for step, s in dict(stack["slow_steps"]).items()}
         record.stacks.append(Stack(**_known(Stack, stack)))
+    if trace := content.get("trace"):
+        record.trace = TraceSummary(**_known(TraceSummary, trace))
     if spans := content.get("spans"):
         labels = [(str(thread), str(name)) for thread, name in spans["labels"]]
         rows = zip(*[iter(spans["rows"])] * 3, strict=True)

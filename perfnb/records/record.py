@@ -23,8 +23,9 @@ from perfnb.records.facts import Facts
 from perfnb.records.masking.text import mask_label
 from perfnb.records.rows import Floats, Rows
 from perfnb.records.spans import Span
+from perfnb.records.trace_summary import TraceSummary
 
-Kind = Literal["train", "profile", "bench", "tune"]
+Kind = Literal["train", "profile", "bench", "tune", "trace"]
 
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
 PHASES = ("setup", "data", "forward", "backward", "optimizer", "validation", "other", "perfnb")
@@ -92,6 +93,8 @@ class Record:
     stacks: list[Stack] = field(default_factory=list)
     facts: Facts = field(default_factory=Facts)
     """Empty until the run has been diagnosed."""
+    trace: TraceSummary | None = field(default=None, kw_only=True)
+    """Of an imported trace, or of the few steps that a run on CUDA traced."""
     findings: list[Finding] = field(default_factory=list)
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
     """The rows of `Run.stages`, in the order that data passes through them."""
@@ -111,7 +114,7 @@ class Record:
     def throughput(self) -> float:
         """Samples a second over the steady steps; NaN until there is such a step."""
         unsteady = self.unsteady_steps()
-        if len(unsteady) == len(self.steps):
+        if len(unsteady) == len(self.steps) or self.kind == "trace":  # a trace counts no samples
             return math.nan
         left_out = self.steps.pick(unsteady)
         seconds = self.step_seconds - float(left_out["wall"].sum())
@@ -144,6 +147,21 @@ class Record:
             self.weights.append(value.samples if isinstance(value, Mean) else 1)
         if whole_phase:
             self.bests.offer(name, value, step, epoch)
+
+    def gpu_figures(self) -> dict[str, float]:
+        """Return the entries of `Run.gpu`, from the trace and from the gauges."""
+        figures = self.trace.figures() if self.trace else {}
+        if "gpu_total_bytes" in self.gauges.columns:
+            gauges = self.gauges.read()
+            for name, column, over_the_run in (
+                ("utilization", "gpu_utilization", np.median),
+                ("peak_memory_bytes", "gpu_peak_memory_bytes", np.max),
+                ("total_memory_bytes", "gpu_total_bytes", np.max),
+            ):
+                values = gauges.get(column, np.empty(0))
+                if len(known := values[~np.isnan(values)]):
+                    figures[name] = float(over_the_run(known))
+        return figures
 
     def metric_points(self) -> dict[str, Floats]:
         """Return the metric rows, less the epoch means of metrics that are also logged by step."""

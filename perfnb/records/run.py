@@ -13,6 +13,7 @@ import pandas as pd
 from perfnb.records.diagnosis import FUNCTION_COLUMNS, Finding, functions
 from perfnb.records.ranks import OWN_PHASES, own_seconds
 from perfnb.records.record import Kind, Record
+from perfnb.records.trace_summary import GPU_KERNEL_COLUMNS
 
 
 def _field(name: str, doc: str | None = None) -> Any:
@@ -33,7 +34,7 @@ class Run:
 
     id: str = _field("id")
     name: str = _field("name")
-    kind: Kind = _field("kind", "What made the run: `train`, `profile`, `bench` or `tune`.")
+    kind: Kind = _field("kind", "`train`, `profile`, `bench`, `tune`, or `trace` for an import.")
     started: datetime = _field("started")
     status: str = _field("status", "`running`, `finished`, `interrupted`, `failed` or `crashed`.")
     error: str | None = _field("error", "The exception that ended a failed run.")
@@ -134,6 +135,18 @@ class Run:
         """What ran where, and why: `op device dtype layout ran why calls`."""
         rows = [(*use, calls) for use, calls in self._record.kernels.copy().items()]
         return pd.DataFrame(rows, columns="op device dtype layout ran why calls".split())
+
+    @property
+    def gpu(self) -> pd.Series:
+        """The share of a step in which the GPU is `busy`, its idle shares by cause (`input launch
+        sync transfer other queued`), and whatever else is known of it. Empty on a CPU."""
+        return pd.Series(self._record.gpu_figures(), name="gpu", dtype=float)
+
+    @property
+    def gpu_kernels(self) -> pd.DataFrame:
+        """`name count seconds share`: the GPU's longest kernels, over the traced steps."""
+        trace = self._record.trace
+        return pd.DataFrame(trace.kernels if trace else [], columns=GPU_KERNEL_COLUMNS)
 
     @property
     def gauges(self) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from perfnb.data.transfer import Transfer, transfer_to
 from perfnb.kernels import usage
 from perfnb.memory import heap
 from perfnb.probes.schedule import diagnosed
-from perfnb.recording.device import describe_device, record_event
+from perfnb.recording.device import describe_device, record_event, use_device
 from perfnb.recording.recorder import Recorder
 from perfnb.records.environment import describe_machine
 from perfnb.speedups import registry
@@ -49,11 +49,12 @@ def run(job: Job, recorder: Recorder, diagnose: bool = False) -> None:
         stack.enter_context(usage.observed_by(kernel_log))
         stack.enter_context(registry.applied(target, chosen))
 
+        use_device(recorder, job.device)
         transfer = Transfer(None)
         if job.device.type == "cuda":
             stack.enter_context(torch.cuda.device(job.device))
             transfer = Transfer(job.device) if job.options.plain else transfer_to(job.device)
-            recorder.follow_device(record_event)
+            recorder.follow_device(partial(record_event, job.device))
         train = Feed(
             job.inputs.train, target.prefetch, transfer, partial(recorder.note, "prefetch")
         )

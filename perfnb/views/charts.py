@@ -1,4 +1,4 @@
-"""What the six charts show. Bokeh draws them live, and `svg` draws them for the report."""
+"""What the charts show. Bokeh draws them live, and `svg` draws them for the report."""
 
 from __future__ import annotations
 
@@ -68,9 +68,25 @@ CHARTS = (
     ),
     Chart("memory", "Memory, MB", (Mark("memory", "process", BLUE), Mark("cache", "cache", GREEN))),
 )
+GPU_CHARTS = (
+    Chart("gpu", "GPU utilisation, %", (Mark("gpu/utilization", "", GREEN),), top=100),
+    Chart(
+        "gpu memory",
+        "GPU memory, MB",
+        (Mark("gpu/reserved", "reserved", BLUE), Mark("gpu/memory", "in use between steps", GREEN)),
+    ),
+)
+"""Only in the report. The dashboard is laid out before the device is known, and has tiles."""
+_GAUGES = {
+    "memory": ("memory_bytes", 1e-6),
+    "cache": ("cache_bytes", 1e-6),
+    "gpu/utilization": ("gpu_utilization", 100),
+    "gpu/reserved": ("gpu_reserved_bytes", 1e-6),
+    "gpu/memory": ("gpu_memory_bytes", 1e-6),
+}
 
 Series = dict[str, tuple[Floats, Floats]]
-_LINES = ("train/loss", "val/loss", "train/accuracy", "val/accuracy", "queue", "memory", "cache")
+_LINES = ("train/loss", "val/loss", "train/accuracy", "val/accuracy", "queue", *_GAUGES)
 
 
 class ChartData:
@@ -108,9 +124,10 @@ class ChartData:
                 self._lines[key].extend(rows["step"][mine], rows["value"][mine])
 
     def _take_gauges(self, rows: dict[str, Floats]) -> None:
-        for key, column in (("memory", "memory_bytes"), ("cache", "cache_bytes")):
-            known = ~np.isnan(rows[column])
-            self._lines[key].extend(rows["step"][known], rows[column][known] / 1e6)
+        for key, (column, scale) in _GAUGES.items():
+            if column in rows:
+                known = ~np.isnan(rows[column])
+                self._lines[key].extend(rows["step"][known], rows[column][known] * scale)
         known = ~np.isnan(rows["queue_fill"])
         if known.any():  # the gauge is a mean since the start; show each stretch on its own
             counts = rows["queued_batches"][known]

@@ -10,6 +10,7 @@ from functools import partial
 
 from perfnb.analysis import progress
 from perfnb.records.record import Record
+from perfnb.records.trace_summary import BUSY, IDLE_CAUSES
 from perfnb.views import units
 
 
@@ -22,6 +23,8 @@ class Tile:
 
 def hardware(record: Record) -> str:
     device, threads = record.environment.get("device", ""), record.environment.get("threads")
+    if device == "cpu" and threads is None:
+        return "CPU"
     return f"CPU, {units.count(threads, 'thread')}" if device == "cpu" else str(device)
 
 
@@ -29,6 +32,8 @@ def subtitle(record: Record) -> str:
     config = record.config
     parts = [
         " on ".join(str(config[key]) for key in ("model", "data") if config.get(key)),
+        config.get("trace"),
+        config.get("world_size") and f"one of {config['world_size']} ranks",
         config.get("ranks") and f"{config['ranks']} ranks" + " on Ray" * bool(config.get("ray")),
         config.get("batch_size")
         and f"batch {config['batch_size']}" + " each" * ("ranks" in config),
@@ -51,6 +56,8 @@ def position(record: Record) -> str:
     ]
     if record.kind == "profile" and not record.steps:
         parts[:2] = ["no optimizer step" + " yet" * (record.status == "running")]
+    elif record.kind == "trace":
+        parts[:2] = [units.count(len(record.steps), "traced step") if record.steps else "no steps"]
     if (left := progress.seconds_left(record)) is not None:
         parts.append(f"about {units.duration(max(1, left))} left")
     if record.activity:
@@ -68,7 +75,7 @@ def notes(record: Record) -> list[tuple[str, str]]:
     if calls:
         shares = (f"{op} {ran['numba'] / ran.total():.0%}" for op, ran in calls.items())
         found["kernels"] = f"{found.get('kernels', '')} Calls run in Numba: {', '.join(shares)}."
-    return [(topic.capitalize(), note.strip()) for topic, note in sorted(found.items())]
+    return [(topic[:1].upper() + topic[1:], note.strip()) for topic, note in sorted(found.items())]
 
 
 class Headlines:
@@ -80,6 +87,8 @@ class Headlines:
         self._highest: dict[str, float] = {}
 
     def tiles(self, record: Record) -> list[Tile]:
+        if record.kind == "trace":
+            return list(_of_import(record))
         rows = record.metrics.read(self._rows_read)
         self._rows_read += len(rows["name"])
         for code, name in enumerate(record.metric_names):
@@ -92,7 +101,8 @@ class Headlines:
         meters = filter(None, (self._meter(record, bare) for bare in ("loss", "accuracy")))
         own_seconds = units.duration(record.seconds["perfnb"])
         cost = Tile("perfnb's cost", _share(record, "perfnb"), own_seconds)
-        return [_speed(record), *meters, _input(record, gauges), *_memory(gauges), cost]
+        resources = *_gpu(record, gauges), *_memory(gauges)
+        return [_speed(record), *meters, _input(record, gauges), *resources, cost]
 
     def _meter(self, record: Record, bare: str) -> Tile | None:
         name = next((n for n in (f"val/{bare}", f"train/{bare}", bare) if n in self._latest), None)
@@ -122,6 +132,40 @@ def _input(record: Record, gauges: dict[str, float]) -> Tile:
         otherwise = "Ray Data loads ahead"
     detail = otherwise if fill is None else f"queue {fill:.0%} full"
     return Tile("waiting for data", _share(record, "data"), detail)
+
+
+def _gpu(record: Record, gauges: dict[str, float]) -> Iterator[Tile]:
+    if record.trace is not None and (shares := record.trace.shares()):
+        idle = max(IDLE_CAUSES, key=shares.__getitem__)
+        detail = f"top idle cause: {idle}" if shares["busy"] < BUSY else ""
+        yield Tile("GPU busy", f"{shares['busy']:.1%}", detail)
+    elif "gpu_utilization" in gauges:
+        yield Tile("GPU utilisation", f"{gauges['gpu_utilization']:.0%}", "of all processes")
+    if total := gauges.get("gpu_total_bytes"):
+        peak = gauges.get("gpu_peak_memory_bytes")
+        detail = f"{'peak' if peak else 'reserved'}, of {units.size(total)}"
+        yield Tile("GPU memory", units.size(peak or gauges["gpu_reserved_bytes"]), detail)
+
+
+def _of_import(record: Record) -> Iterator[Tile]:
+    if (summary := record.trace) is None:
+        return
+    steps, each = max(1, summary.steps), "a step" if summary.steps else "in all"
+    yield from _gpu(record, {})
+    if summary.steps:
+        yield Tile("step", units.duration(summary.window / steps), "under the profiler")
+    if summary.gpus:
+        yield Tile("GPU work", units.duration(summary.work / steps), each)
+        yield Tile("kernels", units.number(summary.kernel_count / steps), each)
+    if summary.has_workers is not None or record.seconds["data"]:
+        loading = units.duration(record.seconds["data"] / steps)
+        yield Tile("waiting for data", _share(record, "data"), f"{loading} {each}")
+    if summary.communication:
+        exposed = summary.parts["communication"] / summary.window
+        yield Tile("communication", f"{exposed:.1%}", "not hidden by compute")
+    if peak := summary.peak_memory_bytes:
+        total = summary.hardware.get("memory_bytes")
+        yield Tile("GPU memory", units.size(peak), f"peak, of {units.size(total)}" if total else "")
 
 
 def _memory(gauges: dict[str, float]) -> Iterator[Tile]:

@@ -87,13 +87,13 @@ def _tile(tile: headlines.Tile) -> str:
     )
 
 
-def _key(color: str, label: str) -> str:
+def key(color: str, label: str) -> str:
     return f'<span style="white-space:nowrap;margin-right:7px">{dot(color)} {text(label)}</span> '
 
 
 def panel(chart: Chart, body: str) -> str:
     marks = chart.marks[::-1] if chart.marks[0].kind == "area" else chart.marks
-    legend = "".join(_key(mark.color, mark.label) for mark in marks if mark.label)
+    legend = "".join(key(mark.color, mark.label) for mark in marks if mark.label)
     return (
         '<div style="display:inline-block;vertical-align:top;width:33.3%;min-width:280px;'
         f'margin-bottom:8px">{captioned(chart.title, "by step")}'
@@ -104,11 +104,13 @@ def panel(chart: Chart, body: str) -> str:
 def details(record: Record) -> str:
     """Render everything below a run's charts: where the time went, and what perfnb chose."""
     spent = {phase: s for phase, s in record.seconds.items() if s > 0}
-    bar = _bar(spent, PHASE_COLORS)
-    legend = "".join(_key(PHASE_COLORS[p], f"{p} {units.duration(s)}") for p, s in spent.items())
+    phases = bar(spent, PHASE_COLORS)
+    legend = "".join(key(PHASE_COLORS[p], f"{p} {units.duration(s)}") for p, s in spent.items())
     notes = "".join(captioned(*note) for note in headlines.notes(record))
+    whose = "the host's" if record.kind == "trace" and record.gpu_figures() else "the"
     return (
-        f'<div><b>Where the time went</b></div><div style="height:12px;margin:4px 0">{bar}</div>'
+        f"<div><b>Where {whose} time went</b></div>"
+        f'<div style="height:12px;margin:4px 0">{phases}</div>'
         f'<div style="font-size:11px;margin-bottom:8px">{legend}</div>'
         f"{''.join(map(_lanes, lanes.of(record)))}{notes}"
     )
@@ -119,7 +121,7 @@ def _lanes(group: lanes.Lanes) -> str:
     rows = "".join(
         f'<div style="height:17px"><div style="float:left;width:7%;overflow:hidden;'
         f'white-space:nowrap">{text(lane.label)}</div><div style="float:left;width:63%;'
-        f'margin-top:3px;height:12px">{_bar(lane.seconds, group.colors, longest)}</div>'
+        f'margin-top:3px;height:12px">{bar(lane.seconds, group.colors, longest)}</div>'
         f'<div style="float:left;width:29%;margin-left:0.9%;overflow:hidden;white-space:nowrap;'
         f'{MUTED}">{text(lane.remark)}</div></div>'
         for lane in group.lanes
@@ -127,11 +129,11 @@ def _lanes(group: lanes.Lanes) -> str:
     return (
         f"{captioned(group.title, group.about)}"
         f'<div style="margin:2px 0">{rows}</div><div style="font-size:11px;margin-bottom:8px">'
-        f"{''.join(_key(group.colors[kind], kind) for kind in group.kinds)}</div>"
+        f"{''.join(key(group.colors[kind], kind) for kind in group.kinds)}</div>"
     )
 
 
-def _bar(seconds: dict[str, float], colors: dict[str, str], full: float = 0) -> str:
+def bar(seconds: dict[str, float], colors: dict[str, str], full: float = 0) -> str:
     full = full or sum(seconds.values())
     return "".join(
         f'<div style="float:left;height:12px;width:{99.95 * part / full:.3f}%;'

@@ -16,8 +16,8 @@ WIDTH, HEIGHT = 340, 160
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 14, 8, 22
 
 
-def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
-    rough = max((high - low) / 5, least_gap)
+def ticks(low: float, high: float, least_gap: float = 0, most: int = 5) -> list[float]:
+    rough = max((high - low) / most, least_gap)
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     return [i * gap for i in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
@@ -31,10 +31,14 @@ def _label(value: float) -> str:
 
 
 def image(chart: Chart, series: Series, last_step: float) -> str:
+    return embedded(_draw(chart, series, last_step), f"{chart.title} by step")
+
+
+def embedded(drawing: str, description: str) -> str:
     """Return an <img> element, because an untrusted notebook strips inline SVG."""
-    encoded = base64.b64encode(_draw(chart, series, last_step).encode()).decode()
+    encoded = base64.b64encode(drawing.encode()).decode()
     return (
-        f'<img alt="{html.escape(chart.title)} by step" src="data:image/svg+xml;base64,{encoded}" '
+        f'<img alt="{html.escape(description)}" src="data:image/svg+xml;base64,{encoded}" '
         'style="width:100%;margin:0;background-color:transparent">'
     )
 
@@ -50,12 +54,12 @@ def _draw(chart: Chart, series: Series, last_step: float) -> str:
         return np.interp(y, (low, high), (floor, _TOP))
 
     parts = []
-    for y in _ticks(low, high):
+    for y in ticks(low, high):
         parts.append(
             f'<path d="M{_LEFT} {up(y):.1f}H{right}" stroke="{GREY}" stroke-opacity=".22"/>'
             f'<text x="{_LEFT - 6}" y="{up(y) + 3.5:.1f}" text-anchor="end">{_label(y)}</text>'
         )
-    for x in _ticks(0, last_step, least_gap=1):
+    for x in ticks(0, last_step, least_gap=1):
         parts.append(
             f'<text x="{across(x):.1f}" y="{floor + 15}" text-anchor="middle">{_label(x)}</text>'
         )

@@ -85,7 +85,8 @@ def test_mistakes_are_named(line, message):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_commands_arguments_are_its_functions_keywords(name):
-    keywords = inspect.signature(getattr(perfnb, name)).parameters
+    function = "import_trace" if name == "import" else name
+    keywords = inspect.signature(getattr(perfnb, function)).parameters
     # Lists of words are `compare`'s runs, and the script that is `profile`'s block.
     flags = [a.keyword for a in COMMANDS[name].arguments if a.keyword not in ("refs", "script")]
     assert flags == [keyword for keyword in keywords if keyword not in ("baseline", "others")]

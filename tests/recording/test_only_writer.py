@@ -11,6 +11,11 @@ EXEMPT = {
     "distributed/ray/driver.py": {"notes", "activity", "seconds"},
     "distributed/ray/planning.py": {"name", "config", "planned_steps", "planned_epochs"},
     "trials/sweep.py": {"status", "error"},
+    # These build the record of an imported trace, which was never live.
+    "analysis/trace/imported.py": set(
+        "trace seconds add_step environment config ops facts spans notes".split()
+    ),
+    "api/import_trace.py": {"findings"},
     # These prepare a rank's record before its run, or adjust or rebuild it afterwards.
     "distributed/messages.py": {"weights", "environment", "bests"},
     "distributed/ray/workers.py": {"seconds", "spans"},

@@ -16,7 +16,7 @@ from perfnb.analysis.compare.run_groups import Group, Study
 from perfnb.analysis.compare.run_summary import RunSummary
 from perfnb.analysis.compare.same_work import has_variable_shape
 
-HARMLESS = ("seed", "repeats", "log_every", "directions")
+HARMLESS = ("trace", "seed", "repeats", "log_every", "directions")
 """Settings that may vary among the runs of one group."""
 _BOOKKEEPING = ("trial", "candidates", "tuning", "input_size")
 _MEASURED = ("parameters", "input_shape")

@@ -38,6 +38,11 @@ def warnings_about(study: Study) -> list[str]:
             )
     if study.counted and study.unit in _COARSE_UNITS:
         found.append(_COARSE_UNITS[study.unit])
+    if any(run.kind == "trace" for run in study.counted):
+        found.append(
+            "An imported trace includes the profiler's overhead. Its steps are timed on the host, "
+            "which may have run ahead of the GPU; its own report says if it did."
+        )
     if study.of_benchmarks and study.unmatched:
         labels = listed((f"{case} | {name}" for case, name in study.unmatched), 4)
         found.append(f"Not every benchmark timed these, so they are left out: {labels}.")

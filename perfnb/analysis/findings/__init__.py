@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from perfnb.analysis.findings import gc, input, logging, memory_growth, module, stall, sync, threads
 from perfnb.analysis.findings.evidence import Evidence
+from perfnb.analysis.findings.gpu import with_trace
 from perfnb.analysis.findings.not_learning import learning_failures
 from perfnb.analysis.findings.page_faults import repeated_faults
 from perfnb.records.diagnosis import Finding
@@ -32,5 +33,7 @@ def diagnose(record: Record) -> list[Finding]:
     """Return the run's findings: `not-learning` first, and the rest largest first."""
     evidence = Evidence(record)
     rules = RULES if evidence.is_enough else (memory_growth.growth,)
-    costs = sorted((f for rule in rules for f in rule(evidence)), key=lambda f: -f.share)
-    return learning_failures(record) + costs
+    costs = [] if record.kind == "trace" else [f for rule in rules for f in rule(evidence)]
+    if record.trace is not None and evidence.is_enough:
+        costs = with_trace(evidence, record.trace, costs)
+    return learning_failures(record) + sorted(costs, key=lambda finding: -finding.share)

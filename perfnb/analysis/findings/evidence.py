@@ -13,6 +13,7 @@ from perfnb.records.diagnosis import Finding, Role, Stack
 from perfnb.records.record import STEP_PHASES, Record
 
 MIN_SECONDS, MIN_SAMPLED_SECONDS = 0.05, 0.02
+_MIN_TRACED_STEPS = 3
 
 
 class Evidence:
@@ -39,6 +40,8 @@ class Evidence:
         # A profile with no steps timed ordinary code, but a `train` with none has failed.
         too_few = (0, 1) if self.in_train else (1,)
         self.is_enough = self.loop >= MIN_SECONDS and len(record.steps) not in too_few
+        if record.kind == "trace":  # it was taken in mid-run, so its first step counts too
+            self.is_enough = record.wall >= MIN_SECONDS or len(record.steps) >= _MIN_TRACED_STEPS
 
     @cached_property
     def sites(self) -> Sites:

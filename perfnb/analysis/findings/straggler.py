@@ -17,7 +17,7 @@ from perfnb.records.record import Record
 MIN_SHARE = 0.15
 MIN_SECONDS_A_STEP = 0.001
 _MORE_SAMPLES = 1.1
-_ECHOES = ("stall", "module", "sync")
+_ECHOES = ("stall", "module", "sync", "communication")
 """A rank that is only waiting for another may report these kinds by mistake."""
 _DOING = {
     "data": "loading data",

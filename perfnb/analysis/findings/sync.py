@@ -1,4 +1,4 @@
-"""`sync`: reading a value from the GPU leaves the GPU idle."""
+"""`sync`: reading a value from the GPU leaves the GPU idle. For a traced run, see `gpu_idle`."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ def syncs(evidence: Evidence) -> Iterator[Finding]:
             f"The host waits {evidence.per_step(waited)} a step for the GPU in {where}, "
             "and the GPU then idles until the next batch"
         )
-        yield evidence.finding("sync", where, idle, what, _fix(SourceLine(mine)))
+        yield evidence.finding("sync", where, idle, what, keep_on_device(SourceLine(mine)))
 
 
-def _fix(line: SourceLine) -> str:
-    match None if line.is_masked else line.statement:
+def keep_on_device(line: SourceLine | None) -> str:
+    match None if line is None or line.is_masked else line.statement:
         case ast.AugAssign(value=ast.Call(func=ast.Attribute(attr="item") as read)) as total:
             read.attr = "detach"
             return f"{ast.unparse(total)}  # stays on the device; call .item() after the loop"

@@ -126,7 +126,7 @@ class _Process:
                 threads.setdefault(thread, []).append((*microseconds(start, seconds), name))
         own = len(threads[TRAINING])
         others = sum(map(len, threads.values())) - own
-        on_device = record.environment.get("device", "cpu") != "cpu"
+        on_device = record.environment.get("device", "cpu") != "cpu" and record.kind != "trace"
         for thread in sorted(threads, key=lambda thread: (thread != TRAINING, thread)):
             title = f"{thread} (on the device)" if thread == TRAINING and on_device else thread
             is_cut = own >= MAX_TRAINING_SPANS if thread == TRAINING else others >= MAX_OTHER_SPANS

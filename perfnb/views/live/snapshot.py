@@ -23,7 +23,8 @@ class Snapshots:
         self._headlines = Headlines()
 
     def take(self, record: Record) -> bytes:
-        series = self.data.series(record)
+        every = self.data.series(record)
+        series = {mark.key: every[mark.key] for chart in CHARTS for mark in chart.marks}
         header = json.dumps(
             {
                 "summary": markup.summary(record, self._headlines.tiles(record)),

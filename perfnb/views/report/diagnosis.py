@@ -9,6 +9,7 @@ from perfnb.analysis.findings.evidence import Evidence
 from perfnb.analysis.findings.not_learning import learning_failures
 from perfnb.records.diagnosis import Finding, functions
 from perfnb.records.record import Record
+from perfnb.records.trace_summary import BUSY
 from perfnb.views import units
 
 MAX_ROWS = 300
@@ -47,6 +48,13 @@ def verdict(record: Record) -> str:
         return missed[0].message
     if not findings.can_judge(record):
         return "Too short to judge; run more steps."
+    if record.trace is not None and (shares := record.trace.shares()):
+        busy = f"The GPU is busy for {shares['busy']:.0%} of the time"
+        if shares["busy"] >= BUSY:
+            return f"Nothing worth fixing. {busy}."
+        return f"No findings. {busy}, but no one cause of its idle time is large enough to name."
+    if record.kind == "trace":
+        return "No findings. In a trace without GPU work, only the wait for data can be judged."
     if not record.steps:
         return "No optimizer stepped, so this is a plain time profile."
     evidence = Evidence(record)
@@ -55,6 +63,8 @@ def verdict(record: Record) -> str:
             f"No findings. perfnb cannot time work on {record.environment['device']}, so a phase "
             "that waits for the device includes the work that earlier phases queued."
         )
+    if evidence.on_cuda:
+        return "No findings. Without a trace, it is unknown how busy the GPU was."
     waited, stepping = record.seconds["data"], record.seconds["optimizer"]
     is_slow = stepping > max(_NOTABLE_OPTIMIZER * record.wall, 0.005 * len(record.steps))
     if is_slow and not record.config.get("fused"):
@@ -99,8 +109,20 @@ def _ops(record: Record) -> Listing:
     for op in sorted(record.ops, key=lambda op: -op["own"])[:MAX_ROWS]:
         names = (op["name"], None), (op["shapes"], None)
         rows.append(Row([*names, _count(op["count"]), *(_time(op[t]) for t in times)], op["own"]))
-    title = f"Operators, over {record.facts.get('op_steps')} steps"
+    steps = record.facts.get("op_steps")
+    title = f"Operators, over {units.count(steps, 'step')}" if steps else "Operators"
     return Listing("ops", title, ("operator", "shapes", "count", *times), 2, rows)
+
+
+def _gpu_kernels(record: Record) -> Listing:
+    steps = record.trace.steps if record.trace else 0
+    rows = []
+    for kernel in record.trace.kernels if record.trace else ():
+        count, seconds = kernel["count"] / max(1, steps), kernel["seconds"] / max(1, steps)
+        figures = _count(count), _time(seconds / count), _time(seconds), _share(kernel["share"])
+        rows.append(Row([(kernel["name"], None), *figures], seconds))
+    title = "GPU kernels" + ", a step" * bool(steps)
+    return Listing("gpu-kernels", title, ("kernel", "calls", "mean", "time", "share"), 1, rows)
 
 
 def _lines(record: Record) -> Listing:
@@ -121,4 +143,5 @@ def _sections(record: Record) -> Listing:
 
 
 def listings(record: Record) -> list[Listing]:
-    return [found for make in (_modules, _ops, _sections, _lines) if (found := make(record)).rows]
+    makers = _gpu_kernels, _modules, _ops, _sections, _lines
+    return [found for make in makers if (found := make(record)).rows]

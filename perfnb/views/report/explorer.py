@@ -26,6 +26,7 @@ _BLAMED_COLORS = "#c96f15", ORANGE
 _MONO = "font-family:ui-monospace,monospace;font-size:11.5px"
 _TINT = "rgba(133,139,148,0.12)"
 _CLIPPED = "max-width:340px;overflow:hidden;text-overflow:ellipsis"
+_FIRST_CLIPPED = _CLIPPED.replace("340px", "640px")
 _CELL = f"padding:2px 8px;border-bottom:1px solid {RULE};white-space:nowrap"
 
 
@@ -52,9 +53,13 @@ def findings(record: Record) -> str:
 
 
 def render(record: Record) -> str:
-    """Render the timeline and tables, unfolded for a profile and folded for a training run."""
-    unfolded = record.kind == "profile"
-    parts = [_fold("Steps", _timeline(record), unfolded)] if len(record.steps) > 1 else []
+    """Render the timeline and tables, folded only for a training run."""
+    unfolded = record.kind in ("profile", "trace")
+    parts = (
+        [_fold("Steps", _timeline(record), record.kind == "profile")]
+        if len(record.steps) > 1
+        else []
+    )
     for listing in diagnosis.listings(record):
         above = {"modules": _icicle(record), "ops": _FILTER}.get(listing.key, "")
         is_open = unfolded and (listing.key != "lines" or not record.modules)
@@ -90,7 +95,7 @@ def _table(listing: diagnosis.Listing) -> str:
         cells = []
         for at, (shown, value) in enumerate(row.cells):
             more, style = ("", _CLIPPED) if value is None else (f' data-value="{value:.4g}"', "")
-            style = style if at else f"padding-left:{8 + 12 * row.depth}px"
+            style = style if at else f"padding-left:{8 + 12 * row.depth}px;{_FIRST_CLIPPED}"
             cells.append(cell("td", at, text(shown), more, style))
         rows.append(f'<tr style="background-color:transparent">{"".join(cells)}</tr>')
     return (

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from perfnb.records.record import Record
-from perfnb.views import markup, svg, units
-from perfnb.views.charts import CHARTS, ChartData, x_limit
+from perfnb.records.trace_summary import TraceSummary
+from perfnb.views import gpu, markup, svg, units
+from perfnb.views.charts import CHARTS, GPU_CHARTS, ChartData, x_limit
 from perfnb.views.headlines import Headlines
 from perfnb.views.report import explorer
 from perfnb.views.report.text import as_text
@@ -20,18 +21,49 @@ def render(record: Record, data: ChartData | None = None) -> str:
     series = (data or ChartData()).series(record)
     panels = [
         markup.panel(chart, svg.image(chart, series, x_limit(record)))
-        for chart in CHARTS
+        for chart in (() if record.kind == "trace" else (*CHARTS, *GPU_CHARTS))
         if record.steps and any(len(series[mark.key][0]) for mark in chart.marks)
     ]
     return markup.frame(
         "report",
         markup.summary(record, Headlines().tiles(record)),
         explorer.findings(record),
+        "" if record.trace is None else _trace(record.trace),
         f"<div>{''.join(panels)}</div>",
         markup.details(record),
         _meters(record),
         explorer.render(record),
     )
+
+
+def _trace(summary: TraceSummary) -> str:
+    def legend(colors: dict[str, str], labels: dict[str, str]) -> str:
+        keys = "".join(markup.key(colors[kind], label) for kind, label in labels.items())
+        return f'<div style="font-size:11px;margin-bottom:8px">{keys}</div>'
+
+    parts = []
+    if shares := summary.shares():
+        labels = {k: f"{gpu.SHARE_LABELS[k]} {s:.1%}" for k, s in shares.items() if s >= 0.0005}
+        bar = markup.bar(shares, gpu.SHARE_COLORS)
+        parts += [
+            "<div><b>Where the GPU's time went</b></div>",
+            f'<div style="height:12px;margin:4px 0">{bar}</div>',
+            legend(gpu.SHARE_COLORS, labels),
+        ]
+    if lanes := summary.picture.get("lanes"):
+        drawn = {
+            kind for lane in lanes if gpu.colors_of(lane) is gpu.WORK_COLORS for kind in lanes[lane]
+        }
+        labels = {
+            kind: gpu.WORK_LABELS.get(kind, kind) for kind in gpu.WORK_COLORS if kind in drawn
+        }
+        about = "kernels by the phase that launched them, and idle time in the colours above"
+        parts += [
+            markup.captioned("Timeline", about if shares else "the training thread's phases"),
+            svg.embedded(gpu.draw_lanes(summary), "What the host and the GPU did over time"),
+            legend(gpu.WORK_COLORS, labels),
+        ]
+    return f'<div class="perfnb-trace">{"".join(parts)}</div>'
 
 
 def _meters(record: Record) -> str:

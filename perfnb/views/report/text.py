@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from perfnb.records.record import Record
-from perfnb.views import headlines, lanes, terminal, units
+from perfnb.views import gpu, headlines, lanes, terminal, units
 from perfnb.views.charts import PHASE_COLORS
 from perfnb.views.report import diagnosis
 
@@ -26,7 +26,14 @@ def summary(record: Record) -> Group:
     for phase, seconds in record.seconds.items():
         share = seconds / record.wall if record.wall else 0
         bar = Text(f"{share:6.1%} ").append("█" * round(30 * share), PHASE_COLORS[phase])
-        figures.add_row(phase, units.duration(seconds), bar)
+        if seconds or record.kind != "trace":
+            figures.add_row(phase, units.duration(seconds), bar)
+    if record.trace is not None and (shares := record.trace.shares()):
+        figures.add_row()
+        for kind, share in shares.items():
+            bar = Text(f"{share:6.1%} ").append("█" * round(30 * share), gpu.SHARE_COLORS[kind])
+            label = "GPU busy" if kind == "busy" else f"GPU idle: {kind}"
+            figures.add_row(label, units.duration(share * record.trace.window), bar)
     return Group(
         Text.assemble((record.name, "bold"), f": {record.status} · {headlines.position(record)}"),
         Text(headlines.subtitle(record), "dim"),
@@ -55,7 +62,7 @@ def _diagnosis(record: Record) -> Iterator[Any]:
         yield Padding(Text(finding.fix, "cyan"), (0, 0, 1, 4), expand=False)
     if verdict := diagnosis.verdict(record):
         yield from (Text(verdict, "bold"), "")
-    for listing in diagnosis.listings(record) if record.kind == "profile" else ():
+    for listing in diagnosis.listings(record) if record.kind in ("profile", "trace") else ():
         heaviest = sorted(listing.rows, key=lambda row: -row.weight)[:_ROWS]
         rows = ([text for text, _ in row.cells] for row in heaviest)
         table = terminal.table(listing.headings, rows, range(listing.texts), no_wrap=True)
