@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from perfnb.analysis.compare.comparison import Comparison
     from perfnb.analysis.compare.tune_result import Tuning
     from perfnb.api.accelerate import accelerate
+    from perfnb.api.autotune import autotune
     from perfnb.api.bench import bench
     from perfnb.api.compare import compare
     from perfnb.api.export import export
+    from perfnb.api.faster import faster
     from perfnb.api.profile import profile
     from perfnb.api.stored import delete, load, runs, show
     from perfnb.api.train import train
@@ -38,10 +40,12 @@ __all__ = [
     "Run",
     "Tuning",
     "accelerate",
+    "autotune",
     "bench",
     "compare",
     "delete",
     "export",
+    "faster",
     "images",
     "kernels",
     "load",
@@ -64,10 +68,12 @@ _MODULES = {
     "Run": "records.run",
     "Tuning": "analysis.compare.tune_result",
     "accelerate": "api.accelerate",
+    "autotune": "api.autotune",
     "bench": "api.bench",
     "compare": "api.compare",
     "delete": "api.stored",
     "export": "api.export",
+    "faster": "api.faster",
     "images": "data.images.loader",
     "load": "api.stored",
     "log": "recording.user_calls",

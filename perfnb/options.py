@@ -86,7 +86,9 @@ class SpeedOptions:
     channels_last: Annotated[
         bool | None, _switch("Keep the convolutions' weights channels-last.")
     ] = None
-    fused: Annotated[bool | None, _switch("Use torch's fused Adam, AdamW or SGD.")] = None
+    fused: Annotated[
+        bool | None, _switch("Use torch's fused Adam, AdamW or SGD. On by default.", True)
+    ] = None
     kernels: Annotated[
         str | bool,
         About(
@@ -265,6 +267,62 @@ class TuneOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.budget = seconds("budget", self.budget)
+
+
+Steps = Annotated[int | None, _count("End the code cleanly after this many optimizer steps.")]
+Seconds = Annotated[float | None, About("End the code cleanly after this long.", "SECONDS")]
+EFFECTS = ("loading", "precision", "compile")
+"""The kinds of speed-up that are tried on real training only if they are allowed."""
+
+
+@dataclass(kw_only=True)
+class LoopOptions(SpeedOptions):
+    """For `train` on a cell or a script."""
+
+    steps: Steps = None
+    seconds: Seconds = None
+    log_every: Annotated[int, described(JobOptions)["log_every"]] = 10
+    tensorboard: Annotated[Any, described(TrainOptions)["tensorboard"]] = None
+    name: Name = None
+    display: Display = True
+
+
+@dataclass
+class AutotuneOptions:
+    budget: Annotated[
+        float, About("The most seconds of the training to use for trials: 60.", "SECONDS")
+    ] = 60
+    allow: Annotated[
+        str | Iterable[str],
+        About(f"Also try what may change the result: {', '.join(EFFECTS)}.", "A,B"),
+    ] = ()
+    name: Name = None
+    display: Display = True
+    _: KW_ONLY
+    steps: Steps = None
+    seconds: Seconds = None
+
+    def __post_init__(self) -> None:
+        self.budget = seconds("budget", self.budget)
+        if not isinstance(self.allow, Iterable):
+            raise PerfnbError(f"allow is {self.allow!r}; give some of {', '.join(EFFECTS)}.")
+        words = self.allow.replace(",", " ").split() if isinstance(self.allow, str) else self.allow
+        self.allow = tuple(dict.fromkeys(str(word).lower() for word in words))
+        for word in self.allow:
+            one_of("An item of allow", word, EFFECTS)
+
+
+def as_keywords(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    def flag(name: str, value: Any) -> str:
+        if isinstance(value, bool):
+            return f"--{name}" if value else f"--no-{name}"
+        return f"--{name} {','.join(value) if isinstance(value, tuple) else value}"
+
+    return " ".join(flag(name.replace("_", "-"), value) for name, value in values.items())
 
 
 def seconds(name: str, value: Any) -> float:

@@ -6,21 +6,12 @@ import math
 import numbers
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-
-import torch
+from contextlib import contextmanager
 
 from perfnb.api import screen
-from perfnb.api.listeners import recording, under_torchrun
+from perfnb.api.listeners import under_torchrun
+from perfnb.api.user_block import Block
 from perfnb.errors import PerfnbError, one_of, whole_number
-from perfnb.loops.observation import Observation
-from perfnb.memory import heap
-from perfnb.probes.schedule import is_watching
-from perfnb.recording.device import describe_device
-from perfnb.recording.recorder import Recorder
-from perfnb.records import store
-from perfnb.records.environment import describe_machine
-from perfnb.records.record import Record
 from perfnb.records.run import Run
 
 
@@ -28,6 +19,8 @@ from perfnb.records.run import Run
 def profile(
     name: str | None = None,
     *,
+    steps: int | None = None,
+    seconds: float | None = None,
     ops: bool = False,
     min_time: float = 0,
     log_every: int = 10,
@@ -40,6 +33,8 @@ def profile(
 
     Args:
         name: What to call the run.
+        steps: End the block, with no error, after this many optimizer steps.
+        seconds: End the block, with no error, after this long.
         ops: Also time each operator in three steps, through torch.profiler.
         min_time: Leave out the operators whose mean call is shorter than this many seconds.
         log_every: Steps between metric points.
@@ -48,23 +43,14 @@ def profile(
 
     An interrupt or an exception is raised again once the run so far is stored.
     """
-    store.check_name(name)
     one_of("ops", ops, (False, True))
     log_every = whole_number("log_every", log_every)
     if not isinstance(min_time, numbers.Real) or not 0 <= float(min_time) < math.inf:
         raise PerfnbError(f"min_time is {min_time!r}; give seconds, such as 1e-4.")
     if min_time and not ops:
         raise PerfnbError("min_time filters operators; turn ops on too.")
-    if is_watching():
-        raise PerfnbError("A run is being profiled already; remove the inner or the outer profile.")
-
-    heap.prepare_baseline()
-    config = {"profile": True, "ops": ops, "log_every": log_every}
-    recorder = Recorder(Record(name or "profile", kind="profile", config=config))
-    recorder.describe(environment=describe_machine() | describe_device(torch.device("cpu")))
+    block = Block("profile", name, steps, seconds, ops=ops, log_every=log_every)
+    min_op_time = float(min_time) if ops else None
     launch = under_torchrun("profile")
-    with recording(recorder, launch, display, tensorboard, is_guest=True) as shown:
-        recorder.announce("")
-        observation = Observation(recorder, log_every, float(min_time) if ops else None)
-        with launch.timing_waits(recorder) if launch else nullcontext(), observation.attached():
-            yield screen.as_result(Run(shown), shown=display)
+    with block.running(launch, display, tensorboard, min_op_time=min_op_time) as (shown, _):
+        yield screen.as_result(Run(shown), shown=display)

@@ -8,6 +8,7 @@ from typing import Any
 from perfnb.api import screen
 from perfnb.api.listeners import listeners, recording, under_torchrun
 from perfnb.errors import PerfnbError
+from perfnb.loops.interception import refuse_nesting
 from perfnb.memory import heap
 from perfnb.options import TrainOptions, takes
 from perfnb.recording.recorder import Recorder
@@ -28,6 +29,7 @@ def train(options: TrainOptions) -> Run | Any:
     """
     name, display, tensorboard = options.name, options.display, options.tensorboard
     store.check_name(name)
+    refuse_nesting("train")
     if options.sweep is not None:
         from perfnb.api.sweep import run_sweep
 

@@ -9,6 +9,7 @@ from perfnb.analysis.compare.tune_result import Outcome, Tuning
 from perfnb.api import screen
 from perfnb.api.progress import progress
 from perfnb.data.images.loader import Images
+from perfnb.loops.interception import refuse_nesting
 from perfnb.memory import heap
 from perfnb.options import DEFAULTS, OFF, Options, TuneOptions, takes
 from perfnb.recording.device import describe_device
@@ -17,13 +18,20 @@ from perfnb.records import store
 from perfnb.records.environment import describe_machine
 from perfnb.records.record import Record
 from perfnb.records.writer import StoreWriter
+from perfnb.speedups.base import Effect
 from perfnb.speedups.registry import SPEEDUPS
 from perfnb.speedups.target import Target, variable_of
 from perfnb.trials import timing
 from perfnb.trials.copies import refuse_one_shot, starting_state
-from perfnb.tuning.changes import ON_REQUEST, Changes
+from perfnb.tuning.changes import Changes
+from perfnb.tuning.on_copies import OnCopies
 from perfnb.tuning.search import Budget, Search
 from perfnb.tuning.workbench import Workbench
+
+_ON_REQUEST = {
+    Effect.PRECISION: "it changes the numbers; precision='bfloat16' tries it",
+    Effect.COMPILE: "it costs start-up time; compile=True tries it",
+}
 
 
 @takes(TuneOptions)
@@ -36,10 +44,13 @@ def tune(options: TuneOptions) -> Tuning:
     """
     began, name, display = time.perf_counter(), options.name, options.display
     store.check_name(name)
+    refuse_nesting("tune")
     refuse_one_shot(options, "data")
     timing.refuse_emulation()
     given = options.given()
-    held = {key: value for key, value in given.items() if SPEEDUPS[key].effect not in ON_REQUEST}
+    held = {key: value for key, value in given.items() if SPEEDUPS[key].effect not in _ON_REQUEST}
+    asked = {SPEEDUPS[key].effect for key in given}
+    changes = Changes(held, {key: why for key, why in _ON_REQUEST.items() if key not in asked})
     outcome = Outcome({**{key: OFF[key] for key in DEFAULTS}, **held})
     job = replace(options.job().only(held), plain=False)
     if job.scheduler_interval == "auto":  # trials run without the scheduler, so either will do
@@ -51,16 +62,17 @@ def tune(options: TuneOptions) -> Tuning:
         with progress(name or "tune", display) as report:
             report(0, "getting ready")
             bench = Workbench(job, state, options.budget)
-            target = _named(bench.job.target(), job)
             budget = Budget(began, options.budget, report)
-            search = Search(bench, Changes(target, given), outcome, budget)
+            search = Search(
+                OnCopies(bench, _variables(bench.job.target(), job)), changes, outcome, budget
+            )
             _describe(recorder, bench, outcome, options)
             recorder.listen(StoreWriter(store.home()))
             with screen.quiet_interrupt(record), recorder.running():
                 recorder.announce("tuning")
                 recorder.timeline.switch("other")
                 try:
-                    search.run()
+                    list(search.run())
                 finally:
                     search.conclude(recorder)
                     for topic, text in _notes(bench, outcome).items():
@@ -73,13 +85,14 @@ def tune(options: TuneOptions) -> Tuning:
     return screen.as_result(result, shown=display)
 
 
-def _named(target: Target, options: Options) -> Target:
-    """Give the copies in `target` the names of the user's own objects."""
-    for role in ("model", "optimizer", "loader"):
-        own = getattr(options, "data" if role == "loader" else role)
-        if type(own) is type(getattr(target, f"{role}s")[0]):  # and not a name, a path or a factory
-            target.variables = {**target.variables, role: [variable_of(own) or ""]}
-    return target
+def _variables(target: Target, options: Options) -> dict[str, list[str]]:
+    """The user's names for those of `target`'s objects that are theirs, or copies of theirs."""
+    own = {"model": options.model, "optimizer": options.optimizer, "loader": options.data}
+    return {
+        role: [variable_of(value) or ""]
+        for role, value in own.items()
+        if type(value) is type(getattr(target, f"{role}s")[0])
+    }
 
 
 def _describe(recorder: Recorder, bench: Workbench, outcome: Outcome, options: TuneOptions) -> None:

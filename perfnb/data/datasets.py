@@ -49,16 +49,21 @@ def loader_for(dataset: Any, batch_size: int, shuffle: bool, cached: bool) -> Da
     )
 
 
-def with_workers(loader: DataLoader[Any], workers: int) -> DataLoader[Any]:
+def changed_copy(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
     """A loader of the same class over the same dataset and sampler, with workers of its own."""
     other = copy.copy(loader)
-    # Past __setattr__, which refuses persistent_workers once a loader is made.
-    vars(other).update(num_workers=workers, _iterator=None)
-    if workers:
-        other.prefetch_factor = loader.prefetch_factor or 2
-    else:
-        vars(other).update(prefetch_factor=None, persistent_workers=False, timeout=0)
+    # DataLoader.__setattr__ refuses some of these once a loader is made.
+    vars(other).update(attributes, _iterator=None)
     return other
+
+
+def with_workers(loader: DataLoader[Any], workers: int) -> DataLoader[Any]:
+    if workers:
+        return changed_copy(
+            loader, num_workers=workers, prefetch_factor=loader.prefetch_factor or 2
+        )
+    unset = {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}
+    return changed_copy(loader, num_workers=0, **unset)
 
 
 def collate_into_cache(samples: list[Any]) -> Any:

@@ -11,7 +11,7 @@ import multiprocessing
 import pickle
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,10 +30,10 @@ def length(source: Any) -> int | None:
         return None
 
 
-def start(source: Iterable[Any]) -> Iterator[Any]:
+def start(source: Iterable[Any], iterate: Callable[[Any], Iterator[Any]] = iter) -> Iterator[Any]:
     """`iter(source)`, without losing a Ctrl-C that arrives while it forks workers."""
     with interrupts_deferred() if getattr(source, "num_workers", 0) else contextlib.nullcontext():
-        return iter(source)
+        return iterate(source)
 
 
 def is_one_shot(source: Any) -> bool:

@@ -118,10 +118,10 @@ class Stage(Iterator[Any]):
             raise end
         return self._transfer.send(next(self._source))
 
-    def start(self) -> None:
+    def start(self, depth: int | None = None) -> None:
         """Load ahead on a thread. Safe to repeat."""
         with self._changed:
-            self._stopping = False
+            self._stopping, self._depth = False, depth or self._depth
             if self._producing or self._end is not None:
                 return
             self._producing = True

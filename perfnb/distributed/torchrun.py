@@ -50,7 +50,7 @@ class Launch:
         _begun[kind] += 1
         shared, self.rank, self.size = next(dist.rendezvous("env://"))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store: Any = dist.PrefixStore(f"perfnb/{attempt}/{kind}/{_begun[kind]}", shared)
+        self.store: Any = dist.PrefixStore(f"perfnb/{attempt}/{kind}/{_begun[kind]}", shared)
         self._posted = 0
         self._taken = [0] * self.size
 
@@ -73,10 +73,10 @@ class Launch:
 
     def _meet(self) -> None:
         """Wait for all ranks to call `train`, and warn if one is late."""
-        self._store.set(f"here/{self.rank}", "")
+        self.store.set(f"here/{self.rank}", "")
         deadline = time.monotonic() + _MEETING_SECONDS
         for rank in range(self.size):
-            while not self._store.check([f"here/{rank}"]):
+            while not self.store.check([f"here/{rank}"]):
                 if time.monotonic() > deadline:
                     warnings.warn(
                         f"Waiting for rank {rank}: under torchrun every rank must call train.",
@@ -92,7 +92,7 @@ class Launch:
         if dist.is_initialized():
             group = dist.new_group(backend=backend)
         else:
-            meeting = dist.PrefixStore("group", self._store)
+            meeting = dist.PrefixStore("group", self.store)
             dist.init_process_group(backend, store=meeting, rank=self.rank, world_size=self.size)
         try:
             yield group
@@ -106,10 +106,10 @@ class Launch:
     ) -> Iterator[Record]:
         """Run the recorder. Rank 0 gets the whole run, and any other rank its own part."""
         record = recorder.record
-        recorder.describe(run_id=self._store.compare_set("id", "", record.id).decode())
+        recorder.describe(run_id=self.store.compare_set("id", "", record.id).decode())
         shown = record
         if self.rank == 0:
-            self._store.set("open", "")
+            self.store.set("open", "")
             shown = Record(record.name, record.id, record.started, kind=record.kind)
             make_rank_record(record)
             collector = Collector(shown, self.size, listeners(), lead=record)
@@ -128,26 +128,26 @@ class Launch:
 
     def post(self, message: bytes) -> None:
         with suppress(dist.DistError):  # training can go on without the store's host
-            self._store.set(f"{self.rank}/{self._posted}", message)
+            self.store.set(f"{self.rank}/{self._posted}", message)
         self._posted += 1
 
     def mail(self) -> Iterator[tuple[int, bytes]]:
         with suppress(dist.DistError):
             for rank in range(1, self.size):
-                while self._store.check([key := f"{rank}/{self._taken[rank]}"]):
-                    yield rank, self._store.get(key)
+                while self.store.check([key := f"{rank}/{self._taken[rank]}"]):
+                    yield rank, self.store.get(key)
                     self._taken[rank] += 1
-                    self._store.delete_key(key)
+                    self.store.delete_key(key)
 
     def is_open(self) -> bool:
         """Whether rank 0 is recording this run."""
         with suppress(dist.DistError):
-            return bool(self._store.check(["open"]))
+            return bool(self.store.check(["open"]))
         return False
 
     def shut(self) -> None:
         with suppress(dist.DistError):
-            self._store.delete_key("open")
+            self.store.delete_key("open")
 
 
 class _Follower(Sender):

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from perfnb.fusion import module_alias, purity, tracing
-from perfnb.fusion.region import Region
+from perfnb.fusion.region import Forced, Region
 from perfnb.kernels import usage
 
 MAX_VARIANTS = 8
@@ -43,7 +43,7 @@ class _Variant:
 
 class Plan:
     def __init__(
-        self, original: nn.Module, forced: bool, known: dict[nn.Module, nn.Module]
+        self, original: nn.Module, forced: Forced, known: dict[nn.Module, nn.Module]
     ) -> None:
         self.original = original
         self.slices: dict[tuple[Any, ...], nn.Module] = {}
@@ -138,7 +138,7 @@ class Plan:
                 alias._perfnb_plan.survey(changes, untraced)
 
 
-def accelerated(model: nn.Module, forced: bool) -> tuple[nn.Module, str]:
+def accelerated(model: nn.Module, forced: Forced) -> tuple[nn.Module, str]:
     """Return the module to call in place of `model`, and a sentence that describes the changes."""
     model = module_alias.original_of(model)
     changes: Counter[str] = Counter()

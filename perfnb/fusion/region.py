@@ -17,6 +17,9 @@ from perfnb.fusion.tracing import Trace
 from perfnb.kernels import usage
 
 LAYOUT = "channels-last convolution"
+LAYOUT_ONLY = "layout only"
+Forced = bool | str
+"""True for every change, False for those that a rule expects to gain, or LAYOUT_ONLY."""
 _SHAPES_KEPT = 256
 
 
@@ -29,13 +32,15 @@ def _function(graph: fx.Graph) -> Callable[..., Any]:
 
 
 class Region:
-    def __init__(self, trace: Trace, forced: bool) -> None:
+    def __init__(self, trace: Trace, forced: Forced) -> None:
         assert trace.graph is not None
         self._forced = forced
         self._inputs = trace.inputs
         self._modules = SimpleNamespace(**trace.modules)
         graph = deepcopy(trace.graph)
-        self.changes: Counter[str] = rewriting.use_kernels(graph, trace.modules, forced)
+        self.changes: Counter[str] = Counter()
+        if isinstance(forced, bool):
+            self.changes = rewriting.use_kernels(graph, trace.modules, forced)
         self._unconverted = _function(graph)
         self._channels_last = None
         convolutions = rewriting.use_channels_last(graph, trace.modules)
@@ -45,7 +50,8 @@ class Region:
             self._time_saved = lru_cache(_SHAPES_KEPT)(
                 partial(layout_cost_model.nanoseconds_saved, deepcopy(graph), trace.modules)
             )
-            rewriting.use_convolution_kernel(graph, trace.modules, forced)
+            if isinstance(forced, bool):
+                rewriting.use_convolution_kernel(graph, trace.modules, forced)
             self._channels_last = _function(graph)
 
     def accepts(self, args: tuple[Any, ...]) -> bool:

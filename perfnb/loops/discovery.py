@@ -11,6 +11,7 @@ import torch
 from perfnb.recording.recorder import Recorder
 from perfnb.speedups.target import Target, variable_of
 
+PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 _MOST_NAMES = 8
 
 
@@ -44,7 +45,10 @@ class FoundJob:
         loaders = sorted(self.loaders, key=lambda loader: id(loader) != self._training_loader)
         names = {kind: list(found.values()) for kind, found in self._names.items()}
         names["loader"] = [self._names["loader"].get(self._training_loader, "")]
-        return Target(self.models, self.optimizers, loaders, self._device, variables=names)
+        models = [m.module if isinstance(m, PARALLEL) else m for m in self.models]
+        return Target(
+            models, self.optimizers, loaders, self._device, variables=names, own_loop=True
+        )
 
     def _alive(self, kind: str) -> list[Any]:
         found = [ref() for its_kind, ref in self.seen.copy().values() if its_kind == kind]

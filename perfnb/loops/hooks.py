@@ -114,6 +114,8 @@ class Hooks:
         def iterate(loader: Any) -> Any:
             if journal.phase is not IDLE or get_ident() != self._thread:
                 return inner(loader)
+            if self.progress.is_between_steps:
+                self.progress.begin_step()
             if id(loader) not in self._job.seen:
                 self._job.add("loader", loader)
             iterator, began, journal.phase = None, journal.stamp(), "data"
@@ -137,6 +139,8 @@ class Hooks:
         def next_batch(iterator: Any) -> Any:
             if journal.phase is not IDLE or get_ident() != self._thread:
                 return inner(iterator)
+            if progress.is_between_steps:
+                progress.begin_step()
             size, began, journal.phase = ENDED, journal.stamp(), "data"
             try:
                 batch = inner(iterator)
@@ -154,17 +158,19 @@ class Hooks:
 
         return next_batch
 
-    def _wrap_call(self, _: None) -> Any:
+    def _wrap_call(self, inner: Any) -> Any:
         journal = self._journal
 
         @not_compiled
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if journal.phase is not IDLE or (began := self._enter(module)) is None:
-                return module._call_impl(*args, **kwargs)
+            began = self._enter(module) if journal.phase is IDLE else None
             try:
-                return module._call_impl(*args, **kwargs)
+                if inner is None:
+                    return module._call_impl(*args, **kwargs)
+                return inner(module, *args, **kwargs)
             finally:
-                self._leave(module, began, args or kwargs)
+                if began is not None:
+                    self._leave(module, began, args or kwargs)
 
         return call
 
@@ -181,6 +187,8 @@ class Hooks:
             known = self._known[id(module)] = weakref.ref(module), is_model
         if not known[1]:
             return None
+        if self.progress.is_between_steps:
+            self.progress.begin_step()
         learns = module.training and torch.is_grad_enabled()
         if id(module) not in self._job.seen and torch.is_grad_enabled():
             self._job.add("model", module)
@@ -213,6 +221,8 @@ class Hooks:
         def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
             if journal.phase is not IDLE or get_ident() != self._thread:
                 return inner(outputs, *args, **kwargs)
+            if progress.is_between_steps:  # the loop has no loader, and calls no module
+                progress.begin_step()
             accumulates = bool(kwargs.get("accumulate_grad"))
             loss = self._loss_of(outputs) if accumulates else None
             if not progress.steps:

@@ -42,6 +42,11 @@ class Journal(EventQueue):
         self.add((self.reader.finish, now, now, None, None))
         self._read(wait=True)
 
+    def flush(self) -> None:
+        """Between steps: wait for the device, and record every step so far."""
+        self._read(wait=True)
+        self.reader.totals.close()
+
     def snapshot(self, value: Any) -> Any:
         """Copy a scalar without waiting for the device, for the reader to `float`; else None."""
         if not isinstance(value, torch.Tensor):

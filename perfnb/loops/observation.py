@@ -44,6 +44,7 @@ class Observation:
         self.job = FoundJob(recorder)
         probes.write_fix = lambda finding: with_fix(finding, self.job.target(), in_train=False)
         self._hooks = Hooks(recorder, journal, probes, self.job)
+        self.progress, self.flush = self._hooks.progress, journal.flush
         self._record, self._thread = recorder.record, get_ident()
 
     @contextmanager

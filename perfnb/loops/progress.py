@@ -31,6 +31,19 @@ class Progress:
         self._first_model: int | None = None
         self._stepped: list[int] = []
         self.marked, self._epoch = False, 1
+        self.between_steps: list[Callable[[int], None]] = []
+        """Each is called with the number of finished steps, as the next step begins."""
+        self.is_between_steps = False
+        self._fewest_optimizers = 0
+
+    def begin_step(self) -> None:
+        """The hooks call this at the first fetch or model call after a step.
+
+        By then the user's scheduler and logging have run, and no optimizer is stepping.
+        """
+        for callback in self.between_steps:
+            callback(self.steps)
+        self.is_between_steps = False
 
     def evaluated(self, model: int, with_gradients: bool) -> None:
         """In a loop that only runs inference, each call of its first model ends an iteration."""
@@ -45,8 +58,12 @@ class Progress:
         if not has_fetched and joins_step(optimizer, self._stepped):
             self._stepped.append(optimizer)
         else:
-            self._stepped = [optimizer]
+            before, self._stepped = len(self._stepped), [optimizer]
+            self._fewest_optimizers = min(self._fewest_optimizers or before, before)
             self._end_step()
+        # A GAN's step is over once as many optimizers have stepped as in the steps before.
+        if self.between_steps and len(self._stepped) >= self._fewest_optimizers:
+            self.is_between_steps = True
 
     def mark_step(self, samples: int | None) -> None:
         self.check_epoch()
@@ -55,6 +72,7 @@ class Progress:
         was_counted, self.marked = self.steps and not self.marked, True
         if not was_counted:
             self._end_step()
+        self.is_between_steps = bool(self.between_steps)
 
     def check_epoch(self) -> None:
         """In a loop with no loader, begin a new epoch if the user's variable has changed."""

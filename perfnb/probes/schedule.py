@@ -62,6 +62,7 @@ class ProbeSchedule:
         )
         self.has_trained: Callable[[], bool] = lambda: True
         self.write_fix: WriteFix = lambda finding: finding
+        self.module_steps: tuple[int, ...] = MODULE_STEPS
         self._probing = ExitStack()
         self._ops: OpProbe | None = None
         self._facts: Facts = {}
@@ -124,17 +125,17 @@ class ProbeSchedule:
         if step >= self._next_look:
             self._growth.look(step, self._variables())
             self._next_look = max(step + 3, int(step * 1.6))
-        if step in MODULE_STEPS:
+        if step in self.module_steps:
             probe = ModuleProbe(self._recorder.aside)
             self._probing.callback(self._take_modules, probe, step)
             self._probing.enter_context(probe.measuring())
         elif wants_ops and step == OP_STEPS[0] and OpProbe.is_free():
             self._ops = OpProbe()
             self._probing.callback(self._ops.stop)
-        sampled = self._sampled = step in MODULE_STEPS or (wants_ops and self._ops is not None)
+        sampled = self._sampled = step in self.module_steps or (wants_ops and self._ops is not None)
         self.set_sampled(sampled)
         planned = (
-            *MODULE_STEPS,
+            *self.module_steps,
             self._next_look,
             *(OP_STEPS if self._min_op_time is not None else ()),
         )

@@ -80,7 +80,10 @@ class Recorder:
         record.planned_epochs = planned_epochs or record.planned_epochs
 
     def note(self, topic: str, text: str) -> None:
-        self.record.notes[topic] = text
+        if text:
+            self.record.notes[topic] = text
+        else:
+            self.record.notes.pop(topic, None)
 
     def set_activity(self, activity: str) -> None:
         self.record.activity = activity

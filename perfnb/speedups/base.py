@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+import torch
+
 from perfnb.records.diagnosis import Finding
 from perfnb.speedups.target import Target
 
@@ -41,6 +43,8 @@ class Profile:
     findings: Sequence[Finding] = ()
     epoch_steps: int | None = None
     loading_calls_a_model: bool = False
+    own_threads: int = field(default_factory=lambda: torch.get_num_threads())
+    """Torch's thread count without any speed-up."""
 
     def why_loading_is_fine(self) -> str | None:
         share = self.shares["data"]
@@ -84,6 +88,10 @@ class Speedup(ABC):
 
     def priority(self, profile: Profile) -> float:
         return sum(finding.share for finding in profile.findings if finding.kind == self.finding)
+
+    def potential(self, target: Target, profile: Profile) -> float:
+        """A rough speed-up to expect, where the profile can tell; for those that were not tried."""
+        return 1.0
 
     def label(self, value: Any) -> str:
         return f"{self.title}={value}" if type(value) is int else self.title

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from perfnb.fusion.planning import accelerated
+from perfnb.fusion.region import LAYOUT_ONLY
 from perfnb.speedups.base import Effect, Profile, Speedup
-from perfnb.speedups.fused import elementwise_state
-from perfnb.speedups.target import Target
+from perfnb.speedups.target import ModelAdapter, Target
 
 _CODE = """
 for weight, state in {optimizer}.state.items():  # a fused optimizer needs its state laid out alike
@@ -25,13 +26,23 @@ class ChannelsLast(Speedup):
     name, title, effect = "channels_last", "channels-last", Effect.ROUNDING
 
     def candidates(self, target: Target, profile: Profile) -> list[Any] | str:
+        if target.own_loop:
+            return "in your own loop, the kernels use it wherever that is safe"
         ranks = {tensor.ndim for tensor in _tensors(target)}
         if 5 in ranks:
             return "the model has 3-D convolutions"
         return [True] if 4 in ranks else "there is no 2-D convolution"
 
+    def apply(self, target: Target, value: Any) -> AbstractContextManager[None]:
+        if not target.own_loop:
+            return self._on_weights(target)
+        # Channels-last weights would break the user's `.view()` calls and safetensors checkpoints.
+        # So only the activations are converted, inside the regions that can be traced.
+        adapter = ModelAdapter(self.name, lambda model: accelerated(model, LAYOUT_ONLY)[0])
+        return target.setting("model_adapter", adapter)
+
     @contextmanager
-    def apply(self, target: Target, value: Any) -> Iterator[None]:
+    def _on_weights(self, target: Target) -> Iterator[None]:
         """Afterwards the values go back into their original memory, which others may share."""
         originals = [(tensor, tensor.data) for tensor in _tensors(target) if tensor.ndim == 4]
 
@@ -40,7 +51,8 @@ class ChannelsLast(Speedup):
             if tensor.grad is not None:
                 tensor.grad = torch.empty_like(data).copy_(tensor.grad)
             for optimizer in target.optimizers:
-                for key, old in elementwise_state(tensor, optimizer).items():
+                state = optimizer.state.get(tensor, {}).items()
+                for key, old in [(k, v) for k, v in state if getattr(v, "shape", 0) == data.shape]:
                     optimizer.state[tensor][key] = torch.empty_like(data, dtype=old.dtype).copy_(
                         old
                     )
@@ -56,6 +68,10 @@ class ChannelsLast(Speedup):
     def snippet(self, target: Target, value: Any) -> str:
         models = target.for_each("model", "{model}.to(memory_format=torch.channels_last)")
         return f"{models}\n{target.for_each('optimizer', _CODE)}"
+
+    def caveat(self, target: Target) -> str:
+        is_dropout = (isinstance(m, nn.Dropout) for model in target.models for m in model.modules())
+        return "may draw other masks for dropout on a convolution's output" * any(is_dropout)
 
 
 def _tensors(target: Target) -> list[Tensor]:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim import optimizer as optimizers
 
+from perfnb.probes.patches import never_compiled
 from perfnb.speedups.base import NEGLIGIBLE, Effect, Profile, Speedup
 from perfnb.speedups.target import Target
 
@@ -25,63 +30,147 @@ class Fused(Speedup):
     name, title, effect = "fused", "fused optimizer", Effect.ROUNDING
 
     def obstacle(self, target: Target, value: Any) -> str | None:
-        return next(filter(None, map(_why_not, target.optimizers)), None)
+        """With several optimizers, it is enough that one can be fused."""
+        found = [_why_not(o, group) for o in target.optimizers for group in o.param_groups]
+        return found[0] if found and all(found) else None
 
     def candidates(self, target: Target, profile: Profile) -> list[Any] | str:
         if all(g.get("fused") for optimizer in target.optimizers for g in optimizer.param_groups):
             return "it is fused already"
         if (share := profile.shares["optimizer"]) < NEGLIGIBLE:
             return f"the optimizer is {share:.1%} of a step"
-        return self.obstacle(target, True) or [True]
+        groups = [group for optimizer in target.optimizers for group in optimizer.param_groups]
+        whys = list(map(_why_not_by_default, groups))
+        return self.obstacle(target, True) or (whys[0] if all(whys) else None) or [True]
 
     @contextmanager
     def apply(self, target: Target, value: Any) -> Iterator[None]:
+        hooks = _StepHooks(target)
         with ExitStack() as stack:
-            for optimizer in target.optimizers:
-                before = [(g.get("fused"), g.get("foreach")) for g in optimizer.param_groups]
-                stack.callback(_switch, optimizer, before)
-                _switch(optimizer, [(True, None)] * len(before))
+            stack.callback(hooks.close)
+            stack.enter_context(optimizers.register_optimizer_step_pre_hook(hooks.before))
+            stack.enter_context(optimizers.register_optimizer_step_post_hook(hooks.after))
             yield
 
     def snippet(self, target: Target, value: Any) -> str:
         return target.for_each("optimizer", _CODE + _ON_A_DEVICE * (target.device.type != "cpu"))
 
 
-def _switch(optimizer: Optimizer, flags: list[tuple[bool | None, bool | None]]) -> None:
-    for group, (fused, foreach) in zip(optimizer.param_groups, flags, strict=False):
-        group.update(fused=fused, foreach=foreach)
-        on_device = fused or group.get("capturable")  # where the step count lives
+class _StepHooks:
+    """Marks parameter groups as fused only while they step.
+
+    So a checkpoint holds the user's own settings, and each step's gradients are checked first.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._thread: int | None = get_ident()
+        self._marked: list[tuple[dict[str, Any], Any, Any]] = []
+        self._on_device: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+
+    @never_compiled
+    def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None or type(optimizer) not in _FUSABLE:
+            return self._mark(optimizer)
+
+        @functools.wraps(closure)
+        def marking_closure() -> Any:  # the gradients exist only once the closure has run
+            loss = closure()
+            self._mark(optimizer)
+            return loss
+
+        return args[:1], {**kwargs, "closure": marking_closure}
+
+    def _mark(self, optimizer: Optimizer) -> None:
+        if get_ident() != self._thread:
+            return
+        self.after()  # a step that raised never got its second hook
+        is_asked = "fused" in self._target.asked
+        for group in optimizer.param_groups:
+            if group.get("fused"):
+                continue
+            why = _why_not(optimizer, group) or (None if is_asked else _why_not_by_default(group))
+            if why:
+                self._target.leave_out("fused", why)
+                continue
+            self._marked.append((group, group["fused"], group["foreach"]))
+            group["fused"], group["foreach"] = True, None
+            if group["params"] and not group["params"][0].is_cpu:
+                self._count_on_device(optimizer, group)
+
+    @never_compiled
+    def after(self, *_: Any) -> None:
+        while self._marked and get_ident() == self._thread:
+            group, group["fused"], group["foreach"] = self._marked.pop()
+
+    def _count_on_device(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        """A fused step counts on the device. Moving the counts back each time would sync."""
+        if optimizer not in self._on_device:
+            self._on_device[optimizer] = optimizer.register_state_dict_pre_hook(_count_on_host)
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
+            if isinstance(step := state.get("step"), Tensor) and step.is_cpu:
+                state["step"] = step.to(parameter.device, torch.float32)
+
+    def close(self) -> None:
+        self.after()
+        self._thread = None
+        for optimizer, handle in self._on_device.items():
+            handle.remove()
+            _count_on_host(optimizer)
+
+
+def _count_on_host(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for parameter in () if group["fused"] or group.get("capturable") else group["params"]:
+            state = optimizer.state.get(parameter, {})
             if isinstance(state.get("step"), Tensor):
-                state["step"] = state["step"].to(parameter.device if on_device else "cpu")
+                state["step"] = state["step"].cpu()
 
 
-def _why_not(optimizer: Optimizer) -> str | None:
-    if type(optimizer) not in _FUSABLE:
-        return f"{type(optimizer).__name__} has no fused form"
-    if any(group.get("differentiable") for group in optimizer.param_groups):
-        return "the optimizer is differentiable"
-    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-        if not parameter.is_floating_point():
-            return f"a parameter is {parameter.dtype}"
-        if nn.parameter.is_lazy(parameter):
-            continue
-        # The fused kernels walk plain memory, and would silently pair the wrong elements.
-        state = elementwise_state(parameter, optimizer).values()
-        if len({_layout(t) for t in (parameter, torch.empty_like(parameter), *state)}) > 1:
-            return "a parameter is not laid out in memory like its optimizer state"
+def _why_not_by_default(group: dict[str, Any]) -> str | None:
+    if group.get("fused") is False:
+        return "the optimizer was made with fused=False"
+    if "momentum" in group and not (group["momentum"] or group.get("weight_decay")):
+        return "plain SGD is a single operation already"
     return None
 
 
-def _layout(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+def _why_not(optimizer: Optimizer, group: dict[str, Any]) -> str | None:
+    if type(optimizer) not in _FUSABLE:
+        return f"{type(optimizer).__name__} has no fused form"
+    if group.get("differentiable") or group.get("capturable"):
+        return "the optimizer is differentiable or capturable"
+    has_state = set()
+    for parameter in group["params"]:
+        if nn.parameter.is_lazy(parameter) or not (
+            parameter.requires_grad or parameter.grad is not None
+        ):
+            continue
+        if type(parameter) not in (nn.Parameter, Tensor) or not _is_supported(parameter):
+            kind = f"{parameter.dtype} {type(parameter).__name__}"
+            return f"a parameter is a {kind} on {parameter.device.type}"
+        grad, state = parameter.grad, optimizer.state.get(parameter, {})
+        if grad is not None:
+            if grad.layout is not torch.strided:
+                return "a gradient is sparse"
+            has_state.add(state.get("momentum_buffer") is not None)
+        # The fused kernels walk plain memory, and would silently pair the wrong elements.
+        for other in (parameter, grad, state.get("exp_avg"), state.get("momentum_buffer")):
+            if other is not None and not _is_laid_out_like(other, parameter):
+                return "a parameter is not laid out in memory like its gradient or optimizer state"
+    return "only some parameters have momentum so far" if len(has_state) > 1 else None
 
 
-def elementwise_state(parameter: Tensor, optimizer: Optimizer) -> dict[str, Tensor]:
-    """The optimizer's state that has a value for each element of `parameter`."""
-    return {
-        name: value
-        for name, value in optimizer.state.get(parameter, {}).items()
-        if isinstance(value, Tensor) and value.shape == parameter.shape
-    }
+def _is_supported(parameter: Tensor) -> bool:
+    if parameter.is_cpu:
+        return parameter.dtype in (torch.float32, torch.float64)
+    return parameter.is_cuda and parameter.is_floating_point()
+
+
+def _is_laid_out_like(tensor: Tensor, parameter: Tensor) -> bool:
+    if parameter.is_contiguous():
+        return tensor.is_contiguous()
+    last = torch.channels_last
+    return parameter.is_contiguous(memory_format=last) and tensor.is_contiguous(memory_format=last)

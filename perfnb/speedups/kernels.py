@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torch import nn
+
 from perfnb.data.arrays import ArrayBatches
 from perfnb.fusion.planning import accelerated, could_gain
 from perfnb.speedups.base import Effect, Profile, Speedup
-from perfnb.speedups.target import Target
+from perfnb.speedups.target import ModelAdapter, Target
 
 
 class Kernels(Speedup):
@@ -25,11 +27,18 @@ class Kernels(Speedup):
 
     @contextmanager
     def apply(self, target: Target, value: Any) -> Iterator[None]:
-        found = {id(model): accelerated(model, forced=value is True) for model in target.models}
-        target.note("kernels", " ".join(dict.fromkeys(report for _, report in found.values())))
+        reports: dict[str, None] = {}
+
+        def adapt(model: nn.Module) -> nn.Module:
+            faster, report = accelerated(model, forced=value is True)
+            if faster is not model or not reports:
+                reports[report] = None
+                target.note("kernels", " ".join(list(reports)[-3:]))
+            return faster
+
         with ExitStack() as stack:
-            faster = {key: module for key, (module, _) in found.items() if id(module) != key}
-            stack.enter_context(target.setting("replacements", faster))
+            adapter = ModelAdapter(f"kernels={value}", adapt)
+            stack.enter_context(target.setting("model_adapter", adapter))
             for batches in _arrays(target):
                 stack.callback(setattr, batches, "use_kernel", batches.use_kernel)
                 batches.use_kernel = True

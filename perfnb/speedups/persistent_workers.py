@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from perfnb.data.datasets import changed_copy
 from perfnb.speedups.base import Effect, Profile, Speedup
 from perfnb.speedups.target import Target
-from perfnb.speedups.workers import changed, workers_now
+from perfnb.speedups.workers import workers_now
 
 
 class PersistentWorkers(Speedup):
@@ -25,13 +26,8 @@ class PersistentWorkers(Speedup):
             return "they are persistent already"
         return profile.why_loading_is_fine() or [True]
 
-    @contextmanager
-    def apply(self, target: Target, value: Any) -> Iterator[None]:
-        with ExitStack() as stack:
-            for loader in target.loaders:
-                if isinstance(loader, DataLoader) and not loader.persistent_workers:
-                    stack.enter_context(changed(loader, persistent_workers=True, _iterator=None))
-            yield
+    def apply(self, target: Target, value: Any) -> AbstractContextManager[None]:
+        return target.adapting_loaders(self.name, partial(changed_copy, persistent_workers=True))
 
     def snippet(self, target: Target, value: Any) -> str:
         code = 'vars({loader})["persistent_workers"] = True  # or give that to DataLoader'

@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from perfnb.data.auto_prefetch import is_safe_on_a_thread
 from perfnb.data.images.loader import Images
 from perfnb.data.prefetch import Prefetcher
@@ -19,9 +21,11 @@ class Prefetch(Speedup):
     def candidates(self, target: Target, profile: Profile) -> list[Any] | str:
         source = target.loaders[0] if target.loaders else None
         if source is None:
-            return "the loop has no loader"
+            return "the loop has no DataLoader"
         if isinstance(source, Images) and profile.options.get("workers", source.workers):
             return "the images are loaded ahead by stages of their own"
+        if target.own_loop and not isinstance(source, DataLoader):
+            return "the loop has no DataLoader"
         if isinstance(source, Prefetcher):
             return "the data has its own prefetch stage"
         if why := profile.why_loading_is_fine():
@@ -34,8 +38,13 @@ class Prefetch(Speedup):
         """Ahead of workers, unless there is more loading than one thread can hide."""
         return super().priority(profile) + 1e-6 * (profile.shares["data"] <= 0.5)
 
+    def potential(self, target: Target, profile: Profile) -> float:
+        return 1 / max(profile.shares["data"], 1 - profile.shares["data"])
+
     def apply(self, target: Target, value: Any) -> AbstractContextManager[None]:
-        return target.setting("prefetch", value)
+        # The user's loop may leave an epoch early, and then no thread is safe by construction.
+        depth = (0 if target.own_loop else value) if value == "auto" else value
+        return target.setting("prefetch", 2 if depth is True else depth)
 
     def snippet(self, target: Target, value: Any) -> str:
         device = "" if target.device.type == "cpu" else f", device={str(target.device)!r}"

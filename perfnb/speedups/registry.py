@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from perfnb.options import as_flags, as_keywords
 from perfnb.records.diagnosis import Finding
 from perfnb.speedups.base import Speedup
 from perfnb.speedups.batched_fetch import BatchedFetch
@@ -84,13 +85,8 @@ def with_fix(finding: Finding, target: Target, in_train: bool) -> Finding:
     if not (chosen := finding.speedups):
         return finding
     if in_train:
-        keywords = ", ".join(f"{name}={value!r}" for name, value in chosen.items())
-        flags = " ".join(
-            f"--{name.replace('_', '-')}" + f" {value}" * (value is not True)
-            for name, value in chosen.items()
-        )
         caveats = "".join(_caveat(speedup, target) for speedup, _ in _in_order(chosen))
-        text = f"{caveats}perfnb.train(..., {keywords})  # or {flags}\n"
+        text = f"{caveats}perfnb.train(..., {as_keywords(chosen)})  # or {as_flags(chosen)}\n"
     else:
         text = code(target, chosen)
     return replace(finding, fix=(text + finding.fix).strip())

@@ -3,26 +3,40 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from perfnb.probes import frames
 from perfnb.recording.recorder import Recorder
 from perfnb.records.diagnosis import USER
+
+LoaderAdapter = Callable[[DataLoader[Any]], DataLoader[Any]]
+"""Returns a copy of a loader with other settings."""
+
+
+@dataclass(frozen=True)
+class ModelAdapter:
+    """Makes the module to call in place of a model. Equal keys give interchangeable modules."""
+
+    key: str
+    adapt: Callable[[nn.Module], Any] = field(compare=False)
 
 
 @dataclass
 class Target:
     """A job's models, optimizers and loaders. The training loader comes first.
 
-    Most speed-ups change these objects in place. The rest fill in the last three fields, which the
-    loop that runs the job must honour.
+    In the user's own loop these appear only as the loop runs, and may be replaced at any time. So
+    a speed-up changes a setting of the process, or fills in one of the last four fields, which
+    whatever runs the loop then applies to each object that it meets.
     """
 
     models: list[nn.Module] = field(default_factory=list)
@@ -33,8 +47,15 @@ class Target:
     variables: Mapping[str, list[str]] = field(default_factory=dict)
     """The user's names for the "model"s, "optimizer"s and the training "loader"; "" if unknown."""
 
-    replacements: dict[int, nn.Module] = field(default_factory=dict)
-    """The module to call in place of a model, by the model's `id`."""
+    own_loop: bool = False
+    """Whether the loop is the user's own, and not `train`'s."""
+    asked: Collection[str] = ()
+    """The speed-ups that the user named, as opposed to the defaults."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why a speed-up that is on was not applied to some object."""
+
+    model_adapter: ModelAdapter | None = None
+    loader_adapters: dict[str, LoaderAdapter] = field(default_factory=dict)
     autocast: torch.dtype | None = None
     prefetch: str | int = 0
     """How many batches to load ahead, or "auto"."""
@@ -42,6 +63,32 @@ class Target:
     def note(self, topic: str, text: str) -> None:
         if self.recorder is not None:
             self.recorder.note(topic, text)
+
+    def leave_out(self, name: str, why: str) -> None:
+        if name not in self.left_out:
+            self.left_out[name] = why
+            self.note(name, f"Left out, since {why}.")
+            if name in self.asked:
+                warnings.warn(f"perfnb left {name} out, since {why}.", stacklevel=1)
+
+    def adapted_model(self, model: nn.Module) -> nn.Module:
+        return model if self.model_adapter is None else self.model_adapter.adapt(model)
+
+    def adapted_loader(self, loader: Any) -> Any:
+        if isinstance(loader, DataLoader):
+            for adapt in list(self.loader_adapters.values()):
+                loader = adapt(loader)
+        return loader
+
+    def adapting_loaders(self, name: str, adapt: LoaderAdapter) -> AbstractContextManager[None]:
+        """Each change makes a new dict, by which a loader in mid-epoch notices it."""
+        stack = ExitStack()
+        stack.callback(self._drop_loader_adapter, name)
+        self.loader_adapters = {**self.loader_adapters, name: adapt}
+        return cast(AbstractContextManager[None], stack)
+
+    def _drop_loader_adapter(self, name: str) -> None:
+        self.loader_adapters = {k: v for k, v in self.loader_adapters.items() if k != name}
 
     def names(self, role: str) -> list[str]:
         return list(dict.fromkeys(filter(None, self.variables.get(role, ()))))

@@ -10,6 +10,7 @@ import torch
 
 from perfnb.recording.cores import physical_cores
 from perfnb.speedups.base import Effect, Profile, Speedup
+from perfnb.speedups.compile import is_compiled
 from perfnb.speedups.target import Target
 
 _SHORT_STEP = 0.005
@@ -23,7 +24,9 @@ class Threads(Speedup):
     def candidates(self, target: Target, profile: Profile) -> list[Any] | str:
         if target.device.type != "cpu" and profile.why_loading_is_fine():
             return "the work is on the GPU"
-        cores, stock = physical_cores(), torch.get_num_threads()
+        if target.own_loop and any(map(is_compiled, target.models)):
+            return "the model is compiled for this number of threads"
+        cores, stock = physical_cores(), profile.own_threads
         current = profile.options.get("threads", stock)
         counts = [1] * (profile.step < _SHORT_STEP)
         counts += [min(cores, current // 2), min(cores, 2 * current)]

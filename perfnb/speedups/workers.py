@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -29,8 +28,12 @@ class Workers(Speedup):
     effect, finding = Effect.LOADING, "input"
 
     def obstacle(self, target: Target, value: Any) -> str | None:
-        if not value or not target.loaders:
+        if not value:
             return None
+        if not target.loaders:
+            return "the loop has no DataLoader"
+        if target.own_loop and isinstance(target.loaders[0], Images):
+            return "perfnb.images takes its own workers"
         if why := why_no_workers(loader := target.loaders[0]):
             return why
         try:
@@ -63,16 +66,20 @@ class Workers(Speedup):
             return [current // 2] * (current > 1)
         return [count for count in sorted({0, current // 2}) if count < current]
 
-    @contextmanager
-    def apply(self, target: Target, value: Any) -> Iterator[None]:
-        with ExitStack() as stack:
-            for loader in target.loaders:
-                if isinstance(loader, Images):
-                    stack.enter_context(changed(loader, workers=value))
-                elif not why_no_workers(loader):
-                    new = vars(with_workers(loader, value))
-                    stack.enter_context(changed(loader, **{key: new[key] for key in _ATTRIBUTES}))
-            yield
+    def potential(self, target: Target, profile: Profile) -> float:
+        waiting = profile.shares["data"]
+        return 1 / max(1 - waiting, waiting / max(2, physical_cores()))
+
+    def apply(self, target: Target, value: Any) -> AbstractContextManager[None]:
+        """`train` gives the image loader its threads itself, as it opens the files."""
+
+        def adapt(loader: DataLoader[Any]) -> DataLoader[Any]:
+            if why := why_no_workers(loader) or self.obstacle(Target(loaders=[loader]), value):
+                target.leave_out(self.name, why)
+                return loader
+            return with_workers(loader, value)
+
+        return target.adapting_loaders(self.name, adapt)
 
     def snippet(self, target: Target, value: Any) -> str:
         if target.loaders and isinstance(target.loaders[0], Images):
@@ -88,9 +95,6 @@ class Workers(Speedup):
         )
 
 
-_ATTRIBUTES = ("num_workers", "prefetch_factor", "persistent_workers", "timeout", "_iterator")
-
-
 def why_no_workers(loader: Any) -> str | None:
     if not isinstance(loader, DataLoader | Images):
         return "the data is not a Dataset or a DataLoader"
@@ -102,14 +106,3 @@ def why_no_workers(loader: Any) -> str | None:
 def workers_now(target: Target, profile: Profile) -> int:
     own = getattr(target.loaders[0], "num_workers", 0) if target.loaders else 0
     return int(profile.options.get("workers", own))
-
-
-@contextmanager
-def changed(loader: Any, **attributes: Any) -> Iterator[None]:
-    """Set attributes for a block, past a DataLoader's refusal to change some of them."""
-    before = {name: vars(loader)[name] for name in attributes}
-    try:
-        vars(loader).update(attributes)
-        yield
-    finally:
-        vars(loader).update(before)

@@ -54,6 +54,8 @@ class Job:
     planned_steps: int | None
     config: dict[str, Any]
     ranks: RankGroup | None = None
+    asked: Collection[str] = ()
+    """The speed-ups that the user named."""
 
     def target(self) -> Target:
         return Target([self.model], [self.optimizer], self.inputs.loaders, self.device)
@@ -134,6 +136,7 @@ def make_job(options: Options, share: Share = _alone) -> Job:
     job = Job(
         options, model, inputs, objective, made, schedule, device, epochs, planned_steps, config
     )
+    job.asked = list(asked)
     job.move_to(device)
     return job
 

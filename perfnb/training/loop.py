@@ -33,7 +33,7 @@ class Loop:
         self._frozen = frozen
         self._elements = self._samples = 0
         self._job = job
-        self._model = target.replacements.get(id(job.model), job.model)
+        self._model = target.adapted_model(job.model)
         self._dtype = target.autocast
         self._train, self._val = train, val
         self._recorder = recorder

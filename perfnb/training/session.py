@@ -11,6 +11,7 @@ from perfnb.data.feed import Feed
 from perfnb.data.transfer import Transfer, transfer_to
 from perfnb.kernels import usage
 from perfnb.memory import heap
+from perfnb.probes.kernel_log import KernelLog
 from perfnb.probes.schedule import diagnosed
 from perfnb.recording.device import describe_device, record_event
 from perfnb.recording.recorder import Recorder
@@ -18,7 +19,6 @@ from perfnb.records.environment import describe_machine
 from perfnb.speedups import registry
 from perfnb.training import modes
 from perfnb.training.job import Job
-from perfnb.training.kernel_log import KernelLog
 from perfnb.training.loop import Loop
 
 
@@ -37,7 +37,7 @@ def describe(job: Job, recorder: Recorder) -> None:
 def run(job: Job, recorder: Recorder, diagnose: bool = False) -> None:
     """Train. With `diagnose`, a few steps are slowed down to gather the evidence for findings."""
     chosen, target = job.options.speedups(), job.target()
-    target.recorder = recorder
+    target.recorder, target.asked = recorder, job.asked
     with ExitStack() as stack:
         stack.callback(modes.set_modes, modes.modes_of(job.model))
         frozen = modes.frozen_parts(job.model, job.optimizer)
@@ -55,9 +55,16 @@ def run(job: Job, recorder: Recorder, diagnose: bool = False) -> None:
             transfer = Transfer(job.device) if job.options.plain else transfer_to(job.device)
             recorder.follow_device(record_event)
         train = Feed(
-            job.inputs.train, target.prefetch, transfer, partial(recorder.note, "prefetch")
+            target.adapted_loader(job.inputs.train),
+            target.prefetch,
+            transfer,
+            partial(recorder.note, "prefetch"),
         )
-        val = None if job.inputs.val is None else Feed(job.inputs.val, target.prefetch, transfer)
+        val = (
+            None
+            if job.inputs.val is None
+            else Feed(target.adapted_loader(job.inputs.val), target.prefetch, transfer)
+        )
         recorder.gauges.append(partial(_queue_gauge, train))
         stack.callback(recorder.sample_gauges)  # the last sample, while the cache is still full
 

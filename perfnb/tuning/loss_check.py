@@ -6,8 +6,9 @@ import math
 from functools import partial
 
 from perfnb.speedups.base import Effect
+from perfnb.tuning.bench import Choice
 from perfnb.tuning.changes import Change
-from perfnb.tuning.workbench import Choice, Workbench
+from perfnb.tuning.workbench import Workbench
 
 Losses = list[float]
 
@@ -54,23 +55,25 @@ class LossCheck:
         self._tolerances = {Effect.EXACT: SAME, Effect.LOADING: SAME, Effect.ROUNDING: rounding}
         self._horizons: dict[float, int] = {}
 
+    def agrees_without_dropout(self, change: Change, before: Choice, deadline: float) -> bool:
+        """For a change that draws other dropout masks: whether the first loss is the same."""
+        first = partial(self._bench.losses, count=1, deadline=deadline, kept=True, dropout=False)
+        gap = gaps(first({**before, **change.options}), first(before))[0]
+        return gap <= self._tolerances.get(change.effect, COARSE)
+
     def objection(
         self, change: Change, before: Choice, ours: Losses, theirs: Losses, deadline: float
     ) -> str | None:
         """`theirs` are the losses under `before`, and `ours` those with the change on top."""
-        allowed, workers = (
-            self._tolerances.get(change.effect, COARSE),
-            change.options.get("workers"),
-        )
-        anyway = "" if workers is None else f"; if other draws will do, set workers={workers}"
+        allowed = self._tolerances.get(change.effect, COARSE)
         losses = partial(
             self._bench.losses, count=len(theirs), deadline=deadline, kept=self._on_kept_batches
         )
         if self._on_kept_batches:
             if change.effect is Effect.EXACT:
                 return None
-            if workers is not None:
-                return _UNCHECKED + anyway
+            if change.effect is Effect.LOADING:
+                return _UNCHECKED
             if self._noise or not self._calibrated:
                 theirs = losses(before)
             if not self._calibrated:
@@ -91,6 +94,5 @@ class LossCheck:
                 self._horizons[allowed] = _leading(control, tolerance / _MARGIN)
             if agreeing >= self._horizons[allowed]:
                 return None
-        why = "" if workers is None else ", as when the dataset draws random numbers"
         pair = f"{ours[agreeing]:.6g} for {theirs[agreeing]:.6g}"
-        return f"it computes another loss ({pair}){why}{anyway}"
+        return f"it computes another loss ({pair})"

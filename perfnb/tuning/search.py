@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import math
+import random
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Attempt, Outcome, Tuning
-from perfnb.analysis.compare.verdict import MOST_ROUNDS, Verdict, judge_rounds
+from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Attempt, Outcome
+from perfnb.analysis.compare.verdict import CLEAR_GAIN, Verdict, judge_rounds
 from perfnb.errors import PerfnbError
+from perfnb.options import DEFAULTS, OFF
 from perfnb.recording.recorder import Recorder
 from perfnb.recording.timeline import Clock
 from perfnb.speedups import registry
-from perfnb.speedups.base import Profile
-from perfnb.trials.interleaving import Report, Trials, describe
+from perfnb.speedups.base import Effect, Profile, Speedup
+from perfnb.trials.interleaving import Report, describe
 from perfnb.trials.isolation import OutOfTime
-from perfnb.tuning.changes import Change, Changes, Proposal
-from perfnb.tuning.loss_check import LossCheck
+from perfnb.tuning.bench import Bench, Choice, Waiting
+from perfnb.tuning.changes import Change, Changes, Proposal, bundle
 from perfnb.tuning.trial import Measure
-from perfnb.tuning.workbench import Choice, Workbench
 
-_CONFIRMING_ROUNDS = 4
+_CONFIRMING_ROUNDS = range(4, 21)
+_SEARCHING_ROUNDS = 3
+"""A change is not tried alone unless it can get this many rounds."""
 _RETRY_GAIN = 1.3
 """A change that did not help is tried again once the step has become this much faster."""
 
@@ -38,74 +41,131 @@ class Budget:
         """A little is left for storing and showing the result."""
         return self.began + 0.97 * self.seconds - 0.2
 
+    @property
+    def spent(self) -> float:
+        return self.clock() - self.began
+
     def say(self, activity: str) -> None:
-        self.report((self.clock() - self.began) / self.seconds, activity)
+        self.report(self.spent / self.seconds, activity)
+
+
+class _Rounds:
+    """Two set-ups, timed in pairs. The order in each pair is random, which cancels any drift."""
+
+    def __init__(self, bench: Bench, baseline: Choice, tuned: Choice) -> None:
+        self.sides = {BASELINE: baseline, TUNED: tuned}
+        self.times: dict[str, list[float]] = {BASELINE: [], TUNED: []}
+        self.latest: dict[str, Measure] = {}
+        self.error: Exception | None = None
+        """What the tuned side raised, other than running out of time."""
+        self._bench, self._shuffler = bench, random.Random()
+
+    @property
+    def verdict(self) -> Verdict:
+        return judge_rounds(self.times[BASELINE], self.times[TUNED])
+
+    def add(
+        self, deadline: float, stretch: float = 1, known: Measure | None = None
+    ) -> Waiting[None]:
+        """Time one more pair. `known` stands in for the baseline's half."""
+        pair = {} if known is None else {BASELINE: known}
+        for side in self._shuffler.sample(list(self.sides), 2):
+            try:
+                if side not in pair:
+                    pair[side] = yield from self._bench.measure(self.sides[side], deadline, stretch)
+            except Exception as error:
+                if side == BASELINE or isinstance(error, OutOfTime):
+                    raise
+                self.error = error.with_traceback(None)  # frees a trial that ran out of memory
+                return
+        self.latest = pair
+        for side, found in pair.items():
+            self.times[side].append(found.seconds)
 
 
 class Search:
     """It fills `outcome` in as it goes, so that an interrupted search has something to show."""
 
-    def __init__(
-        self, bench: Workbench, changes: Changes, outcome: Outcome, budget: Budget
-    ) -> None:
-        self.confirmation = Trials((BASELINE, TUNED), bench.state)
-        self.warm_up: dict[str, float] = {}
-        """Each side's seconds per sample before the confirmation."""
+    def __init__(self, bench: Bench, changes: Changes, outcome: Outcome, budget: Budget) -> None:
         self._bench, self._changes, self._outcome, self._budget = bench, changes, outcome, budget
-        self._clock = budget.clock
         self._options: Choice = dict(outcome.baseline)
+        self._confirmation: _Rounds | None = None
         self._gain = 1.0
         self._tried_at: dict[str, float] = {}
         """The gain so far when a change was tried; infinite if it is not to be tried again."""
 
-    def run(self) -> None:
+    @property
+    def chosen(self) -> Choice:
+        """The winner if it has been confirmed, or else the baseline."""
+        is_proven = self._confirmation is not None and self._confirmation.verdict.is_proof
+        return self._options if is_proven else self._outcome.baseline
+
+    def run(self) -> Waiting[None]:
         bench, outcome, budget = self._bench, self._outcome, self._budget
         try:
-            budget.say("profiling the baseline")
-            guide = bench.guide(self._options, budget.end)
-            outcome.findings = [finding.message for finding in bench.findings]
-            self._baseline = self._best = bench.first_baseline(self._options, guide, budget.end)
+            budget.say("measuring the baseline")
+            self._baseline = self._best = yield from bench.baseline(self._options, budget.end)
         except OutOfTime:
-            outcome.out_of_time = True
+            outcome.out_of_time, outcome.spent = True, budget.spent
+            outcome.needs = bench.how_much(10 * budget.spent, budget.seconds)
             return
-        outcome.samples = guide.samples
-        self.warm_up[BASELINE] = self._baseline.seconds
-        self._check = LossCheck(bench, self._baseline.losses, guide.losses)
+        outcome.samples, self._all_time = self._baseline.samples, self._left()
+        outcome.findings = [finding.message for finding in self._profile().findings]
         with suppress(OutOfTime):
-            while (pending := self._pending()) and self._spare() > self._best.took:
-                self._try(pending[0], self._spare() / len(pending))
+            while (pending := self._pending()) and self._spare() >= self._least_for_a_change():
+                together = self._next(pending)
+                yield from self._try(together, self._spare() * len(together) / len(pending))
+        with suppress(OutOfTime):
+            if self._options != outcome.baseline:
+                yield from self._confirm()
+            elif pending := self._pending():
+                yield from self._confirm_untried([pending[0], *_defaults(pending[1:])])
         self._explain_the_rest()
-        if self._options != outcome.baseline:
-            self._confirm()
 
     def conclude(self, recorder: Recorder) -> None:
         """Record the outcome so far: the attempts, the confirmation's rounds, and the code."""
-        outcome, config = self._outcome, self._outcome.as_config(self._budget.seconds)
-        for side, first in self.warm_up.items():
+        outcome, rounds = self._outcome, self._confirmation
+        outcome.is_proven = self.chosen is self._options
+        config = outcome.as_config(self._budget.seconds)
+        for side, times in rounds.times.items() if rounds and rounds.latest else ():
             role = "baseline" if side == BASELINE else "candidate"
             config["candidates"].append({"case": "call", "name": side, "role": role, "bytes": 0})
-            rounds = self.confirmation.times[side]
-            config["repeats"] = len(rounds)
-            for turn, seconds in enumerate([first, *rounds]):
+            config["repeats"] = len(times)
+            warm_up = self._baseline if side == BASELINE else self._best  # a benchmark's round 0
+            for turn, seconds in enumerate([warm_up.seconds, *times]):
                 recorder.add_metric(f"call | {side}", seconds * outcome.samples, turn, 1, False)
-        recorder.describe(config=config)
-        outcome.code = registry.code(self._changes.target, Tuning(recorder.record)._changed)
-        recorder.describe(config={"tuning": outcome.encode()})
+        before = {**OFF, **outcome.baseline}
+        changed = {k: v for k, v in self.chosen.items() if v is not OFF[k] and v != before[k]}
+        outcome.code = registry.code(self._bench.target(), changed)
+        recorder.describe(config={**config, "tuning": outcome.encode()})
+
+    def best_barred(self) -> tuple[Speedup, float] | None:
+        """A speed-up that was not allowed, if it promises more than any that was tried."""
+        if not hasattr(self, "_best"):
+            return None
+        speedup, gain = self._changes.best_barred(self._bench.target(), self._profile())
+        gains = [attempt.speedup for attempt in self._outcome.attempts.values() if attempt.helped]
+        return (speedup, gain) if speedup and gain > max([CLEAR_GAIN, *gains]) else None
+
+    def _profile(self) -> Profile:
+        return self._bench.profile(self._options, self._best)
+
+    def _left(self) -> float:
+        return min(self._budget.end - self._budget.clock(), self._bench.seconds_left(self._best))
+
+    def _round_cost(self) -> float:
+        return self._baseline.took + self._best.took
 
     def _spare(self) -> float:
         """The seconds until the search must give way to the confirmation."""
-        needed = _CONFIRMING_ROUNDS * (self._baseline.took + self._best.took)
-        seconds = self._budget.seconds
-        return self._budget.end - min(max(needed, seconds / 4), seconds / 2.5) - self._clock()
+        needed = _CONFIRMING_ROUNDS.start * self._round_cost()
+        return self._left() - min(max(needed, self._all_time / 4), self._all_time / 2.5)
+
+    def _least_for_a_change(self) -> float:
+        return (2 * _SEARCHING_ROUNDS - 1) * self._best.took
 
     def _proposals(self) -> dict[str, Proposal]:
-        bench, now = self._bench, self._best
-        about = bench.findings, bench.epoch_steps, bench.loading_calls_a_model
-        found = self._changes.propose(Profile(now.step, now.shares, self._options, *about))
-        attempts = self._outcome.attempts.values()
-        if any(a.verdict == "rejected" and "workers" in a.options for a in attempts):
-            found.update(workers=[], last=[])  # any other number would be rejected too
-        return found
+        return self._changes.propose(self._bench.target(), self._profile())
 
     def _pending(self) -> list[Change]:
         proposals = self._proposals().values()
@@ -114,90 +174,134 @@ class Search:
         stale = self._gain / _RETRY_GAIN
         return fresh + [c for c in changes if self._tried_at.get(c.name, math.inf) < stale]
 
-    def _try(self, change: Change, allowance: float) -> None:
-        began, options = self._clock(), {**self._options, **change.options}
-        deadline, attempts = began + self._spare(), self._outcome.attempts
-        latest = {BASELINE: self._best}
+    def _next(self, pending: list[Change]) -> list[Change]:
+        """The first change or, if there is no time for each, all of `train`'s defaults at once."""
+        has_time = self._spare() >= len(pending) * self._least_for_a_change()
+        defaults = _defaults(pending)
+        return pending[:1] if has_time or pending[0] not in defaults else defaults
 
-        def trial(side: str) -> float:
-            self._budget.say(f"trying {change.name}")
-            latest[side] = self._bench.measure(
-                options if side == TUNED else self._options, deadline
-            )
-            return latest[side].seconds
-
+    def _try(self, together: list[Change], allowance: float) -> Waiting[None]:
+        clock, change = self._budget.clock, bundle(together)
+        began, deadline = clock(), clock() + self._spare()
+        rounds = _Rounds(self._bench, self._options, {**self._options, **change.options})
+        self._budget.say(f"trying {change.name}")
         # The first trial is set against the latest of the best so far, which is just behind it.
-        trials = Trials((BASELINE, TUNED), self._bench.state, may_fail=[TUNED])
-        trials.round(lambda side: trial(side) if side == TUNED else self._best.seconds)
-        self._tried_at[change.name] = math.inf
-        if not trials.errors and (why := self._disagreement(change, latest[TUNED], deadline)):
-            found = _judged(trials)
-            attempts[change.name] = Attempt(change.options, "rejected", why, found.speedup, runs=1)
+        yield from rounds.add(deadline, known=self._best)
+        if (note := self._vet(together, rounds, deadline)) is None:
             return
+        limits = self._bench.rounds
         with suppress(OutOfTime):
-            while not trials.errors and not _judged(trials).is_settled:
+            while not rounds.error and (found := rounds.verdict).runs < limits[-1]:
                 # What a first trial spends on compiling is cached for the next.
-                cost = self._best.took + min(latest[TUNED].took, 2 * self._best.took)
-                if self._clock() + cost > min(deadline, began + allowance):
+                cost = self._best.took + min(rounds.latest[TUNED].took, 2 * self._best.took)
+                had_its_share = (
+                    found.runs >= _SEARCHING_ROUNDS and clock() + cost > began + allowance
+                )
+                if (
+                    cost > self._spare()
+                    or had_its_share
+                    or (found.is_settled and found.runs >= limits[0])
+                ):
                     break
-                trials.round(trial)
-        error = trials.errors.get(TUNED)
-        if isinstance(error, OutOfTime) and TUNED not in latest and change.name in attempts:
-            return  # the first attempt stands
-        if error is not None and (TUNED not in latest or not isinstance(error, OutOfTime)):
-            attempts[change.name] = _failure(change, error)
-            return
-        found = _judged(trials)
-        helps = found.is_promising
-        notes = [change.caveat] if change.caveat else []
-        if found.runs == 1:
-            notes.append("too slow to repeat" if found.is_settled else "no budget for more rounds")
-        attempts[change.name] = Attempt(
-            change.options, found.verdict, "; ".join(notes), found.speedup, found.low, found.high
-        )
-        attempts[change.name].runs, attempts[change.name].helped = found.runs, helps
-        attempts[change.name].start_up = max(0, latest[TUNED].start_up - latest[BASELINE].start_up)
-        self._best = latest[TUNED if helps else BASELINE]
+                yield from rounds.add(deadline)
+        helps = not rounds.error and rounds.verdict.is_promising
+        self._note(change, rounds, note, helps)
+        self._best = rounds.latest[TUNED if helps else BASELINE]
         if helps:
-            self._options, self._gain = options, self._gain * found.speedup
-        else:
+            self._options, self._gain = rounds.sides[TUNED], self._gain * rounds.verdict.speedup
+        elif len(together) == 1 and not rounds.error:
             self._tried_at[change.name] = self._gain
 
-    def _disagreement(self, change: Change, found: Measure, deadline: float) -> str | None:
-        losses = found.losses, self._best.losses
-        return self._check.objection(change, self._options, *losses, deadline)
+    def _vet(self, together: list[Change], rounds: _Rounds, deadline: float) -> str | None:
+        """Check a change after its first trial. Return its note, or None if it is out."""
+        change, fits, note = bundle(together), False, ""
+        if not rounds.error:
+            measures = rounds.latest[TUNED], rounds.latest[BASELINE]
+            fits, note = self._bench.check(change, rounds.sides[BASELINE], *measures, deadline)
+        self._tried_at.update({part.name: math.inf for part in together})
+        if fits:
+            return note
+        self._note(change, rounds, note, helped=False)
+        if not rounds.error:
+            self._outcome.attempts[change.name].verdict = "rejected"
+        return None
+
+    def _note(self, change: Change, rounds: _Rounds, note: str, helped: bool) -> None:
+        if (error := rounds.error) is not None:
+            why = str(error) if isinstance(error, PerfnbError) else describe(error)
+            self._outcome.attempts[change.name] = Attempt(change.options, "failed", why)
+            return
+        found, latest = rounds.verdict, rounds.latest
+        is_hopeless = found.runs == 1 and found.is_settled
+        note = "; ".join(
+            filter(None, (change.caveat * helped, note, "too slow to repeat" * is_hopeless))
+        )
+        start_up = max(0, latest[TUNED].start_up - latest[BASELINE].start_up)
+        self._outcome.attempts[change.name] = Attempt(
+            change.options, found.verdict, note, *found.row[:4], helped, start_up
+        )
+
+    def _plan(self) -> tuple[int, float]:
+        """The confirmation's rounds and their length. Stopping on a good result would bias it."""
+        left, cost, most = 0.9 * self._left(), self._round_cost(), _CONFIRMING_ROUNDS[-1]
+        stretch = min(2, max(1, left / (most * cost)))
+        return min(most, max(2, int(left / (cost * stretch)))), stretch
+
+    def _confirm(self, rounds: _Rounds | None = None) -> Waiting[None]:
+        (count, stretch), outcome = self._plan(), self._outcome
+        rounds = self._confirmation = rounds or _Rounds(
+            self._bench, outcome.baseline, self._options
+        )
+        outcome.winner = dict(self._options)
+        for turn in range(1, count + 1):
+            self._budget.say(f"confirming, round {turn} of {count}")
+            yield from rounds.add(self._budget.end, stretch)
+            if rounds.error is not None:
+                raise rounds.error
+
+    def _confirm_untried(self, together: list[Change]) -> Waiting[None]:
+        """With no time to search, test the likeliest changes at once. No trial has chosen them."""
+        change, end = bundle(together), self._budget.end
+        rounds = _Rounds(self._bench, self._options, {**self._options, **change.options})
+        self._budget.say(f"trying {change.name}")
+        yield from rounds.add(end)
+        if (note := self._vet(together, rounds, end)) is None:
+            return
+        self._options = rounds.sides[TUNED]
+        try:
+            yield from self._confirm(rounds)
+        finally:
+            self._note(change, rounds, note, helped=rounds.verdict.is_promising)
 
     def _explain_the_rest(self) -> None:
-        attempts = self._outcome.attempts
-        for topic, found in self._proposals().items():
+        outcome, attempts, budget = self._outcome, self._outcome.attempts, self._budget
+        tried = [part for name in attempts for part in name.split(" + ")]
+        for title, found in self._proposals().items():
             if not isinstance(found, str):
                 for change in found:
-                    attempts.setdefault(change.name, _failure(change, OutOfTime()))
-            elif not any(name.partition("=")[0] == topic for name in attempts):
-                attempts[topic] = Attempt({}, "skipped", found)
-
-    def _confirm(self) -> None:
-        """The number of rounds is fixed ahead: stopping on a good result would bias it."""
-        bench, trials, end = self._bench, self.confirmation, self._budget.end
-        sides = {BASELINE: self._outcome.baseline, TUNED: self._options}
-        self._outcome.winner, self.warm_up[TUNED] = dict(self._options), self._best.seconds
-        left, cost = 0.9 * (end - self._clock()), self._baseline.took + self._best.took
-        stretch = min(3, max(1, left / (MOST_ROUNDS * cost)))
-        rounds = min(MOST_ROUNDS, max(2, int(left / min(cost * stretch, 2 * cost))))
-        with suppress(OutOfTime):
-            for turn in range(1, rounds + 1):
-                self._budget.say(f"confirming, round {turn} of {rounds}")
-                trials.round(lambda side: bench.measure(sides[side], end, stretch).seconds)
-
-
-def _failure(change: Change, error: Exception) -> Attempt:
-    if not isinstance(error, OutOfTime):
-        why = str(error) if isinstance(error, PerfnbError) else describe(error)
-        return Attempt(change.options, "failed", why)
-    compiles = change.name in ("kernels", "torch.compile")
-    again = "; what has been compiled is cached, so run tune again" if compiles else ""
-    return Attempt(change.options, "untested", f"the budget ran out{again}")
+                    if change.name not in tried:
+                        attempts[change.name] = Attempt(
+                            change.options, "untested", _no_time(change)
+                        )
+            elif not any(name.partition("=")[0] == title for name in tried):
+                attempts[title] = Attempt({}, "skipped", found)
+        unsettled = sum(attempt.is_open for attempt in attempts.values())
+        confirmation = self._confirmation.verdict if self._confirmation else None
+        is_unconfirmed = confirmation is not None and not confirmation.is_proof
+        outcome.spent = budget.spent
+        is_cut_short = self._left() < 0.3 * self._all_time
+        if is_cut_short and (unsettled or is_unconfirmed):
+            rounds = 2 * _SEARCHING_ROUNDS * unsettled + 2 * _CONFIRMING_ROUNDS.start
+            needed = max(2 * budget.spent, budget.spent + rounds * self._round_cost())
+            outcome.needs = self._bench.how_much(needed, budget.seconds)
 
 
-def _judged(trials: Trials) -> Verdict:
-    return judge_rounds(trials.times[BASELINE], trials.times[TUNED])
+def _defaults(changes: list[Change]) -> list[Change]:
+    """Those that `train` makes by default, each once."""
+    safe = (Effect.EXACT, Effect.ROUNDING)
+    return [c for c in changes if c.effect in safe and next(iter(c.options)) in DEFAULTS]
+
+
+def _no_time(change: Change) -> str:
+    compiles = change.options.get("kernels") or change.options.get("compile")
+    return "time ran out" + "; what has been compiled is cached for next time" * bool(compiles)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -120,20 +120,34 @@ def measure(
     timed = np.arange(stopwatch.first_timed or 0, len(record.steps))
     if len(unsampled := np.setdiff1d(timed, record.sampled)):
         timed = unsampled
+    found = summarize(rows, timed, epoch_steps, first_wait=rows["data"][0])
+    losses = [float(loss) for loss in stopwatch.losses]
+    return replace(found, losses=losses, start_up=found.start_up + record.seconds["setup"]), record
+
+
+def summarize(
+    rows: dict[str, Floats], timed: Any, epoch_steps: float | None, first_wait: float
+) -> Measure:
+    """Sum up the `timed` steps. Those before them were warm-up.
+
+    `first_wait` is how long an epoch waits for its first batch, if no timed step shows that.
+    """
     spent = {phase: float(rows[phase][timed].sum()) for phase in STEP_PHASES}
-    spent["data"] = max(0, spent["data"] + _epoch_starts(rows, timed, epoch_steps))
-    total, samples = sum(spent.values()), float(rows["samples"][timed].sum())
-    early = rows["wall"][: stopwatch.first_timed]
+    spent["data"] = max(0, spent["data"] + _epoch_starts(rows, timed, epoch_steps, first_wait))
+    total, samples = sum(spent.values()), float(rows["samples"][timed].sum()) or len(timed)
+    early = rows["wall"][: timed[0]]
     return Measure(
         seconds=total / samples,
         samples=samples / len(timed),
         shares={phase: seconds / total for phase, seconds in spent.items()},
-        losses=[float(loss) for loss in stopwatch.losses],
-        start_up=max(0, record.seconds["setup"] + early.sum() - len(early) * total / len(timed)),
-    ), record
+        losses=[],
+        start_up=max(0, float(early.sum()) - len(early) * total / len(timed)),
+    )
 
 
-def _epoch_starts(rows: dict[str, Floats], timed: Any, epoch_steps: int | None) -> float:
+def _epoch_starts(
+    rows: dict[str, Floats], timed: Any, epoch_steps: float | None, first_wait: float
+) -> float:
     """The seconds that make the timed steps carry their due share of the starts of epochs.
 
     Starting workers or shuffling can outweigh many steps, and a short trial may see no start.
@@ -142,5 +156,5 @@ def _epoch_starts(rows: dict[str, Floats], timed: Any, epoch_steps: int | None) 
     if epoch_steps is None or starts.all():
         return 0.0
     waits = rows["data"][timed]
-    extra = (waits[starts].mean() if starts.any() else rows["data"][0]) - waits[~starts].mean()
+    extra = (waits[starts].mean() if starts.any() else first_wait) - waits[~starts].mean()
     return float(max(0, extra) * (len(timed) / epoch_steps - starts.sum()))

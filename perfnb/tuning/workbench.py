@@ -8,7 +8,7 @@ import itertools
 import math
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any, cast
@@ -29,11 +29,10 @@ from perfnb.training.job import make_job
 from perfnb.trials.copies import copies, starting_state
 from perfnb.trials.isolation import Isolation, OutOfTime
 from perfnb.trials.state import State
+from perfnb.tuning.bench import Choice
 from perfnb.tuning.trial import LOSSES, Measure, Window, measure
 
-Choice = Mapping[str, Any]
-"""Values of speed-ups, by name."""
-
+_Alter = Callable[[nn.Module], None] | None
 _ENDLESS = 10**9
 _WATCHED = 4
 _UNSET: dict[str, Any] = dict.fromkeys(("scheduler", "lr", "epochs", "image_size"))
@@ -59,9 +58,12 @@ def _over_the_steps(record: Record) -> list[Finding]:
     return found
 
 
-def _nudge(model: nn.Module, share: float) -> None:
+def _alter(share: float, dropout: bool, model: nn.Module) -> None:
+    for module in () if dropout else model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
     generator = torch.Generator().manual_seed(0)  # the job's own draws must stay the same
-    for parameter in model.parameters():
+    for parameter in model.parameters() if share else ():
         if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
             noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
             parameter.data.mul_(1 + share * noise)
@@ -164,7 +166,13 @@ class Workbench:
         return self._run(options, self._window(options, stretch), deadline)
 
     def losses(
-        self, options: Choice, count: int, deadline: float, kept: bool, nudge: float = 0
+        self,
+        options: Choice,
+        count: int,
+        deadline: float,
+        kept: bool,
+        nudge: float = 0,
+        dropout: bool = True,
     ) -> list[float]:
         """The first `count` losses, after perturbing each weight by about the share `nudge`.
 
@@ -178,7 +186,7 @@ class Workbench:
         if kept:
             options = {**options, "data": self._batches, "batch_size": None, "workers": None}
         window = Window(1, max(1, math.ceil(count / accumulate) - 1), 0)
-        return self._run(options, window, deadline, nudge).losses
+        return self._run(options, window, deadline, partial(_alter, nudge, dropout)).losses
 
     def _window(self, options: Choice, stretch: float) -> Window:
         if self._fixed is not None:
@@ -193,23 +201,27 @@ class Workbench:
         steps = max(self._least, 2 * ahead)
         return Window(max(warm_up, ahead), steps, self.seconds * stretch, workers or 1)
 
-    def _run(self, options: Choice, window: Window, deadline: float, nudge: float = 0) -> Measure:
+    def _run(
+        self, options: Choice, window: Window, deadline: float, alter: _Alter = None
+    ) -> Measure:
         if options["kernels"]:
             _start_numba()
         began = time.perf_counter()
         try:
-            work = partial(self._trial, options, window, deadline, nudge)
+            work = partial(self._trial, options, window, deadline, alter)
             found = self.isolation.run(work, deadline)
         finally:
             self.state.restore()
         return dataclasses.replace(found, took=time.perf_counter() - began)
 
-    def _trial(self, options: Choice, window: Window, deadline: float, nudge: float = 0) -> Measure:
+    def _trial(
+        self, options: Choice, window: Window, deadline: float, alter: _Alter = None
+    ) -> Measure:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the first run has shown them once
             with self._copies(options) as own:
-                if nudge:
-                    _nudge(cast(nn.Module, own.model), nudge)
+                if alter is not None:
+                    alter(cast(nn.Module, own.model))
                 if any(finding.kind == "gc" for finding in self.findings):
                     gc.collect()  # a child's first collection also copies every page it touches
                 return measure(make_job(own), window, self.epoch_steps, deadline)[0]

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.optim import optimizer as optimizers
 from torch.utils.data import DataLoader, TensorDataset, get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
@@ -69,8 +70,15 @@ def state(target):
         [p.data_ptr() for p in model.parameters()],
         optimizer.state_dict()["param_groups"],
         dict(vars(loader)),
+        (len(optimizers._global_optimizer_pre_hooks), len(optimizers._global_optimizer_post_hooks)),
         (torch.get_num_threads(), gc.get_freeze_count() > 1000, _MapDatasetFetcher.fetch),
-        (heap._current, dict(target.replacements), target.autocast, target.prefetch),
+        (
+            heap._current,
+            target.model_adapter,
+            target.loader_adapters,
+            target.autocast,
+            target.prefetch,
+        ),
     )
 
 

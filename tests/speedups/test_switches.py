@@ -27,10 +27,12 @@ def test_each_is_on_during_the_run_and_off_after_it(fails):
     optimizer, weight = torch.optim.Adam(model.parameters(), foreach=True), model[0].weight
     threads, address = torch.get_num_threads(), weight.data_ptr()
 
+    fused = []
+    optimizer.register_step_pre_hook(lambda o, *_: fused.append(o.param_groups[0]["fused"]))
+
     def state():
-        group = optimizer.param_groups[0]
         frozen = gc.get_freeze_count() > 1000
-        return torch.get_num_threads(), weight.is_contiguous(), group["fused"], frozen
+        return torch.get_num_threads(), weight.is_contiguous(), frozen
 
     def step(model, batch):
         seen.append(state())
@@ -42,8 +44,9 @@ def test_each_is_on_during_the_run_and_off_after_it(fails):
     with pytest.raises(ZeroDivisionError) if fails else torch.enable_grad():
         run = jobs.train(model, images(), optimizer=optimizer, step=step, plain=True, **options)
         assert run.environment["threads"] == threads + 1
-    assert set(seen) == {(threads + 1, False, True, True)}
-    assert state() == (threads, True, None, False) and optimizer.param_groups[0]["foreach"]
+    assert set(seen) == {(threads + 1, False, True)} and set(fused) == {True}
+    assert state() == (threads, True, False) and not optimizer.param_groups[0]["fused"]
+    assert optimizer.param_groups[0]["foreach"]
     assert weight.data_ptr() == address and optimizer.state[weight]["exp_avg"].is_contiguous()
 
 

@@ -21,7 +21,9 @@ def short(monkeypatch):
 
 
 def timed(clock, **callables):
-    record = Record("fake", kind="bench", config={"suite": "callables", "repeats": 10, "candidates": []})
+    record = Record(
+        "fake", kind="bench", config={"suite": "callables", "repeats": 10, "candidates": []}
+    )
     recorder, cpu = Recorder(record, clock), torch.device("cpu")
     timing.time_callables(callables, 10, cpu, recorder, lambda *_: None, clock)
     return Comparison(record)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -15,11 +16,12 @@ from perfnb.options import Options
 from perfnb.recording.recorder import Recorder
 from perfnb.records.diagnosis import Finding
 from perfnb.records.record import Record
+from perfnb.speedups.base import Effect
 from perfnb.training.job import make_job
-from perfnb.trials import interleaving
 from perfnb.trials.isolation import OutOfTime
 from perfnb.trials.state import State
 from perfnb.tuning import changes
+from perfnb.tuning.on_copies import OnCopies
 from perfnb.tuning.search import Budget, Search
 from perfnb.tuning.trial import Measure, Window, measure
 from perfnb.views.bench import tune_summary as view
@@ -30,7 +32,9 @@ STOCK = {"prefetch": False, "cache": False, "kernels": False}
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
-    monkeypatch.setattr(interleaving, "random", SimpleNamespace(Random=lambda: random.Random(0)))
+    monkeypatch.setattr(
+        "perfnb.tuning.search.random", SimpleNamespace(Random=lambda: random.Random(0))
+    )
     for module in ("workers", "threads"):
         monkeypatch.setattr(f"perfnb.speedups.{module}.physical_cores", lambda: 4)
     monkeypatch.setattr(heap, "possible", lambda: True)
@@ -84,8 +88,9 @@ class Bench:
 def tuned(bench, budget=60, held=(), asked=()):
     outcome, record = Outcome(dict(STOCK)), Record("fake", status="finished")
     allowed = Budget(bench.clock.now, budget, lambda *_: None, bench.clock)
-    search = Search(bench, changes.Changes(bench.job.target(), [*held, *asked]), outcome, allowed)
-    search.run()
+    barred = {e: "not asked for" for e in (Effect.PRECISION, Effect.COMPILE) if e not in asked}
+    search = Search(OnCopies(bench, {}), changes.Changes(held, barred), outcome, allowed)
+    list(search.run())
     assert bench.clock.now - allowed.began <= budget
     search.conclude(Recorder(record))
     record.config = json.loads(json.dumps(record.config, allow_nan=False))
@@ -111,7 +116,13 @@ def test_noise_alone_is_seldom_taken_for_a_gain():
     assert sum(result._outcome.winner is not None for result in results) > 4
     empty = [result for result in results if result.speedup == 1]
     assert len(empty) >= 38 and all(r.options == STOCK and not r.table.kept.any() for r in empty)
-    assert any("Nothing helps" in view.html(result) for result in empty)
+    assert not any("Helped" in view.html(result) for result in empty)
+
+
+def test_only_settled_rows_say_that_nothing_helps():
+    assert "Nothing helps" in view.html(tuned(Bench()))
+    jittery = view.html(tuned(Bench(noise=0.6)))
+    assert "Nothing helps" not in jittery and "Helped" not in jittery
 
 
 def test_workers_are_added_until_the_wait_is_gone():
@@ -153,9 +164,20 @@ def test_held_settings_are_not_varied_and_those_on_request_are_marked():
     assert "autocast" in result.code and not any(options["cache"] for options in bench.log)
 
 
-@pytest.mark.parametrize(("step", "answer"), [(0.6, "faster"), (5, "so far"), (20, "No answer")])
-def test_slow_steps_keep_to_the_budget_and_say_what_is_missing(step, answer):
-    assert answer in view.html(tuned(Bench({"cache": 2.5, "kernels": 2}, step=step)))
+@pytest.mark.parametrize("step", [0.6, 1.2])
+def test_slow_steps_get_the_defaults_tried_together(step):
+    result = tuned(Bench({"cache": 2.5, "kernels": 2}, step=step))
+    assert result.speedup == pytest.approx(5, rel=0.03)
+    assert "heap retention + fused optimizer + kernels" in result.table.index
+
+
+@pytest.mark.parametrize("step", [5, 20])
+def test_a_budget_that_is_too_small_names_one_that_does(step):
+    gains = {"cache": 2.5, "kernels": 2}
+    text = view.html(tuned(Bench(gains, step=step)))
+    assert "Too short to tell" in text
+    budget = int(re.search(r"budget of about ([\d,]+) seconds", text)[1].replace(",", ""))
+    assert tuned(Bench(gains, step=step), budget).speedup == pytest.approx(5, rel=0.03)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

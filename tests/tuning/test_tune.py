@@ -41,7 +41,7 @@ def every_change_doubles_the_speed(monkeypatch):
         return dataclasses.replace(found, seconds=seconds, samples=1, shares=shares), record
 
     monkeypatch.setattr(workbench, "measure", measure)
-    monkeypatch.setattr(search, "MOST_ROUNDS", 2)
+    monkeypatch.setattr(search, "_CONFIRMING_ROUNDS", range(2, 3))
     monkeypatch.setattr(search.Verdict, "is_settled", True)
 
 
@@ -110,17 +110,17 @@ def test_the_code_uses_the_callers_names():
     assert "net.to(" in code and "in adam.param_groups" in code and "prefetch(train_dl" in code
 
 
-def test_random_transforms_beside_dropout_get_no_thread_and_no_workers():
+def test_random_transforms_and_dropout_get_their_speedups_with_a_label():
     class Noisy(TensorDataset):
         def __getitem__(self, index):
             x, y = super().__getitem__(index)
             return x + torch.randn_like(x), y
 
-    result = tune(convnet(), images(Noisy), **only("prefetch", "workers"))
-    assert result.table.verdict["prefetch=2"] == "rejected"
-    assert result.table.verdict["workers=2"] == "rejected" and result.speedup == 1
-    assert "set workers=2" in result.table.note["workers=2"]
-    assert "was faster in one trial" in view.html(result)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Dropout(), nn.Flatten(), nn.Linear(144, 5))
+    table = tune(model, images(Noisy), **only("prefetch", "workers", "channels_last")).table
+    assert table.kept[["workers=2", "prefetch=2", "channels-last"]].all()
+    assert "draw other numbers; it computes another loss" in table.note["workers=2"]
+    assert "without dropout, the loss is the same" in table.note["channels-last"]
 
 
 def test_a_step_that_draws_from_its_own_streams_is_checked_and_they_are_put_back():

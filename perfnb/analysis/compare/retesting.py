@@ -6,8 +6,8 @@ import shlex
 from typing import Any
 
 from perfnb.analysis.compare.differences import HARMLESS, differing, values
-from perfnb.analysis.compare.run_summary import RunSummary
 from perfnb.analysis.compare.run_groups import Group
+from perfnb.analysis.compare.run_summary import RunSummary
 from perfnb.options import DEFAULTS, MODELS, OBJECTS, OFF, Options, described
 
 _FLAGS = {

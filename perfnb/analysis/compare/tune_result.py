@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from perfnb.analysis.compare.statistics import typical
-from perfnb.analysis.compare.verdict import Verdict, judge_rounds
+from perfnb.analysis.compare.verdict import HOPELESS, MARGIN, Verdict, judge_rounds
 from perfnb.records.record import Record
 from perfnb.records.rows import Floats
 
@@ -31,6 +31,12 @@ class Attempt:
     helped: bool = False
     start_up: float = 0.0
 
+    @property
+    def is_open(self) -> bool:
+        """Whether more time could still show it to be worth having."""
+        is_ruled_out = self.helped or self.speedup < HOPELESS or self.high < 1 + 3 * MARGIN
+        return self.verdict in ("untested", "inconclusive") and not is_ruled_out
+
 
 @dataclass
 class Outcome:
@@ -45,6 +51,17 @@ class Outcome:
     """What to paste for `options`. Format 1 runs lack it, and get it when they are shown."""
     out_of_time: bool = False
     """Whether the budget was too small even for the baseline."""
+
+    is_proven: bool = True
+    """False if the confirmation fell short of `Verdict.is_proof`."""
+    spent: float = 0.0
+    """The seconds of the budget that were used."""
+    needs: str = ""
+    """If time ran out, a sentence on how much would do."""
+    line: str = ""
+    """For the user's own loop, the one line that applies `options` next time."""
+    suggestion: str = ""
+    """A speed-up that was not allowed, but would probably matter most."""
 
     def encode(self) -> dict[str, Any]:
         """As JSON can hold it."""
@@ -68,11 +85,19 @@ class Outcome:
 
 
 class Tuning:
-    """The result of `tune`."""
+    """The result of `tune` and `autotune`."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._outcome = Outcome.decode(record.config["tuning"])
+        self._decoded: tuple[Any, Outcome] | None = None
+
+    @property
+    def _outcome(self) -> Outcome:
+        """Follows the record, since `autotune` hands this object out before the search begins."""
+        stored = self._record.config["tuning"]
+        if self._decoded is None or self._decoded[0] is not stored:
+            self._decoded = stored, Outcome.decode(stored)
+        return self._decoded[1]
 
     def __repr__(self) -> str:
         return f"<Tuning {self.id}: {f'{self.speedup:.2f}×' if self._holds else 'no change'}>"
@@ -89,7 +114,7 @@ class Tuning:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Keywords for `train`, which then runs as was measured."""
+        """Keywords for `train` or `faster`, which then run as was measured."""
         outcome = self._outcome
         chosen = outcome.winner if outcome.winner and self._holds else outcome.baseline
         return {k: v for k, v in chosen.items() if v is not False or k in outcome.baseline}
@@ -134,4 +159,4 @@ class Tuning:
 
     @property
     def _holds(self) -> bool:
-        return self._confirmation.holds
+        return self._outcome.is_proven and self._confirmation.holds

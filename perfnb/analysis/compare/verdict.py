@@ -19,7 +19,7 @@ from perfnb.analysis.compare.statistics import Key, Times
 ALPHA = 0.05
 MARGIN = 0.02
 """A difference that is shown to be smaller than this is `equivalent`."""
-MOST_ROUNDS = 10
+MOST_ROUNDS = 30
 """A search times no pair of set-ups for more rounds than this."""
 HOPELESS = 0.5
 """A search drops a change at once if it runs at less than this share of the baseline's speed."""
@@ -82,6 +82,18 @@ class Verdict:
         """Whether these fresh, paired rounds confirm the winner of a search."""
         is_clear = 0 < len(self.gains) <= _FEW_ROUNDS and min(self.gains) >= CLEAR_GAIN
         return self.verdict == "faster" or is_clear
+
+    @property
+    def is_proof(self) -> bool:
+        """A stricter `holds`, for new searches: one false claim in 200 confirmations at most.
+
+        A search offers a lucky winner to many confirmations on a busy machine, so 95% is too lax.
+        """
+        if self.runs < 2:
+            return False
+        is_plain = min(self.gains) >= (CLEAR_GAIN if self.runs > 2 else CLEAR_GAIN**2)
+        low = statistics.paired(self.gains, [1.0] * self.runs).interval(ALPHA / 5)[1]
+        return self.holds and (low > 1 + MARGIN / 2 or is_plain)
 
 
 FAILED = Verdict(math.nan, math.nan, math.nan, 0, "failed")

@@ -11,11 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Tuning
-from perfnb.analysis.compare.verdict import CLEAR_GAIN, HOPELESS
+from perfnb.analysis.compare.verdict import CLEAR_GAIN, MARGIN
+from perfnb.options import as_keywords
 from perfnb.views import headlines, markup, terminal, units
 from perfnb.views.charts import GREEN, GREY, ORANGE, RED
 
-_PASTE = "Paste above your loop"
 _LEGEND = "Each change is set against the best set-up before it; the total comes from fresh trials."
 _COLORS = {"faster": GREEN, "slower": RED, "failed": RED, "rejected": ORANGE}
 _HEADINGS = ("speed-up", "95% interval", "rounds", "verdict")
@@ -45,14 +45,17 @@ def _interval(low: float, high: float) -> str:
 
 
 def _sections(result: Tuning) -> Iterator[tuple[str, list[_Row]]]:
-    sections: dict[str, list[_Row]] = {"Helped": [], "Left out": [], "Not tried": []}
+    titles = "Helped", "Kept, unproven", "Looked good", "Left out", "Not tried"
+    sections: dict[str, list[_Row]] = {title: [] for title in titles}
     for name, row in result.table.iterrows():
         tried = row.runs > 0 or row.verdict == "failed"
         verdict = row.verdict if tried else ""
         cells = _times(row.speedup), _interval(row.low, row.high), str(row.runs or ""), verdict
-        helped = result._holds and result._outcome.attempts[str(name)].helped
-        color = GREEN if helped else _COLORS.get(row.verdict, GREY)
-        section = "Helped" if helped else "Left out" if tried else "Not tried"
+        section = "Left out" if tried else "Not tried"
+        if result._outcome.attempts[str(name)].helped:
+            in_use = "Helped" if row.verdict == "faster" else "Kept, unproven"
+            section = in_use if result._holds else "Looked good"
+        color = _COLORS.get(row.verdict, GREY)
         sections[section].append(_Row(str(name), row.speedup, cells, row.note, color))
     return ((title, rows) for title, rows in sections.items() if rows)
 
@@ -62,34 +65,47 @@ def _headline(result: Tuning) -> tuple[str, str]:
     evidence = units.count(found.runs, "fresh round")
     if (interval := _interval(found.low, found.high)) not in ("", _NOISY):
         evidence = f"95% interval {interval}, from {evidence}"
+    late = [n for n, a in outcome.attempts.items() if (a.verdict, a.runs) == _UNTRIED]
     if result._holds:
         before, after = (units.number(result._throughput(side)) for side in (BASELINE, TUNED))
-        doubt = "" if found.verdict == "faster" else ", too few for proof; raise the budget"
-        if late := [n for n, a in outcome.attempts.items() if (a.verdict, a.runs) == _UNTRIED]:
-            doubt += f" · the budget ran out before {', '.join(late)}; run it again or raise it"
+        doubt = "" if found.verdict == "faster" else ", too few for a close figure"
+        doubt += f" · time ran out before {', '.join(late)}" * bool(late)
+        doubt += f". {outcome.needs}" * bool(doubt and outcome.needs)
         speeds = f"{before} → {after} samples a second"
         return f"{_times(found.speedup)} faster", f"{speeds} · {evidence}{doubt}"
     if result._record.status != "finished":
         return "No answer", f"The search did not finish ({result._record.status})."
+    headline, why = _without_a_gain(result, evidence)
+    return headline, f"{why} {outcome.needs}".strip()
+
+
+def _without_a_gain(result: Tuning, evidence: str) -> tuple[str, str]:
+    found, outcome = result._confirmation, result._outcome
     if outcome.out_of_time:
-        return "No answer", "The budget ran out before the baseline was measured; raise it."
+        return "Too short to tell", "Time ran out before the baseline was measured."
     if outcome.winner is not None and not found.runs:
-        return "No answer", "The budget ran out before the best set-up was confirmed; raise it."
-    if outcome.winner is not None:
-        more = " A larger budget may settle it." * (not found.high < CLEAR_GAIN)
-        return "No proven gain", f"The best set-up gave {_times(found.speedup)} ({evidence}).{more}"
+        return "Too short to tell", "Time ran out before the best set-up was confirmed."
+    if outcome.winner is not None and not found.high < 1 + 3 * MARGIN:
+        headline = "Too short to tell" if outcome.needs else "No proven gain"
+        return headline, f"The best set-up gave {_times(found.speedup)} ({evidence})."
     attempts = outcome.attempts.items()
     if faster := [n for n, a in attempts if a.verdict == "rejected" and a.speedup > CLEAR_GAIN]:
         return "Nothing is safe", f"{faster[0]} was faster in one trial, but failed the loss check."
-    if any(a.verdict == "untested" and not a.speedup < HOPELESS for _, a in attempts):
-        return "Nothing has helped so far", "Some changes need a larger budget."
-    return "Nothing helps", "No change that keeps the loss made this job measurably faster."
+    if unsettled := ", ".join(name for name, attempt in attempts if attempt.is_open):
+        if outcome.needs:
+            return "Too short to tell", f"Time ran out before this was settled: {unsettled}."
+        return "Could not tell", f"The step times vary too much to settle this: {unsettled}."
+    if outcome.suggestion:
+        return "No gain from what was tried", ""
+    return "Nothing helps", "No change that was tried made this job measurably faster."
 
 
 def _subtitle(result: Tuning) -> str:
     record = result._record
-    spent = f"{units.duration(record.wall)} of {record.config['budget']:g} s"
-    return f"{headlines.subtitle(record)} · {spent}"
+    spent = (
+        f"{units.duration(result._outcome.spent or record.wall)} of {record.config['budget']:g} s"
+    )
+    return f"{headlines.subtitle(record)} · trials took {spent}"
 
 
 def _notes(result: Tuning) -> list[tuple[str, str]]:
@@ -97,9 +113,14 @@ def _notes(result: Tuning) -> list[tuple[str, str]]:
     return [*findings, *headlines.notes(result._record)]
 
 
-def _call(result: Tuning) -> str:
-    options = ", ".join(f"{key}={value!r}" for key, value in result.options.items())
-    return f"perfnb.train(model, data, {options})"
+def _to_apply(result: Tuning) -> list[tuple[str, str]]:
+    """Titles and code, with the shortest way first."""
+    if not result._holds:
+        return []
+    if line := result._outcome.line:
+        return [("Next time, start with", line), ("Or paste above your loop", result.code)]
+    call = f"perfnb.train(model, data, {as_keywords(result.options)})"
+    return [("Paste above your loop", result.code), ("Or, as **tuning.options", call)]
 
 
 def _bar(row: _Row, longest: float) -> str:
@@ -154,19 +175,25 @@ def html(result: Tuning) -> str:
         f'{f";color:{GREEN}" if result._holds else ""}">{headline}</span> '
         f"{markup.text(detail)}</div>"
     ]
+    if result._outcome.suggestion:
+        advice, command, _ = result._outcome.suggestion.split("`", 2)
+        parts.insert(0, _block(markup.text(advice), command) + '<div style="height:10px"></div>')
     headings: tuple[str, ...] = _HEADINGS
     for title, rows in sections.items():
         parts.append(f'<div style="margin-top:6px;border-top:1px solid {markup.RULE}"></div>')
         if title == "Not tried":
             parts.append(_line((f"<b>{title}</b>", 99, "")))
             for row in rows:
-                parts.append(_line((row.name, 14, ""), (markup.text(row.note), 85, markup.MUTED)))
+                parts.append(
+                    _line(
+                        (markup.text(row.name), 14, ""), (markup.text(row.note), 85, markup.MUTED)
+                    )
+                )
             continue
         parts.append(_columns(f"<b>{title}</b>", "", headings, ""))
         headings = ("",) * len(headings)
         parts += [_columns(r.name, _bar(r, longest), r.cells, r.note) for r in rows]
-    if result._holds:
-        parts += [_block(_PASTE, result.code), _block("Or, as **tuning.options", _call(result))]
+    parts += [_block(*way) for way in _to_apply(result)]
     parts.append('<div style="margin-top:8px"></div>')
     parts += [markup.captioned(*note) for note in _notes(result)]
     if speedups:
@@ -191,7 +218,10 @@ def summary(result: Tuning) -> Group:
                     notes.add_row(f"  {row.name}", Text(row.note, "dim"))
     return Group(
         Text.assemble((result._record.name, "bold"), f": {_subtitle(result)}"),
-        Text.assemble((headline, f"bold {GREEN}" if result._holds else "bold"), f" · {detail}"),
+        *[Text(result._outcome.suggestion, "bold")] * bool(result._outcome.suggestion),
+        Text.assemble(
+            (headline, f"bold {GREEN}" if result._holds else "bold"), f" · {detail}" * bool(detail)
+        ),
         *(part for grid in (table, notes, untried) if grid.row_count for part in ("", grid)),
         "",
         *(terminal.labelled(topic, note) for topic, note in _notes(result)),
@@ -200,7 +230,7 @@ def summary(result: Tuning) -> Group:
 
 def _to_paste(result: Tuning) -> str:
     """Return the code apart from the summary, whose layout would wrap its lines."""
-    return f"\n# {_PASTE}:\n{result.code}\n# Or: {_call(result)}" if result._holds else ""
+    return "".join(f"\n# {title}:\n{code.strip()}\n" for title, code in _to_apply(result))
 
 
 def bundle(result: Tuning) -> dict[str, str]:

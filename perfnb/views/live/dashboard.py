@@ -85,7 +85,9 @@ class Dashboard:
     def close(self, record: Record) -> None:
         # Front ends never show a widget's fallback, so the output itself has to be replaced.
         try:
-            if self._handle is not None:
+            if self._handle is not None and record.kind == "tune":  # its result follows
+                self._handle.update({"text/plain": ""}, raw=True)
+            elif self._handle is not None:
                 bundle = html.bundle(record, self._snapshots.data)
                 self._handle.update({"text/plain": ""} if self._is_guest else bundle, raw=True)
                 if self._is_guest:

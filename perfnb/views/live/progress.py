@@ -49,7 +49,8 @@ class TerminalView:
     def close(self, record: Record) -> None:
         self._line.stop()
         self._report_phases(record)
-        terminal.console().print("", summary(record))
+        if record.kind != "tune":  # whose result follows
+            terminal.console().print("", summary(record))
 
     def _report_phases(self, record: Record) -> None:
         if self._is_guest:

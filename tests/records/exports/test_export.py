@@ -153,7 +153,9 @@ def of_kind(kind, home):
         perfnb.bench({"a": list, "b": dict}, repeats=2, display=False)
     elif kind == "tune":
         outcome = Outcome({}, attempts={"threads=1": Attempt({"threads": 1}, "slower", "")})
-        stored(steps=0, kind="tune", config={"tuning": outcome.encode(), "budget": 1, "device": "cpu"})
+        stored(
+            steps=0, kind="tune", config={"tuning": outcome.encode(), "budget": 1, "device": "cpu"}
+        )
     else:
         stored(steps=3 * (kind == "crashed"), status="crashed")
 

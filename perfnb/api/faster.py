@@ -1,0 +1,69 @@
+"""`perfnb.faster`, and its recorded form, which is `train` on a cell or a script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from perfnb.api import screen
+from perfnb.api.listeners import under_torchrun
+from perfnb.api.user_block import Block, Caller
+from perfnb.loops.interception import Interceptor, refuse_nesting
+from perfnb.options import OFF, LoopOptions, SpeedOptions, takes
+from perfnb.records.diagnosis import Finding
+from perfnb.records.run import Run
+from perfnb.speedups.target import Target
+
+
+@dataclass(frozen=True)
+class Applied:
+    """What `faster` yields."""
+
+    options: dict[str, Any]
+    """The speed-ups that are on."""
+    left_out: dict[str, str]
+    """Why one of them did not fit a model, optimizer or loader. It fills as the block runs."""
+
+
+def _interceptor(options: SpeedOptions) -> Interceptor:
+    refuse_nesting("Another such block")
+    return Interceptor(Target(own_loop=True, asked=list(options.given())))
+
+
+@takes(SpeedOptions)
+@contextmanager
+def faster(options: SpeedOptions) -> Iterator[Applied]:
+    """Run your own training loop with `train`'s speed-ups, and undo them at the end of the block.
+
+    They reach the models, optimizers and loaders that the block uses, wherever those were made.
+    Your objects stay as they are, and nothing is recorded. A speed-up that does not fit is left
+    out, with a warning if you asked for it.
+    """
+    chosen, interceptor = options.speedups(), _interceptor(options)
+    with interceptor.installed():
+        interceptor.switch(chosen)
+        yield Applied(chosen, interceptor.target.left_out)
+
+
+@contextmanager
+def recorded(options: LoopOptions, caller: Caller) -> Iterator[Run]:
+    """`faster` and `profile` in one."""
+    chosen, interceptor = options.speedups(), _interceptor(options)
+    config = {**OFF, **chosen, "plain": options.plain, "log_every": options.log_every}
+    block = Block("train", options.name, options.steps, options.seconds, **config)
+
+    def with_flags(finding: Finding) -> Finding:
+        wanted = {k: v for k, v in finding.speedups.items() if chosen.get(k) != v}
+        if not wanted:
+            return finding
+        line = caller.line("train", "faster", {**options.given(), **wanted})
+        with_code = write_fix(replace(finding, speedups=wanted))
+        return replace(with_code, fix=f"# Start it with `{line}`, or paste:\n{with_code.fix}")
+
+    launch = under_torchrun("profile")
+    with block.running(launch, options.display, options.tensorboard, interceptor) as (shown, seen):
+        write_fix, seen.probes.write_fix = seen.probes.write_fix, with_flags
+        interceptor.switch(chosen)
+        yield screen.as_result(Run(shown), shown=options.display)
