@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 NAMES = """demo tuned models prefetch ingest ranks dashboard faults million verdicts tuning store
-notebooks""".split()
+own_loop false_gains notebooks""".split()
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {unknown.pop()!r}; use {', '.join(NAMES)}.")
