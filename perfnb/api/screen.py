@@ -67,12 +67,16 @@ def show(result: Run | Comparison | Tuning) -> None:
 def _views_of(subject: Record | Comparison | Tuning) -> tuple[Any, Any]:
     """The modules that show it in a notebook and in a terminal."""
     from perfnb.views.bench import results, tune_summary
-    from perfnb.views.compare import html as comparison_html
-    from perfnb.views.compare import text as comparison_text
     from perfnb.views.report import html, text
 
     if isinstance(subject, Comparison):
-        return comparison_html, comparison_text
+        from perfnb.views.compare import text as table
+
+        if notebook() is None:  # the HTML view loads Bokeh, which takes a second
+            return None, table
+        from perfnb.views.compare import html as page
+
+        return page, table
     if isinstance(subject, Tuning):
         return tune_summary, tune_summary
     return (results, results) if is_benchmark(subject) else (html, text)
