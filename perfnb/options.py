@@ -318,6 +318,8 @@ def as_keywords(values: Mapping[str, Any]) -> str:
 
 def as_flags(values: Mapping[str, Any]) -> str:
     def flag(name: str, value: Any) -> str:
+        if name == "prefetch" and value is True:  # it is no switch, and needs a value
+            return "--prefetch on"
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no-{name}"
         return f"--{name} {','.join(value) if isinstance(value, tuple) else value}"

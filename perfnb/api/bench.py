@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -13,7 +12,9 @@ import torch
 
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.api import screen
+from perfnb.api.bench_scripts import ScriptLine, bench_scripts
 from perfnb.api.progress import progress
+from perfnb.api.scripts import script_words
 from perfnb.errors import PerfnbError, nearest, one_of, whole_number
 from perfnb.memory import heap
 from perfnb.memory.streams import checked_device
@@ -35,9 +36,11 @@ _LAZY = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasy
 
 
 def bench(
-    suite: str | Callables,
-    path: str | os.PathLike[str] | None = None,
-    *,
+    suite: ScriptLine | Sequence[ScriptLine] | Callables,
+    path: ScriptLine | None = None,
+    *more: ScriptLine,
+    steps: int | None = None,
+    seconds: float | None = None,
     repeats: int | None = None,
     device: str | torch.device = "auto",
     precision: str = "float32",
@@ -54,9 +57,14 @@ def bench(
     Args:
         suite: Your own callables by name, which take no arguments; the first is the baseline. Or
             `"kernels"`, `"memory"`, `"ingest"` or `"overhead"`, to time perfnb beside stock torch.
-        path: For ingest: your images, in place of generated JPEGs.
+            Or the baseline script, such as `"a.py --lr 1"`, or a list of scripts.
+        path: The second script. For ingest: your images, in place of generated JPEGs.
+        more: Further scripts. Each run of a script has a fresh process, and is stored.
+        steps: End each run of a script after this many optimizer steps.
+        seconds: End each run of a script after this long.
         repeats: Timed rounds per case (default 10), after a warm-up that is reported separately.
             Ingest defaults to as many as fit in half a minute per case, at most 5.
+            Scripts default to 5.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Timing waits for it.
         precision: The dtype of the kernels' input: `"float32"` or `"bfloat16"`.
         compile: Also time torch's ops under `torch.compile`, which takes minutes to set up.
@@ -70,14 +78,26 @@ def bench(
     An exception in the first callable is raised again. Any other that raises is marked `failed`.
     """
     store.check_name(name)
+    repeats = None if repeats is None else whole_number("repeats", repeats)
+    given: list[Any] = [*suite] if isinstance(suite, list | tuple) else [suite]
+    if given and script_words(given[0]):
+        own = device != "auto", precision != "float32", compile, consumer != "nothing"
+        if any(own) or any(value is not None for value in (epoch_size, max_bytes, ray)):
+            raise PerfnbError(
+                "Scripts take only steps, seconds, repeats, name and display; give a script its "
+                'own arguments in quotes, as in "a.py --lr 1".'
+            )
+        lines = [line for line in (*given, path, *more) if line is not None]
+        return bench_scripts(lines, steps, seconds, repeats, name, display)
     if isinstance(suite, Mapping):
         _check_callables(suite)
     elif not isinstance(suite, str) or suite not in SUITES:
         raise PerfnbError(
-            f"There is no suite {suite!r:.40}; use {', '.join(SUITES)} or a dict of callables."
-            + nearest(str(suite), SUITES)
+            f"There is no suite {suite!r:.40}; use {', '.join(SUITES)}, a dict of callables, or "
+            f"two .py files.{nearest(str(suite), SUITES)}"
         )
-    repeats = None if repeats is None else whole_number("repeats", repeats)
+    if more or steps is not None or seconds is not None:
+        raise PerfnbError("steps, seconds and a third argument apply to scripts; leave them out.")
     of_ingest = path, epoch_size, max_bytes, ray, None if consumer == "nothing" else consumer
     if suite != "ingest" and any(value is not None for value in of_ingest):
         raise PerfnbError(

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from perfnb.api.listeners import recording
+from perfnb.api.listeners import recording, under_torchrun
 from perfnb.errors import PerfnbError, whole_number
 from perfnb.kernels import usage
 from perfnb.loops.interception import Interceptor
 from perfnb.loops.limits import limited
 from perfnb.loops.observation import Observation
+from perfnb.loops.total_steps import planning
 from perfnb.memory import heap
 from perfnb.options import as_flags, as_keywords, seconds
 from perfnb.probes.kernel_log import KernelLog
@@ -56,7 +57,9 @@ class Block:
         if is_watching():
             raise PerfnbError("A run is being profiled already; remove the inner or the outer one.")
         heap.prepare_baseline()
+        limits = {"steps": self.steps, "seconds": self.seconds}
         config = {"profile": True, "log_every": 10, **config}
+        config |= {key: value for key, value in limits.items() if value}
         self.recorder = Recorder(Record(name or kind, kind=kind, config=config))
         self.recorder.describe(
             environment=describe_machine() | describe_device(torch.device("cpu"))
@@ -88,5 +91,8 @@ class Block:
             if launch is not None:
                 stack.enter_context(launch.timing_waits(recorder))
             stack.enter_context(observation.attached())
-            stack.enter_context(limited(observation, self.steps, self.seconds))
+            progress, ranks = observation.progress, self.seconds and under_torchrun("limit")
+            stack.enter_context(planning(recorder, progress))
+            shared = ranks.store if ranks else None
+            stack.enter_context(limited(recorder, progress, self.steps, self.seconds, shared))
             yield shown, observation

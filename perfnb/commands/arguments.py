@@ -10,6 +10,7 @@ from perfnb.commands.objects import resolve
 from perfnb.commands.words import Word
 
 Namespace = dict[str, Any] | None
+Keywords = dict[str, Any]
 Reader = Callable[[str, Namespace], Any]
 Cell = Callable[[], Any]
 """Runs a magic's cell in the notebook's namespace, and returns its last expression's value."""
@@ -50,10 +51,18 @@ class Command:
     help: str
     arguments: tuple[Argument, ...] = ()
     epilog: str | None = None
-    call: Callable[[dict[str, Any]], Any] | None = None
+    call: Callable[[Keywords], Any] | None = None
     """Runs it from its keywords, where that is more than passing them to its function."""
-    call_cell: Callable[[dict[str, Any], Cell], Any] | None = None
+    call_script: Callable[[Keywords, str], Any] | None = None
+    """Runs it on a script. It also gets the program, `perfnb` or `%perfnb`."""
+    call_cell: Callable[[Keywords, Cell], Any] | None = None
     """Runs it as a cell magic, which takes no positional arguments."""
+    on_code: Command | None = None
+    """Its form for a cell or a script, if this is its form for a model and data."""
+
+    @property
+    def flags(self) -> dict[str, Argument]:
+        return {a.flag: a for a in self.arguments if not a.positional}
 
 
 def text(word: str, _: Namespace) -> str:

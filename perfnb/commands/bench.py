@@ -7,17 +7,30 @@ from collections.abc import Mapping
 from typing import Any
 
 import perfnb
+from perfnb.api.scripts import script_words
 from perfnb.commands import arguments
 from perfnb.commands.arguments import WHOLE, Argument, Cell, Command, Namespace, switch, text
 from perfnb.commands.objects import resolve
+from perfnb.commands.train import SECONDS, STEPS
 from perfnb.commands.words import Word
 
 
 def _suite(word: str, namespace: Namespace) -> Any:
     """Read a suite. A variable counts only if it is a dict, since `kernels` may be a module."""
+    if script_words(word):
+        return str(word)
     if isinstance(word, Word) or ":" in word or isinstance((namespace or {}).get(word), Mapping):
         return resolve(word, namespace)
     return word
+
+
+def _path(word: str, namespace: Namespace) -> Any:
+    return str(word) if script_words(word) else resolve(word, namespace, path=True)
+
+
+def _call(keywords: dict[str, Any]) -> Any:
+    words = keywords.pop("suite"), keywords.pop("path", None), *keywords.pop("more", ())
+    return perfnb.bench(*words, **keywords)
 
 
 def _bytes(word: str) -> int:
@@ -37,18 +50,21 @@ _BENCH = (
         "suite",
         "SUITE",
         _suite,
-        "kernels, memory, ingest, overhead, or your dict of callables, the baseline first",
+        "kernels, memory, ingest, overhead, your dict of callables, or the baseline script",
         positional=True,
         required=True,
     ),
     Argument(
         "path",
         "PATH",
-        arguments.object_or(path=True),
-        "for ingest, a folder of your images or shards: JPEGs made here",
+        _path,
+        "the second script, or for ingest a folder of your images or shards: JPEGs made here",
         positional=True,
     ),
-    Argument("repeats", "N", WHOLE, "timed rounds per case: 10, or for ingest up to 5"),
+    Argument("more", "SCRIPT", text, "further scripts", positional=True, many=True),
+    STEPS,
+    SECONDS,
+    Argument("repeats", "N", WHOLE, "timed rounds per case: 10, or 5 for scripts and ingest"),
     arguments.DEVICE,
     arguments.PRECISION,
     switch("compile", "also time torch.compile: off"),
@@ -72,8 +88,9 @@ _BENCH = (
 )
 
 BENCH = Command(
-    "time a suite beside stock torch, your own callables, or a cell",
+    "time scripts against each other, your callables, a cell or a suite",
     _BENCH,
-    epilog="Give your own dict as {objects}.",
+    epilog="Put a script and its arguments in quotes. Give your own dict as {objects}.",
+    call=_call,
     call_cell=_time_cell,
 )

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from perfnb.commands.arguments import TRUTH, Argument, Command, ObjectReader, TruthReader
+from perfnb.commands.forms import first_positional, form_for
 from perfnb.commands.grammar import COMMANDS
+from perfnb.commands.words import quoted
 from perfnb.errors import PerfnbError
 
 Offer = tuple[str, str]
@@ -37,17 +40,23 @@ def complete(line: str, namespace: Mapping[str, Any]) -> tuple[str, list[Offer]]
     start = _QUOTED.sub(lambda piece: piece[1] or piece[2] or "", typed)
     offers = _offers(words, start, namespace, is_cell=magic[1] == "%%")
     fitting = {word: kind for word, kind in offers if word.startswith(start)}
-    return typed, [(w if k == "instance" else _quoted(w, typed), k) for w, k in fitting.items()]
+    return typed, [(w if k == "instance" else quoted(w, typed), k) for w, k in fitting.items()]
 
 
 def _offers(
     words: list[str], start: str, namespace: Mapping[str, Any], is_cell: bool
 ) -> Iterator[Offer]:
     if not words or words == ["help"]:
-        yield from ((n, "command") for n, c in COMMANDS.items() if c.call_cell or not is_cell)
+        fitting = (n for n, c in COMMANDS.items() if (c.on_code or c).call_cell or not is_cell)
+        yield from ((name, "command") for name in fitting)
         return
     if (command := COMMANDS.get(words[0])) is None:
         return
+    command = form_for(command, words[1:], namespace, is_cell)
+    may_be_script = words[0] == "bench"
+    if command.on_code is not None and first_positional(command, words[1:]) is None:
+        more = [a for flag, a in command.on_code.flags.items() if flag not in command.flags]
+        command, may_be_script = replace(command, arguments=(*command.arguments, *more)), True
     flag, positional, given = _position(command, words[1:])
     if flag is not None and not flag.switch:
         yield from _values(command, flag, start, namespace)
@@ -60,6 +69,8 @@ def _offers(
             yield from _values(command, flag, start, namespace)
         if positional is not None and not is_cell:
             yield from _values(command, positional, start, namespace)
+            if may_be_script:
+                yield from (path for path in _paths(start) if path[0].endswith((".py", "/")))
             return
     for argument in command.arguments:
         if not argument.positional and (argument.many or argument not in given):
@@ -73,7 +84,7 @@ def _position(
     command: Command, words: list[str]
 ) -> tuple[Argument | None, Argument | None, list[Argument]]:
     """Return the flag that awaits a value, the next positional, and the arguments given so far."""
-    flags = {a.flag: a for a in command.arguments if not a.positional}
+    flags = command.flags
     positionals = [a for a in command.arguments if a.positional]
     flag: Argument | None = None
     given = []
@@ -104,7 +115,8 @@ def _values(
     if fits is not None:
         yield from ((name, "instance") for name in _variables(namespace, fits))
     choices = [*read.built_in, *choices] if is_object else choices or _listed(argument.help)
-    yield from ((choice, "keyword") for choice in choices)
+    listed = start.split(",")[:-1] if argument.metavar == "A,B" else []
+    yield from ((",".join([*listed, c]), "keyword") for c in choices if c not in listed)
     if argument.keyword == "sweep":
         flags = (a.flag[2:] for a in command.arguments[: command.arguments.index(argument)])
         yield from ((f"{flag}=", "flag") for flag in flags)
@@ -181,13 +193,3 @@ def _paths(start: str) -> list[Offer]:
         return [(folder + entry.name + "/" * entry.is_dir(), "path") for entry in found]
     except (OSError, ValueError):
         return []
-
-
-def _quoted(word: str, typed: str) -> str:
-    """Quote a word so that `words.split` reads it back unchanged."""
-    is_plain = not re.search(r"""[{}$"]""", word)
-    if is_plain and typed[:1] == '"':
-        return f'"{word}"'
-    if is_plain and typed[:1] != "'" and not re.search(r"^#|[\s']", word):
-        return word
-    return "'" + word.replace("'", "'\"'\"'") + "'"

@@ -9,6 +9,8 @@ _WIDTH = 80
 # `%%` is for a notebook alone, and one that begins with `$` for a shell.
 EXAMPLES = {
     "train": {
+        "%%train": "as the first line of a cell that trains",
+        "train --workers 4 train.py --lr 0.1": "a script, with its own flags after its name",
         "train": "a built-in model on built-in digits, to see the dashboard",
         "train [job.py:]net [job.py:]loader --epochs 3 --name mine": "your own model and data",
         "train --plain --name stock": "stock PyTorch, to compare against",
@@ -17,9 +19,17 @@ EXAMPLES = {
     "profile": {
         "%%profile --name mine": "as the first line of a cell that trains",
         "profile --ops train.py --lr 0.1": "a script, with its own flags after its name",
+        "profile --steps 200 train.py": "stop early, and project the whole run's time",
     },
-    "tune": {"tune [job.py:]net [job.py:]loader --budget 60": "what speeds your job up"},
+    "tune": {
+        "%%tune": "as the first line of a cell that trains",
+        "tune --steps 500 train.py --lr 0.1": "a script, with its own flags after its name",
+        "tune --allow loading,precision,compile train.py": "also what may change the result",
+        "tune [job.py:]net [job.py:]loader --budget 60": "on copies of a model",
+    },
     "bench": {
+        "bench old.py new.py --steps 50": "is new.py faster, and does it learn as well?",
+        'bench a.py "a.py --workers 4" --steps 50': "a script with arguments",
         "bench kernels": "perfnb's kernels beside torch's",
         "bench ingest": "perfnb's image loader beside a DataLoader",
         "bench [job.py:]ways": "your own dict of callables",
@@ -40,17 +50,18 @@ EXAMPLES = {
     "delete": {"delete last": "the newest run"},
 }
 _FIRST_STEPS = {
-    "train": "watch a built-in model train",
+    "%%tune": "on top of a cell that trains: make it faster",
+    "$tune train.py": "make a script faster",
     "%%profile": "on top of a cell: where does its time go?",
     "$profile train.py": "where does a script's time go?",
-    "tune [job.py:]net [job.py:]loader": "what makes it faster?",
+    "train": "watch a built-in model train",
     "compare stock mine": "which name's runs are faster?",
 }
 
 
 def overview(program: str) -> str:
     single = program.replace("%%", "%")
-    commands = (f"  {name:<9}{command.help}" for name, command in COMMANDS.items())
+    commands = (f"  {name:<9}{(c.on_code or c).help}" for name, c in COMMANDS.items())
     ending = f"`{single} COMMAND --help` gives its flags and examples."
     if program[0] == "%":
         ending += " Tab completes commands, flags and names."

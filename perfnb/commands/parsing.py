@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import argparse
 import re
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NoReturn
 
 import perfnb
 from perfnb.commands import help
 from perfnb.commands.arguments import TRUTH, Cell, Command, Namespace, Unreadable
+from perfnb.commands.forms import first_positional, form_for
 from perfnb.commands.grammar import COMMANDS
 from perfnb.errors import PerfnbError, nearest
+from perfnb.options import OFF
 
 _FLAG = re.compile(r"--?[^\W\d][\w-]*(?==|$)")
 
@@ -38,25 +41,36 @@ def execute(
         raise PerfnbError(
             f"There is no command {name!r}; use {', '.join(COMMANDS)}.{nearest(name, COMMANDS)}"
         )
-    rest = _guarded(COMMANDS[name], rest)
-    if {"-h", "--help"} & set(takewhile("--".__ne__, rest)):
-        print(_parser(name, program).format_help() + help.examples(name, program))
+    command = _form(name, rest, program, namespace)
+    if {"-h", "--help"} & set(takewhile("--".__ne__, _guarded(name, command, rest))):
+        print(_help(name, program) + help.examples(name, program))
         return None
-    command = COMMANDS[name]
     if cell is not None and command.call_cell is None:
         raise PerfnbError(f"{name} takes no cell; write %perfnb {name}, with one percent sign.")
     keywords = parse(name, rest, program, namespace)  # first: a mistake should not wait for torch
     if cell is not None and command.call_cell is not None:
         return command.call_cell(keywords, cell)
+    if command.call_script is not None:
+        return command.call_script(keywords, program)
     return command.call(keywords) if command.call else getattr(perfnb, name)(**keywords)
+
+
+def _form(name: str, words: list[str], program: str, namespace: Namespace) -> Command:
+    return form_for(COMMANDS[name], words, namespace or (), is_cell=program[:2] == "%%")
 
 
 def parse(name: str, words: list[str], program: str, namespace: Namespace) -> dict[str, Any]:
     """Return the keywords that `words` give. The others keep the function's defaults."""
-    command, parser = COMMANDS[name], _parser(name, program)
-    words, passed_on = _spelt_out(command, words, parser.prog), {}
+    command = _form(name, words, program, namespace)
+    parser = _parser(name, command, program)
+    words, passed_on = _spelt_out(name, command, _guarded(name, command, words), parser.prog), {}
+    if program[:2] == "%%" and "--" in words[:-1]:
+        raise PerfnbError(
+            f"%%perfnb {name} runs its cell, and takes no {words[words.index('--') + 1]!r}; leave "
+            f"that out, or write %perfnb {name}, with one percent sign."
+        )
     for argument in command.arguments:
-        if argument.rest and "--" in words and program[:2] != "%%":
+        if argument.rest and "--" in words:
             at = words.index("--")
             words, passed_on = words[:at], {argument.keyword: words[at + 1 :]}
     given = vars(parser.parse_intermixed_args(words)) | passed_on
@@ -74,23 +88,15 @@ def parse(name: str, words: list[str], program: str, namespace: Namespace) -> di
     return keywords
 
 
-def _guarded(command: Command, words: list[str]) -> list[str]:
+def _guarded(name: str, command: Command, words: list[str]) -> list[str]:
     """Puts `--` before a script's name, so that the flags after it are the script's."""
-    if not any(argument.rest for argument in command.arguments):
-        return words
-    flags = {a.flag: a for a in command.arguments if not a.positional}
-    for at, word in enumerate(words):
-        before = flags.get(words[at - 1]) if at else None
-        if word == "--":
-            break
-        if word[:1] != "-" and (before is None or (before.switch and word.lower() not in TRUTH)):
-            return [*words[:at], "--", *words[at:]]
-    return words
+    at = first_positional(COMMANDS[name], words) if command.call_script else None
+    return words if at is None or "--" in words[:at] else [*words[:at], "--", *words[at:]]
 
 
-def _spelt_out(command: Command, words: list[str], program: str) -> list[str]:
+def _spelt_out(name: str, command: Command, words: list[str], program: str) -> list[str]:
     """Gives every switch its value, so that `--plain net` does not take `net` for one."""
-    flags = {a.flag: a for a in command.arguments if not a.positional}
+    flags = command.flags
     negations = {f"--no-{flag[2:]}": flag for flag, a in flags.items() if a.negatable}
     spelt: list[str] = []
     for at, word in enumerate(words):
@@ -101,6 +107,7 @@ def _spelt_out(command: Command, words: list[str], program: str) -> list[str]:
         if word in negations:
             word = f"{negations[word]}=off"
         elif flag is not None and flag not in flags:
+            _refuse_other_forms_flag(name, command, flag, program)
             hint = nearest(flag, [*flags, *negations])
             raise PerfnbError(f"There is no flag {flag}; see `{program} --help`.{hint}")
         elif word in flags and flags[word].switch and following not in (*TRUTH, "auto"):
@@ -109,8 +116,38 @@ def _spelt_out(command: Command, words: list[str], program: str) -> list[str]:
     return spelt
 
 
-def _parser(name: str, program: str) -> _Parser:
+def _refuse_other_forms_flag(name: str, command: Command, flag: str, program: str) -> None:
+    other = command.on_code or COMMANDS[name]
+    if flag not in other.flags and flag.replace("--no-", "--") not in other.flags:
+        return
+    if command.on_code:
+        raise PerfnbError(
+            f"{flag} is for a script or a cell, not for a model; leave it out, or write "
+            f"`{program} [flags] script.py`."
+        )
+    remedy = "set it in your code, or put it after a script's name to pass it on"
+    if name == "tune" and flag.replace("--no-", "--")[2:].replace("-", "_") in OFF:
+        remedy = "leave it out, since tune chooses the speed-ups, and widen its choice with --allow"
+    raise PerfnbError(f"{flag} is for `{name} MODEL DATA`, not for a script or a cell; {remedy}.")
+
+
+def _help(name: str, program: str) -> str:
+    """Describe each form. The second lists only the flags that the first has not."""
     command = COMMANDS[name]
+    first = command.on_code or command
+    text = _parser(name, first, program).format_help()
+    if first is command or program[:2] == "%%":
+        return text
+    others = [flag for flag in first.flags if flag not in command.flags]
+    rest = replace(
+        command,
+        help=f"{command.help}. It also takes the flags above, except {', '.join(others)}",
+        arguments=tuple(a for a in command.arguments if a.flag not in first.flags),
+    )
+    return f"{text}\n{_parser(name, rest, program).format_help()}"
+
+
+def _parser(name: str, command: Command, program: str) -> _Parser:
     objects = "a variable's name" if program[0] == "%" else "file.py:name or package.module:name"
     positionals = [a for a in command.arguments if a.positional and program[:2] != "%%"]
     usage = " ".join(

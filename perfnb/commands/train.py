@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import perfnb
+from perfnb.commands import own_code
 from perfnb.commands.arguments import (
     WHOLE,
     Argument,
@@ -21,7 +22,16 @@ from perfnb.commands.arguments import (
 from perfnb.commands.objects import resolve
 from perfnb.commands.words import Word
 from perfnb.errors import PerfnbError, nearest
-from perfnb.options import About, Options, TrainOptions, TuneOptions, described
+from perfnb.options import (
+    EFFECTS,
+    About,
+    AutotuneOptions,
+    LoopOptions,
+    Options,
+    TrainOptions,
+    TuneOptions,
+    described,
+)
 
 
 def _directions(word: str, namespace: Namespace) -> Any:
@@ -89,7 +99,7 @@ def argument(keyword: str, about: About) -> Argument:
         positional=keyword in ("model", "data"),
         negatable="off" in about.metavar,
         many=keyword == "sweep",
-        choices=words or about.built_in * (not is_object),
+        choices=EFFECTS if keyword == "allow" else words or about.built_in * (not is_object),
     )
 
 
@@ -97,16 +107,30 @@ def _arguments(kind: type) -> tuple[Argument, ...]:
     return tuple(argument(*option) for option in described(kind).items())
 
 
-TENSORBOARD = argument("tensorboard", described(TrainOptions)["tensorboard"])
+STEPS, SECONDS, TENSORBOARD = (
+    argument(name, described(LoopOptions)[name]) for name in ("steps", "seconds", "tensorboard")
+)
 TRAIN = Command(
     "train a model under a live view, and store the run",
     _arguments(TrainOptions),
     epilog="Give your own objects as {objects}. Repeat --sweep to combine flags.",
     call=_call,
+    on_code=own_code.command(
+        "train",
+        "run a cell, a script or a model with speed-ups, under a live view",
+        _arguments(LoopOptions),
+        own_code.start_train,
+    ),
 )
 TUNE = Command(
     "try speed-ups on copies of a model, and say which help",
     _arguments(TuneOptions),
     epilog="A speed-up that you set is held at that value, but --precision and --compile ask for "
     "a trial. Give your own objects as {objects}.",
+    on_code=own_code.command(
+        "tune",
+        "try speed-ups on a cell, a script or a model, and prove the gain",
+        _arguments(AutotuneOptions),
+        own_code.start_tune,
+    ),
 )

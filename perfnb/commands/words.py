@@ -46,6 +46,16 @@ def split(line: str, namespace: dict[str, Any]) -> list[str]:
     return words
 
 
+def quoted(word: str, typed: str = "") -> str:
+    """Quote a word so that `split` reads it back unchanged, with the quote that `typed` opens."""
+    is_plain = not re.search(r"""[{}$"]""", word)
+    if is_plain and typed[:1] == '"':
+        return f'"{word}"'
+    if is_plain and typed[:1] != "'" and not re.search(r"^#|^$|[\s']", word):
+        return word
+    return "'" + word.replace("'", "'\"'\"'") + "'"
+
+
 def _expand(piece: str, namespace: dict[str, Any]) -> str:
     if piece[0] == "'":
         return piece[1:-1]

@@ -15,7 +15,7 @@ from perfnb.records.best import Bests
 from perfnb.records.record import STEP_PHASES, Record
 
 _FROM_THE_LEAD = (
-    "name kind planned_steps planned_epochs activity seconds kernels sections stages"
+    "name kind planned_steps planned_epochs may_end_sooner activity seconds kernels sections stages"
 ).split()
 _ABSENT_SECONDS = 5
 """A rank that has sent nothing this long after rank 0 began is treated as not profiled."""

@@ -234,8 +234,7 @@ class Hooks:
                 journal.phase = IDLE
                 journal.add((event, began, journal.stamp(), loss, accumulates))
             if accumulates and not progress.steps:  # the loop may have no optimizer
-                self._probes.advance()
-                self._recorder.tick()
+                progress.passed_backward()
             return result
 
         return backward

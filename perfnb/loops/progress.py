@@ -5,6 +5,7 @@ The reader finds the same steps, but only later, from the journal.
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -35,15 +36,31 @@ class Progress:
         """Each is called with the number of finished steps, as the next step begins."""
         self.is_between_steps = False
         self._fewest_optimizers = 0
+        self.early_backward_passes = 0
+        """Those before the first step, which in a loop with no optimizer is all of them."""
+        self.plan: Callable[[int], float] = lambda steps: math.inf
+        """Called as the first step ends. It returns the step at whose end to call it again."""
+        self._next_plan: float = 1
 
     def begin_step(self) -> None:
         """The hooks call this at the first fetch or model call after a step.
 
         By then the user's scheduler and logging have run, and no optimizer is stepping.
         """
+        self.is_between_steps = False  # a callback may set it, to be called again
         for callback in self.between_steps:
             callback(self.steps)
-        self.is_between_steps = False
+
+    def has_stepped(self, optimizer: int) -> bool:
+        """Whether this optimizer has taken part in the latest step."""
+        return optimizer in self._stepped
+
+    def passed_backward(self) -> None:
+        """Before the first step, each backward pass may be the end of a hand-written one."""
+        self.early_backward_passes += 1
+        self.is_between_steps = bool(self.between_steps)
+        self._probes.advance()
+        self._recorder.tick()
 
     def evaluated(self, model: int, with_gradients: bool) -> None:
         """In a loop that only runs inference, each call of its first model ends an iteration."""
@@ -90,6 +107,9 @@ class Progress:
                 self._probes.restart()
                 self._on_first_step()
             self.epoch_variable = None if self.has_loader else _find_epoch_variable()
+        if self.steps >= self._next_plan:
+            with self._recorder.aside():
+                self._next_plan = self.plan(self.steps)
         self._probes.advance()
         self._recorder.tick()
 

@@ -79,6 +79,10 @@ class Recorder:
         record.planned_steps = planned_steps or record.planned_steps
         record.planned_epochs = planned_epochs or record.planned_epochs
 
+    def plan(self, steps: int | None, may_end_sooner: bool = False) -> None:
+        """Set the steps that the user's loop will take. None withdraws an earlier number."""
+        self.record.planned_steps, self.record.may_end_sooner = steps, may_end_sooner
+
     def note(self, topic: str, text: str) -> None:
         if text:
             self.record.notes[topic] = text

@@ -70,6 +70,7 @@ def encode_header(record: Record) -> bytes:
         **{name: getattr(record, name) for name in _PLAIN_FIELDS},
         "kernels": [[*use, calls] for use, calls in record.kernels.copy().items()],
         "sampled": record.sampled,
+        "may_end_sooner": record.may_end_sooner,
         **{name: getattr(record, name).copy() for name in _OPTIONAL_DICTS},
         "ranks": len(record.ranks),
         "diagnosed": bool(record.facts),
@@ -158,6 +159,7 @@ def read_record(folder: Path) -> Record:
         totals = record.steps.totals()
         record.samples, record.step_seconds = int(totals["samples"]), totals["wall"]
         record.sampled = [int(step) for step in header.get("sampled", ())]
+        record.may_end_sooner = bool(header.get("may_end_sooner"))
         for name in _OPTIONAL_DICTS:
             setattr(record, name, dict(header.get(name, {})))
         record.ranks = [read_record(rank_path(folder, r)) for r in range(header.get("ranks", 0))]

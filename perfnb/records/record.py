@@ -69,6 +69,8 @@ class Record:
     notes: dict[str, str] = field(default_factory=dict)
     planned_steps: int | None = None
     planned_epochs: int | None = None
+    may_end_sooner: bool = field(default=False, kw_only=True)
+    """Whether `planned_steps` is only an upper bound, as for a loop with a `break`."""
     activity: str = ""
     """What a live view should say is going on, when that is not training."""
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))

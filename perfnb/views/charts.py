@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from perfnb.analysis import progress
 from perfnb.analysis.thinning import Envelope, Sums
 from perfnb.records.record import STEP_PHASES, Record
 from perfnb.records.rows import Floats
@@ -137,7 +138,7 @@ def _scale(name: str, values: Floats) -> float:
 
 def x_limit(record: Record) -> float:
     """Return the last step, or the planned one while running, so that the axis holds still."""
-    planned = record.planned_steps if record.status == "running" else None
+    planned = progress.last_step(record) if record.status == "running" else None
     return max(1, len(record.steps) - 1, (planned or 0) - 1)
 
 

@@ -42,17 +42,22 @@ def subtitle(record: Record) -> str:
 
 def position(record: Record) -> str:
     def out_of(total: int | None) -> str:
-        return "" if total is None else f" of {total:,}"
+        return "" if total is None else f" of {'up to ' * record.may_end_sooner}{total:,}"
 
+    about = "up to" if record.may_end_sooner else "about"
     parts = [
         f"epoch {progress.epoch(record):,}{out_of(record.planned_epochs)}",
         f"{len(record.steps):,}{out_of(record.planned_steps)} steps",
         units.duration(record.wall),
     ]
-    if record.kind == "profile" and not record.steps:
+    if record.config.get("profile") and not record.steps:
         parts[:2] = ["no optimizer step" + " yet" * (record.status == "running")]
     if (left := progress.seconds_left(record)) is not None:
-        parts.append(f"about {units.duration(max(1, left))} left")
+        parts.append(f"{about} {units.duration(max(1, left))} left")
+    if progress.was_stopped(record):
+        parts.append("stopped early")
+    if (whole := progress.whole_run_seconds(record)) is not None:
+        parts.append(f"whole run {about} {units.duration(whole)}")
     if record.activity:
         parts.append(f"{record.activity}…")
     return " · ".join(parts)

@@ -40,16 +40,17 @@ def test_tab_offers_what_fits(shell, tmp_path, monkeypatch):
     shell.run_line_magic("reload_ext", "perfnb")
     (tmp_path / "here" / "my photos" / "cats").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "here")
+    (tmp_path / "here" / "job.py").touch()
     StoreWriter(store.home()).close(Record("wide net", id="abcd1234"))
     cases = {
         ("%perfnb ", ""): list(COMMANDS),
-        ("%%perfnb ", ""): ["profile", "bench"],
+        ("%%perfnb ", ""): ["train", "profile", "tune", "bench"],
         ("x = 1\nif x:\n    run = %perfnb ", "tr"): ["train"],
         ("%perfnb train ", "--batch-"): ["--batch-size"],
         ("%perfnb train --steps 3 ", "--st"): ["--step"],
         ("%perfnb train ", "--no-c"): ["--no-cache", "--no-channels-last", "--no-compile"],
         ("%perfnb train --plain ", "ne"): ["net"],
-        ("%perfnb train --lr {rate * 2} net ", ""): ["loader", "digits", "'my photos/'"],
+        ("%perfnb train --lr {rate * 2} net ", ""): ["loader", "digits", "job.py", "'my photos/'"],
         ("%perfnb train net ", "'my photos/'c"): ["'my photos/cats/'"],
         ("%perfnb train --optimizer ", ""): ["opt", "adam", "adamw", "sgd"],
         ("%perfnb train --loss ", "c"): ["criterion"],
@@ -66,6 +67,12 @@ def test_tab_offers_what_fits(shell, tmp_path, monkeypatch):
         ("%perfnb export last --to ", "t"): ["tensorboard", "trace"],
         ("%perfnb export last --to csv ", "m"): ["'my photos/'"],
         ("%%perfnb profile ", "--op"): ["--ops"],
+        ("%%perfnb train ", "--s"): ["--steps", "--seconds"],
+        ("%perfnb train net ", "--se"): ["--seed"],
+        ("%%perfnb tune --allow ", "p"): ["precision"],
+        ("%perfnb tune --allow ", "loading,c"): ["loading,compile"],
+        ("%perfnb tune --seconds 5 ", "jo"): ["job.py"],
+        ("%perfnb bench job.py ", "jo"): ["job.py"],
     }
     if IPython.version_info < (8, 6):  # it adds Jedi's names, and splits words at quotes
         shell.Completer.use_jedi = False
@@ -85,7 +92,8 @@ def test_elsewhere_tab_is_ipythons_own(shell):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_is_offered(name):
-    flags = [a.flag for a in COMMANDS[name].arguments if not a.positional]
+    command = COMMANDS[name]
+    flags = command.flags | (command.on_code or command).flags
     assert [word for word, _ in completion.complete(f"%perfnb {name} -", {})[1]] == [
         *flags,
         "--help",
@@ -94,7 +102,7 @@ def test_every_flag_is_offered(name):
 
 @given(st.text(" a'\"{}$#\\=", min_size=1), st.sampled_from(["", "'", '"']))
 def test_an_offer_is_read_back_as_it_was_meant(text, typed):
-    assert words.split(completion._quoted(text, typed), {}) == [text]
+    assert words.split(words.quoted(text, typed), {}) == [text]
 
 
 @given(st.sampled_from(list(COMMANDS)), st.text(" -=/~'\"{}$#\\\0ao"))
@@ -111,7 +119,7 @@ def test_help_has_examples_that_parse(name, shell, capsys):
     for program, line in lines:
         command, *rest = words.split(line, namespace)
         assert name in ("", command)
-        parsing.parse(command, parsing._guarded(COMMANDS[command], rest), program, namespace)
+        parsing.parse(command, rest, program, namespace)
     assert lines and "%perfnb" not in help.examples(name, "perfnb") + help.overview("perfnb")
 
 

@@ -41,6 +41,8 @@ def advice(groups: list[Group]) -> str:
 
 def _sweep(runs: list[RunSummary]) -> str | None:
     """The sweep that repeats these runs, where they differ only in one of `train`'s flags."""
+    if any(run.config.get("profile") for run in runs):  # the user's own loop has no sweep
+        return None
     if any(
         run.kind != "train" or "ranks" in run.config or "plain" not in run.config for run in runs
     ):

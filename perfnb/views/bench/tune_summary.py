@@ -10,6 +10,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from perfnb.analysis.compare.statistics import typical
 from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Tuning
 from perfnb.analysis.compare.verdict import CLEAR_GAIN, MARGIN
 from perfnb.options import as_keywords
@@ -110,7 +111,18 @@ def _subtitle(result: Tuning) -> str:
 
 def _notes(result: Tuning) -> list[tuple[str, str]]:
     findings = [("Finding", message.replace("`", "")) for message in result._outcome.findings]
-    return [*findings, *headlines.notes(result._record)]
+    return [*_whole_run(result), *findings, *headlines.notes(result._record)]
+
+
+def _whole_run(result: Tuning) -> list[tuple[str, str]]:
+    """Project the time of all the loop's steps, before and after."""
+    record, sides = result._record, (BASELINE, TUNED)[: 1 + result._holds]
+    steps = [typical(result._rounds(side)) for side in sides]
+    if not record.planned_steps or not all(step > 0 for step in steps):
+        return []
+    times = " → ".join(units.duration(record.planned_steps * step) for step in steps)
+    count = f"{'Up to ' * record.may_end_sooner}{record.planned_steps:,} steps"
+    return [("Whole run", f"{count} take about {times}, plus set-up and validation.")]
 
 
 def _to_apply(result: Tuning) -> list[tuple[str, str]]:
