@@ -76,7 +76,7 @@ def tuned(options: AutotuneOptions, caller: Caller) -> Iterator[Tuning]:
             _advise(outcome, search, recorder, options, caller)
             search.conclude(recorder)
             if launch is not None:  # the other ranks' `Tuning` gives the same answer
-                plans.post(recorder.record)
+                plans.post_result(recorder.record)
 
         recorder.conclusions.append(conclude)
         return Leader(search, bench, interceptor, recorder, plans)
@@ -93,10 +93,10 @@ def tuned(options: AutotuneOptions, caller: Caller) -> Iterator[Tuning]:
                     tuner.finish()
         if not is_leader:
             tuner.finish()
-            result._record = plans.take()
+            result._record = plans.take_result() or recorder.record
     finally:
         if display and recorder.record.status in ("finished", "interrupted"):
-            screen.show_tuning(result)
+            screen.show(result)
 
 
 def _advise(
@@ -127,7 +127,13 @@ def _advise(
         recorder.note(name, "")
     if found := search.best_barred():
         speedup, gain = found
-        line = caller.line("tune", "autotune", {"allow": (*options.allow, speedup.effect.value)})
+        again = {
+            name: getattr(options, name)
+            for name in ("budget", "steps", "seconds")
+            if getattr(options, name) != getattr(AutotuneOptions, name)
+        }
+        again["allow"] = (*options.allow, speedup.effect.value)
+        line = caller.line("tune", "autotune", again)
         outcome.suggestion = (
             f"{speedup.title.capitalize()} would probably matter most, at up to {gain:.1f}× more. "
             f"It was not tried, since {_RISKS[speedup.effect]}. To try it: `{line}`"

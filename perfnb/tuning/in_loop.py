@@ -165,11 +165,10 @@ class InLoop:
         done = self._observation.progress.steps
         if not done:
             return "No training step was seen. Without a torch optimizer, call perfnb.mark_step()."
-        steps = _STEPS_FOR_A_SEARCH
-        if self._last is not None:
-            step = self._spent / done or self._last.step
-            steps = max(2 * done, math.ceil(seconds / step))
-        needs = f"A run of at least {round_up(steps):,} steps"
-        if seconds > budget:
-            needs += f", with a budget of {round_up(seconds):,} seconds,"
-        return f"{needs} would do."
+        if self._last is None:
+            return f"A run of about {_STEPS_FOR_A_SEARCH} steps would do."
+        if (left := self.seconds_left(self._last)) > seconds - self._spent:
+            return f"A budget of about {round_up(max(seconds, 1.5 * budget)):,} seconds would do."
+        steps = max(2 * (done + left / self._last.step), done * seconds / self._spent)
+        more = f", with a budget of {round_up(seconds):,} seconds," * (seconds > budget)
+        return f"A run of about {round_up(steps):,} steps{more} would do."
