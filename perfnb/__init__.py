@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from perfnb.analysis.compare.comparison import Comparison as Comparison
     from perfnb.analysis.compare.tune_result import Tuning as Tuning
     from perfnb.api.accelerate import accelerate as accelerate
+    from perfnb.api.autotune import autotune as autotune
     from perfnb.api.bench import bench as bench
     from perfnb.api.compare import compare as compare
     from perfnb.api.export import export as export
+    from perfnb.api.faster import faster as faster
     from perfnb.api.import_trace import import_trace as import_trace
     from perfnb.api.profile import profile as profile
     from perfnb.api.stored import delete as delete

@@ -65,6 +65,8 @@ class ProbeSchedule:
         )
         self.has_trained: Callable[[], bool] = lambda: True
         self.write_fix: WriteFix = lambda finding: finding
+        self.module_steps: tuple[int, ...] = MODULE_STEPS
+        """With none, no step is slowed down, by timing its modules or by tracing the GPU."""
         self._probing = ExitStack()
         self._ops: OpProbe | None = None
         self._trace = gpu_trace.GpuTrace()
@@ -130,20 +132,20 @@ class ProbeSchedule:
         if step >= self._next_look:
             self._growth.look(step, self._variables())
             self._next_look = max(step + 3, int(step * 1.6))
-        if step in MODULE_STEPS:
+        if step in self.module_steps:
             probe = ModuleProbe(self._recorder)
             self._probing.callback(self._take_modules, probe, step)
             self._probing.enter_context(probe.measuring())
         elif wants_ops and step == OP_STEPS[0] and OpProbe.is_free():
             self._ops = OpProbe(self._recorder.on_cuda)
             self._probing.callback(self._ops.stop)
-        if self._recorder.on_cuda:
+        if self._recorder.on_cuda and self.module_steps:
             self._trace.before_step(step, self._recorder.device)
         times_ops = wants_ops and self._ops is not None
-        sampled = self._sampled = step in MODULE_STEPS or times_ops or self._trace.is_running
+        sampled = self._sampled = step in self.module_steps or times_ops or self._trace.is_running
         self.set_sampled(sampled)
         planned = (
-            *MODULE_STEPS,
+            *self.module_steps,
             self._next_look,
             *(OP_STEPS if self._min_op_time is not None else ()),
         )
