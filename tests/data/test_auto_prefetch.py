@@ -126,7 +126,7 @@ def test_default_training_gives_the_weights_of_plain(eager, ways, late, wrapper,
         assert data.threads <= {threading.current_thread()}
         return model, run, data.draw(WAYS)
 
-    model, run, next_draw = trained(kernels=False)
+    model, run, next_draw = trained(kernels=False, fused=False)
     plain_model, _, plain_draw = trained(plain=True)
     jobs.assert_same_weights(model, plain_model)
     assert next_draw == plain_draw and "--prefetch 2" in run.notes["prefetch"]
@@ -142,7 +142,7 @@ def test_default_training_gives_the_weights_of_plain(eager, ways, late, wrapper,
 def test_a_thread_over_a_safe_source_changes_no_bit(eager, job):
     run, plain = (
         jobs.train(*job(), epochs=2, seed=3, **options)
-        for options in ({"kernels": False}, {"plain": True})
+        for options in ({"kernels": False, "fused": False}, {"plain": True})
     )
     jobs.assert_same_weights(run.model, plain.model)
     assert run.notes["prefetch"].startswith("On a thread")

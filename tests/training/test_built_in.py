@@ -30,7 +30,8 @@ def test_plain_is_a_hand_written_loop_and_prefetch_and_cache_change_no_bit():
     model = models.build("convnet", (1, 16, 16), 10)
     jobs.by_hand(model, batches, torch.optim.Adam(model.parameters()))
     jobs.assert_same_weights(plain, model)
-    jobs.assert_same_weights(plain, jobs.train(kernels=False, prefetch=2, **options).model)
+    exact = jobs.train(kernels=False, fused=False, prefetch=2, **options).model
+    jobs.assert_same_weights(plain, exact)
     fast = jobs.train(prefetch=2, **options).model
     jobs.assert_same_weights(fast, jobs.train(prefetch=False, cache=False, **options).model)
 

@@ -44,7 +44,7 @@ def test_the_weights_are_those_of_a_loop_that_freezes_by_hand(backbone, prepare,
     ours = network(backbone)
     prepare(ours)
     theirs, modes = copy.deepcopy(ours), [m.training for m in ours.modules()]
-    run = jobs.train(ours, jobs.loader(), val=jobs.loader(), epochs=2, seed=0)
+    run = jobs.train(ours, jobs.loader(), val=jobs.loader(), epochs=2, seed=0, fused=False)
     if frozen:
         part = theirs.get_submodule(frozen)
         theirs.register_forward_pre_hook(lambda *_: (part.eval(), None)[1])

@@ -24,7 +24,9 @@ def test_the_weights_are_exactly_those_of_a_hand_written_loop(options):
     theirs = copy.deepcopy(ours)
     data, val = jobs.loader(shuffle=True), jobs.loader()
     optimizer = SGD(ours.parameters(), 0.1, 0.9)
-    run = jobs.train(ours, data, val=val, optimizer=optimizer, epochs=3, seed=7, **options)
+    run = jobs.train(
+        ours, data, val=val, optimizer=optimizer, epochs=3, seed=7, fused=False, **options
+    )
     torch.manual_seed(7)
     jobs.by_hand(theirs, data, SGD(theirs.parameters(), 0.1, 0.9), 3, val)
     jobs.assert_same_weights(ours, theirs)
@@ -35,7 +37,7 @@ def test_the_weights_are_exactly_those_of_a_hand_written_loop(options):
 
 def test_a_dataset_is_shuffled_and_batched_from_the_cache():
     ours, theirs = jobs.classifier(), jobs.classifier()
-    run = jobs.train(ours, jobs.dataset(), batch_size=8, epochs=2, seed=1)
+    run = jobs.train(ours, jobs.dataset(), batch_size=8, epochs=2, seed=1, fused=False)
     torch.manual_seed(1)
     jobs.by_hand(theirs, jobs.loader(50, 8, True), torch.optim.Adam(theirs.parameters()), 2)
     jobs.assert_same_weights(ours, theirs)
@@ -73,7 +75,7 @@ def test_schedulers(make, interval, when):
     ours, theirs = jobs.classifier(), jobs.classifier()
     scheduler = make(SGD(ours.parameters(), 0.1))
     run = jobs.train(
-        ours, jobs.loader(), scheduler=scheduler, scheduler_interval=interval, epochs=3
+        ours, jobs.loader(), scheduler=scheduler, scheduler_interval=interval, epochs=3, fused=False
     )
     optimizer = SGD(theirs.parameters(), 0.1)
     jobs.by_hand(theirs, jobs.loader(), optimizer, 3, **{f"after_{when}": make(optimizer).step})
@@ -90,7 +92,7 @@ def test_a_plateau_scheduler_is_given_the_validation_loss():
 
 def test_bfloat16_is_autocast():
     ours, theirs = jobs.classifier(), jobs.classifier()
-    jobs.train(ours, jobs.loader(), precision="bfloat16")
+    jobs.train(ours, jobs.loader(), precision="bfloat16", fused=False)
     optimizer = torch.optim.Adam(theirs.parameters())
     for x, y in jobs.loader():
         with torch.autocast("cpu", torch.bfloat16):

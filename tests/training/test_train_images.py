@@ -170,7 +170,7 @@ def test_a_random_transform_trains_to_plains_weights_and_is_recorded(photos):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(48, 2))
         loader = perfnb.images(photos, batch_size=2, transform=jitter)
-        run = perfnb.train(model, loader, seed=0, epochs=2, **QUICK | options)
+        run = perfnb.train(model, loader, seed=0, epochs=2, fused=False, **QUICK | options)
         assert (run.config["transform"], run.config["input_shape"]) == ("jitter", [3, 4, 4])
         weights.append(model[2].weight)
     assert all(torch.equal(weights[0], other) for other in weights[1:])

@@ -119,7 +119,7 @@ def test_many_candidates_raise_no_more_false_alarms_than_one(paired):
         ([1.3, 2.5, 1.3, 9], False, True, False),  # enough rounds, so it needs proof
         ([1.2, 1.21, 1.19], True, True, True),
         ([1.025, 1.026, 1.024], True, False, True),  # proven, but too small to keep
-        ([0.8, 1.25] * 5, True, False, False),
+        ([0.8, 1.25] * 15, True, False, False),  # it has had the most rounds
     ],
 )
 def test_the_decisions_of_a_search(gains, settled, promising, holds):
