@@ -64,12 +64,15 @@ def max_pool(x: Tensor, pooling: Any, forced: bool) -> Tensor:
     return (pool_op.with_kernels if use else pool_op.with_torch)(x, pooling)
 
 
-def convolution(x: Tensor, layer: nn.Conv2d, forced: bool) -> Tensor:
+def convolution(x: Tensor, layer: nn.Conv2d, forced: bool | None) -> Tensor:
+    """With `forced=None` no kernel is used, and only the weight's gradient keeps its layout."""
     weight, bias, geometry = layer.weight, layer.bias, (layer.stride, layer.padding)
 
     def as_usual() -> Tensor:
         return layer._conv_forward(x, channels_last.with_plain_gradient(weight), bias)
 
+    if forced is None:
+        return as_usual()
     if layer.padding == "same" and all(size % 2 for size in weight.shape[2:]):
         geometry = layer.stride, tuple(size // 2 for size in weight.shape[2:])
     ordinary = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"

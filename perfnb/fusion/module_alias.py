@@ -87,6 +87,13 @@ def make_alias(plan: Plan) -> nn.Module:
     return alias
 
 
+def twin_of(module: nn.Module) -> nn.Module:
+    """Another object of the same class, with the same `__dict__`."""
+    twin = object.__new__(type(module))
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    return twin
+
+
 def original_of(module: nn.Module) -> nn.Module:
     is_alias = "_perfnb_plan" in getattr(type(module), "__slots__", ())
     return module._perfnb_plan.original if is_alias else module  # type: ignore[union-attr,return-value]

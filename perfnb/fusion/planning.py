@@ -7,7 +7,9 @@ children that can be traced; or its own forward as written, calling its children
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import Counter
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,26 +44,38 @@ class _Variant:
 
 
 class Plan:
+    """Plans form no reference cycle, so that dropping an alias frees the weights at once."""
+
     def __init__(
-        self, original: nn.Module, forced: Forced, known: dict[nn.Module, nn.Module]
+        self,
+        original: nn.Module,
+        forced: Forced,
+        known: MutableMapping[nn.Module, nn.Module],
+        is_weak: bool = False,
     ) -> None:
-        self.original = original
+        """With `is_weak` it holds a twin of `original`, which shares all of its attributes."""
         self.slices: dict[tuple[Any, ...], nn.Module] = {}
+        self._traced = module_alias.twin_of(original) if is_weak else original
+        self._original: Callable[[], nn.Module | None] = weakref.ref(original)
         self._keeps_children = purity.checks_identity(type(original))
         self._forced = forced
         self._known = known
+        self._children: dict[nn.Module, nn.Module] = {}
         self._variants: list[_Variant] = []
+
+    @property
+    def original(self) -> nn.Module:
+        found = self._original()
+        return self._traced if found is None else found
 
     def alias_of(self, value: Any) -> Any:
         if not isinstance(value, nn.Module) or type(value).__hash__ is not object.__hash__:
             return value
-        if value not in self._known:
-            own = module_alias.original_of(value)
-            gains = type(own) is not nn.Conv2d and could_gain(own)
-            self._known[value] = (
-                module_alias.make_alias(Plan(own, self._forced, self._known)) if gains else value
-            )
-        return self._known[value]
+        if value not in self._children:
+            if (alias := self._known.get(value)) is None:
+                alias = self._known[value] = _alias(value, self._forced, self._known)
+            self._children[value] = alias
+        return self._children[value]
 
     def report_fallback(self, args: tuple[Any, ...], why: str) -> None:
         if args and isinstance(args[0], Tensor):
@@ -99,7 +113,7 @@ class Plan:
         return self._variants[-1]
 
     def _build(self) -> _Variant:
-        variant = _Variant([tracing.trace(self.original)])
+        variant = _Variant([tracing.trace(self._traced)])
         variant.whole = self._region(variant.traces[0])
         if variant.traces[0].problem and type(self.original).forward is nn.Sequential.forward:
             children = list(self.original)  # type: ignore[call-overload]
@@ -138,16 +152,33 @@ class Plan:
                 alias._perfnb_plan.survey(changes, untraced)
 
 
-def accelerated(model: nn.Module, forced: Forced) -> tuple[nn.Module, str]:
-    """Return the module to call in place of `model`, and a sentence that describes the changes."""
+def _alias(
+    module: nn.Module,
+    forced: Forced,
+    known: MutableMapping[nn.Module, nn.Module],
+    is_weak: bool = False,
+) -> Any:
+    own = module_alias.original_of(module)
+    if type(own) is nn.Conv2d or type(own).__hash__ is not object.__hash__ or not could_gain(own):
+        return module
+    return module_alias.make_alias(Plan(own, forced, known, is_weak))
+
+
+def accelerated(model: nn.Module, forced: Forced, is_weak: bool = False) -> tuple[nn.Module, str]:
+    """Return the module to call in place of `model`, and a sentence that describes the changes.
+
+    With `is_weak` that module does not keep `model` itself alive, so that the caller can drop it
+    when `model` is freed.
+    """
     model = module_alias.original_of(model)
     changes: Counter[str] = Counter()
     untraced: dict[str, str] = {}
-    alias = Plan(model, forced, {}).alias_of(model)
+    is_weak = is_weak and not hasattr(type(model), "__del__")  # which would run for the twin too
+    alias = _alias(model, forced, weakref.WeakValueDictionary(), is_weak)
     if alias is not model:
         alias._perfnb_plan.survey(changes, untraced)
     found = ", ".join(f"{count} × {name}" for name, count in changes.items())
-    when = "always" if forced else "where a fixed rule for the shape expects a gain"
+    when = "always" if forced is True else "where a fixed rule for the shape expects a gain"
     report = f"Found {found}; used {when}." if changes else "Nothing in the model to replace."
     if untraced:
         reasons = "; ".join(f"{name} ({why})" for name, why in untraced.items())

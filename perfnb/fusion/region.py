@@ -17,9 +17,10 @@ from perfnb.fusion.tracing import Trace
 from perfnb.kernels import usage
 
 LAYOUT = "channels-last convolution"
-LAYOUT_ONLY = "layout only"
+LAYOUT_ONLY, LAYOUT_ALWAYS = "layout only", "layout always"
 Forced = bool | str
-"""True for every change, False for those that a rule expects to gain, or LAYOUT_ONLY."""
+"""True for every change, and False for those that a rule expects to gain. The two strings force
+channels-last, with no kernel or with those that a rule picks."""
 _SHAPES_KEPT = 256
 
 
@@ -39,8 +40,9 @@ class Region:
         self._modules = SimpleNamespace(**trace.modules)
         graph = deepcopy(trace.graph)
         self.changes: Counter[str] = Counter()
-        if isinstance(forced, bool):
-            self.changes = rewriting.use_kernels(graph, trace.modules, forced)
+        kernels = None if forced == LAYOUT_ONLY else forced is True
+        if kernels is not None:
+            self.changes = rewriting.use_kernels(graph, trace.modules, kernels)
         self._unconverted = _function(graph)
         self._channels_last = None
         convolutions = rewriting.use_channels_last(graph, trace.modules)
@@ -50,8 +52,7 @@ class Region:
             self._time_saved = lru_cache(_SHAPES_KEPT)(
                 partial(layout_cost_model.nanoseconds_saved, deepcopy(graph), trace.modules)
             )
-            if isinstance(forced, bool):
-                rewriting.use_convolution_kernel(graph, trace.modules, forced)
+            rewriting.use_convolution_kernel(graph, trace.modules, kernels)
             self._channels_last = _function(graph)
 
     def accepts(self, args: tuple[Any, ...]) -> bool:
@@ -69,5 +70,5 @@ class Region:
         if refusal := channels_last.refusal(x):
             return Choice(False, refusal)
         if self._forced:
-            return rules.FORCED
+            return rules.FORCED if self._forced is True else Choice(True, "channels_last=True")
         return rules.for_layout(x, lambda: self._time_saved(tuple(t.shape for t in inputs)))

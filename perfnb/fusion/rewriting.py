@@ -98,7 +98,7 @@ def use_kernels(graph: fx.Graph, modules: Modules, forced: bool) -> Counter[str]
     return found
 
 
-def use_convolution_kernel(graph: fx.Graph, modules: Modules, forced: bool) -> None:
+def use_convolution_kernel(graph: fx.Graph, modules: Modules, forced: bool | None) -> None:
     """Replace each `nn.Conv2d` by its call site. The graph must already be channels-last."""
     for node in list(graph.nodes):
         if kind_of(node, modules) is nn.Conv2d and node.args:

@@ -124,6 +124,8 @@ def subclass(kind: Any, members: dict[str, Any]) -> Any:
     """Calling the subclass, as slicing does, makes a `kind`. Use `object.__new__` for instances."""
     inherited = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     inherited["__new__"] = lambda _, *args, **kwargs: kind(*args, **kwargs)
+    if hasattr(kind, "__del__"):  # it would clean up what the original still uses
+        inherited["__del__"] = lambda _: None
     return type(kind)(kind.__name__, (_SkipInitSubclass, kind), {**inherited, **members})
 
 
@@ -168,6 +170,10 @@ class _Tracer(GraphAppendingTracer):
             }
         return self._stand_ins[module]
 
+    def release(self) -> None:
+        """The stand-ins refer back to the tracer, and that cycle would keep the weights alive."""
+        self._stand_ins.clear()
+
     def _tensor(self, path: str) -> fx.Proxy:
         self.tensors.append(self.graph.get_attr(path))
         return self.proxy(self.tensors[-1])
@@ -211,4 +217,5 @@ def trace(module: nn.Module) -> Trace:
         used = {target.partition(".")[0] for target in named}
         result.modules = {key: module for key, module in result.modules.items() if key in used}
         result.graph, result.inputs = tracer.graph, len(inputs)
+    tracer.release()
     return result

@@ -43,11 +43,12 @@ def compile_counts() -> tuple[int, int]:
 
 @contextmanager
 def observed_by(observer: Observer | None) -> Iterator[None]:
-    token = _observer.set(observer)
+    before = _observer.get()
     try:
+        _observer.set(observer)
         yield
     finally:
-        _observer.reset(token)
+        _observer.set(before)  # not `reset`, since a generator's block may end in another context
 
 
 def count(op: str, x: Tensor, ran: str, why: str) -> None:

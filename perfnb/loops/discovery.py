@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from perfnb.fusion.module_alias import original_of
 from perfnb.recording.recorder import Recorder
 from perfnb.speedups.target import Target, variable_of
 
@@ -38,7 +39,9 @@ class FoundJob:
             self._training_loader = id(found)  # validation may come first, as in Lightning
         if len(self._names[kind]) < _MOST_NAMES:
             with self._recorder.aside():
-                self._names[kind][id(found)] = variable_of(found) or ""
+                # A `faster` block inside this one calls an alias of the user's model.
+                name = variable_of(found) or variable_of(original_of(found))
+                self._names[kind][id(found)] = name or ""
 
     def target(self) -> Target:
         """The objects that are still alive, and the names of those that are not, too."""

@@ -121,6 +121,9 @@ class Hooks:
             iterator, began, journal.phase = None, journal.stamp(), "data"
             try:
                 iterator = inner(loader)
+                if isinstance(iterator, _BaseDataLoaderIter) and loader._iterator is None:
+                    # In `for batch in DataLoader(...)` nothing else keeps the loader alive.
+                    vars(iterator)["_perfnb_loader"] = loader
                 if isinstance(loader, Images) and not (self._saw_training or self.progress.steps):
                     self.progress.has_loader = True
                     self._description.add(**{**loader.describe(), "data": loader.path})

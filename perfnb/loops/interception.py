@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -10,20 +11,17 @@ from contextlib import ExitStack, contextmanager
 from threading import get_ident
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.fx import _symbolic_trace
+from torch import nn
 from torch.utils.data import DataLoader
 
 from perfnb.data.iterables import start
-from perfnb.data.trees import map_tensors
 from perfnb.errors import PerfnbError
-from perfnb.loops.discovery import PARALLEL
 from perfnb.loops.loader_switching import Settings, SwitchingEpoch
+from perfnb.loops.model_calls import Model, ModelCalls
 from perfnb.probes.patches import around_modules, never_compiled, not_compiled, patched
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.speedups.registry import SPEEDUPS
-from perfnb.speedups.target import ModelAdapter, Target
+from perfnb.speedups.target import Target
 
 _installed: list[Interceptor] = []
 
@@ -31,20 +29,6 @@ _installed: list[Interceptor] = []
 def refuse_nesting(what: str) -> None:
     if _installed:
         raise PerfnbError(f"{what} cannot run inside a block that perfnb speeds up; move it out.")
-
-
-class _Model:
-    """What is known about one outermost module."""
-
-    def __init__(self, module: nn.Module, forget: Any) -> None:
-        self.ref = weakref.ref(module, forget)
-        self.has_parameters = next(module.parameters(), None) is not None
-        self.replacements: dict[ModelAdapter, nn.Module | None] = {}
-        self.releases = 0
-
-    @property
-    def holds_its_module(self) -> bool:
-        return any(found is not None for found in self.replacements.values())
 
 
 class Interceptor:
@@ -63,7 +47,7 @@ class Interceptor:
         self._undo: dict[str, ExitStack] = {}
         self._thread: int | None = None
         self._in_model = False
-        self._models: dict[int, _Model] = {}
+        self._calls = ModelCalls(target)
         self._epochs: weakref.WeakKeyDictionary[Any, weakref.finalize[Any, Any]] = (
             weakref.WeakKeyDictionary()
         )
@@ -93,7 +77,7 @@ class Interceptor:
         for stop in list(self._epochs.values()):
             stop()
         self._persistent.clear()
-        self._models.clear()
+        self._calls.clear()
 
     def switch(self, chosen: Mapping[str, Any]) -> None:
         """Leave exactly these speed-ups on. Call it between steps."""
@@ -111,77 +95,28 @@ class Interceptor:
     def _wrap_call(self, inner: Any) -> Any:
         @not_compiled
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._in_model or not self._begin(module):
+            if self._in_model or (model := self._model_for(module)) is None:
                 if inner is None:
                     return module._call_impl(*args, **kwargs)
                 return inner(module, *args, **kwargs)
+            as_written = module._call_impl if inner is None else functools.partial(inner, module)
             try:
-                replacement = self._replacement(module)
-                if self.target.autocast is None:
-                    return replacement(*args, **kwargs)
-                return self._in_lower_precision(replacement, args, kwargs)
+                self._in_model = True
+                return self._calls.run(model, module, as_written, args, kwargs)
             finally:
                 self._in_model = False
 
         return call
 
     @never_compiled
-    def _begin(self, module: nn.Module) -> bool:
-        """Whether this is a model's call that a speed-up applies to."""
+    def _model_for(self, module: nn.Module) -> Model | None:
+        """None unless this is a model's call that a speed-up may apply to."""
         target = self.target
         if self.may_switch_loaders and not self.loading_calls_a_model and SwitchingEpoch.loading:
             self.loading_calls_a_model = any(p.requires_grad for p in module.parameters())
-        if (
-            target.model_adapter is None and target.autocast is None
-        ) or get_ident() != self._thread:
-            return False
-        if isinstance(module, PARALLEL) or _is_being_transformed():  # adapt the model inside
-            return False
-        if (model := self._models.get(id(module))) is None:
-            # Checkpointing calls a part of the model again in the backward pass, and that must
-            # run as it did the first time.
-            if torch._C._current_graph_task_id() != -1:
-                return False
-            forget = functools.partial(self._models.pop, id(module))
-            model = self._models[id(module)] = _Model(module, forget)
-        self._in_model = model.has_parameters
-        return self._in_model
-
-    @never_compiled
-    def _replacement(self, module: nn.Module) -> nn.Module:
-        if (adapter := self.target.model_adapter) is None:
-            return module
-        model = self._models[id(module)]
-        if adapter not in model.replacements:
-            self._release_others(model)
-            made = adapter.adapt(module)
-            model.replacements[adapter] = None if made is module else made
-        found = model.replacements[adapter]
-        return module if found is None else found
-
-    def _release_others(self, current: _Model) -> None:
-        """A replacement keeps its model alive, which a loop over many models cannot afford.
-
-        A model that is still in use gets a new one, and after the second time it keeps that.
-        """
-        for model in list(self._models.values()):
-            if model.holds_its_module and model is not current and model.releases < 2:
-                model.releases += 1
-                model.replacements.clear()
-
-    @not_compiled
-    def _in_lower_precision(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        """The outputs go back to float32, since the user's loss is computed outside."""
-        device, dtype = next(model.parameters()).device.type, self.target.autocast
-        if torch.is_autocast_enabled(device):
-            self.target.leave_out("precision", "the loop has an autocast of its own")
-            return model(*args, **kwargs)
-
-        def widened(tensor: Tensor) -> Tensor:
-            return tensor.float() if tensor.dtype == dtype else tensor
-
-        with torch.autocast(device, dtype):
-            return map_tensors(model(*args, **kwargs), widened)
+        if target.model_adapter is None and target.autocast is None:
+            return None
+        return self._calls.model_for(module) if get_ident() == self._thread else None
 
     def _wrap_iter(self, inner: Any) -> Any:
         target = self.target
@@ -209,11 +144,11 @@ class Interceptor:
         return iterate
 
 
-def _is_being_transformed() -> bool:
-    """Tracers, exporters and torch.func must see the model as it is written."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or _symbolic_trace._is_fx_tracing_flag
-        or torch._C._are_functorch_transforms_active()
-    )
+def _retire_in_child() -> None:
+    """A forked DataLoader worker has this thread's id, but cannot start workers of its own."""
+    for interceptor in _installed:
+        interceptor._thread = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_retire_in_child)

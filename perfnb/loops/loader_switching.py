@@ -106,6 +106,8 @@ class SwitchingEpoch:
             if (depth := int(self._target.prefetch)) != self._depth:
                 self._depth = depth
                 self._stage.start(depth) if depth else self._stage.stop(0)
+            if isinstance(batch, _Failed):
+                raise batch.errors.pop()  # a reference from this frame would form a cycle
             return batch
 
     def _note_start(self, creation: float, first_batch: float) -> None:
@@ -133,11 +135,21 @@ class SwitchingEpoch:
         self._stage.stop(None if self._settings.persistent else 0.25)
 
 
+class _Failed:
+    def __init__(self, error: Exception) -> None:
+        self.errors = [error]
+
+
 class _Calls(Iterator[Any]):
-    """Unlike a generator, this goes on after an error, as a DataLoader's iterator does."""
+    """Yields an error as an item, so that the pass goes on after it, as a DataLoader's does."""
 
     def __init__(self, call: Any) -> None:
         self._call = call
 
     def __next__(self) -> Any:
-        return self._call()
+        try:
+            return self._call()
+        except (StopIteration, ReferenceError):  # the pass has ended, or the user has dropped it
+            raise
+        except Exception as error:  # noqa: BLE001 - it is raised to the loop in its turn
+            return _Failed(error)

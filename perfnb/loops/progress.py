@@ -116,7 +116,7 @@ class Progress:
 
 def _find_epoch_variable() -> tuple[FrameType, str, int] | None:
     """Its frame, name and value. We take the outermost, which lasts as long as the loop."""
-    for frame in reversed(list(frames.outwards(sys._getframe()))):
+    for frame in reversed(list(frames.outwards(sys._getframe(1)))):
         code = frame.f_code
         own = code.co_names if code.co_name == "<module>" else code.co_varnames + code.co_cellvars
         for name in ("epoch", "ep") if frames.is_users(code) else ():

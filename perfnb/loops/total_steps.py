@@ -54,7 +54,7 @@ def planning(recorder: Recorder, progress: Progress) -> Iterator[None]:
 def _inside(outside: dict[FrameType, int]) -> list[FrameType]:
     """Return the frames from the one that opened the block inwards."""
     stack = []
-    for frame in frames.outwards(sys._getframe(1)):
+    for frame in frames.outwards(sys._getframe(2)):  # the caller's own would form a cycle
         stack.append(frame)
         if frame in outside:
             break

@@ -286,11 +286,12 @@ _active: ContextVar[ArrayCache | None] = ContextVar("perfnb_cache", default=None
 @contextmanager
 def using(cache: ArrayCache) -> Iterator[None]:
     """Serve `new_tensor` from `cache` here and on prefetch threads started here; then empty it."""
-    token = _active.set(cache)
+    before = _active.get()
     try:
+        _active.set(cache)
         yield
     finally:
-        _active.reset(token)
+        _active.set(before)  # not `reset`, since a generator's block may end in another context
         cache.clear()
 
 

@@ -104,6 +104,8 @@ class ModuleProbe:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self._in_backward or threading.get_ident() != self._thread:
             return False
+        if (caller := self._open[-1].module) is not None and vars(caller) is vars(module):
+            return False  # the model hands its call over to its alias
         if len(self._open) == 1:  # between two modules there may be anything, such as loading
             self._running = None
         self._book()

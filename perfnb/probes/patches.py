@@ -11,6 +11,9 @@ from torch import nn
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_ended: dict[int, tuple[Any, Any]] = {}
+"""By id, the wrappers whose block has ended under a later one, and what each had replaced."""
+
 
 @contextmanager
 def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
@@ -21,8 +24,10 @@ def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
         setattr(owner, name, wrapper)
         yield
     finally:
-        if vars(owner).get(name) is wrapper:  # or the user has put something of their own there
-            setattr(owner, name, original)
+        # Blocks may end in any order, and the user may have put something of their own on top.
+        _ended[id(wrapper)] = wrapper, original
+        while ended := _ended.pop(id(vars(owner).get(name)), None):
+            setattr(owner, name, ended[1])
 
 
 def around_modules(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:

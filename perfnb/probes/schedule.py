@@ -148,7 +148,8 @@ class ProbeSchedule:
     def _variables(self) -> dict[str, Any]:
         """The variables of the user's frames on the stack, by name."""
         found: dict[str, Any] = {}
-        for frame in reversed(list(frames.outwards(sys._getframe()))):
+        # Not from this frame: holding it would form a cycle with all of the user's variables.
+        for frame in reversed(list(frames.outwards(sys._getframe(1)))):
             if frames.is_users(frame.f_code):
                 found |= {**frame.f_globals, **frames.locals_of(frame)}
         if self._model is not None and not any(value is self._model for value in found.values()):

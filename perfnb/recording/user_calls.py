@@ -24,11 +24,12 @@ def handled_by(**handlers: Any) -> Iterator[None]:
     They are `log(name, value)`, `step(samples)`, the context manager `section(name)`, and the
     `record` that keeps the sections' times.
     """
-    token = _handlers.set(_handlers.get({}) | handlers)
+    before = _handlers.get({})
     try:
+        _handlers.set(before | handlers)
         yield
     finally:
-        _handlers.reset(token)
+        _handlers.set(before)  # not `reset`, since a generator's block may end in another context
 
 
 def log(**metrics: Any) -> None:

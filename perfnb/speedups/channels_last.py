@@ -38,8 +38,13 @@ class ChannelsLast(Speedup):
             return self._on_weights(target)
         # Channels-last weights would break the user's `.view()` calls and safetensors checkpoints.
         # So only the activations are converted, inside the regions that can be traced.
-        adapter = ModelAdapter(self.name, lambda model: accelerated(model, LAYOUT_ONLY)[0])
-        return target.setting("model_adapter", adapter)
+        if "compile" in target.asked:
+            target.leave_out(self.name, "torch.compile chooses the layout itself")
+
+        def adapt(model: nn.Module) -> nn.Module:
+            return accelerated(model, LAYOUT_ONLY, is_weak=True)[0]
+
+        return target.setting("model_adapter", ModelAdapter(self.name, adapt))
 
     @contextmanager
     def _on_weights(self, target: Target) -> Iterator[None]:

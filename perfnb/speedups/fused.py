@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
-from perfnb.probes.patches import never_compiled
+from perfnb.probes.patches import never_compiled, patched
 from perfnb.speedups.base import NEGLIGIBLE, Effect, Profile, Speedup
 from perfnb.speedups.target import Target
 
@@ -50,6 +51,8 @@ class Fused(Speedup):
             stack.callback(hooks.close)
             stack.enter_context(optimizers.register_optimizer_step_pre_hook(hooks.before))
             stack.enter_context(optimizers.register_optimizer_step_post_hook(hooks.after))
+            for name in ("state_dict", "__getstate__"):
+                stack.enter_context(patched(Optimizer, name, hooks.before_saving))
             yield
 
     def snippet(self, target: Target, value: Any) -> str:
@@ -66,7 +69,7 @@ class _StepHooks:
         self._target = target
         self._thread: int | None = get_ident()
         self._marked: list[tuple[dict[str, Any], Any, Any]] = []
-        self._on_device: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+        self._on_device: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     @never_compiled
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -102,22 +105,37 @@ class _StepHooks:
     @never_compiled
     def after(self, *_: Any) -> None:
         while self._marked and get_ident() == self._thread:
-            group, group["fused"], group["foreach"] = self._marked.pop()
+            group, group["fused"], group["foreach"] = self._marked[-1]
+            # The fused kernels leave the version counters alone, which autograd and caches rely on.
+            increment_version([p for p in group["params"] if p.grad is not None])
+            self._marked.pop()  # last, in case Ctrl-C lands here
+
+    def before_saving(self, save: Any) -> Any:
+        """Code may save from a step's own hook, or after a Ctrl-C that landed inside a step."""
+
+        @never_compiled
+        @functools.wraps(save)
+        def with_own_settings(optimizer: Optimizer) -> Any:
+            self.after()
+            if optimizer in self._on_device:
+                _count_on_host(optimizer)
+            return save(optimizer)
+
+        return with_own_settings
 
     def _count_on_device(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         """A fused step counts on the device. Moving the counts back each time would sync."""
-        if optimizer not in self._on_device:
-            self._on_device[optimizer] = optimizer.register_state_dict_pre_hook(_count_on_host)
+        self._on_device.add(optimizer)
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
             if isinstance(step := state.get("step"), Tensor) and step.is_cpu:
                 state["step"] = step.to(parameter.device, torch.float32)
 
     def close(self) -> None:
+        self._thread = get_ident()  # a generator's block may end on any thread
         self.after()
         self._thread = None
-        for optimizer, handle in self._on_device.items():
-            handle.remove()
+        for optimizer in self._on_device:
             _count_on_host(optimizer)
 
 
@@ -142,6 +160,8 @@ def _why_not(optimizer: Optimizer, group: dict[str, Any]) -> str | None:
         return f"{type(optimizer).__name__} has no fused form"
     if group.get("differentiable") or group.get("capturable"):
         return "the optimizer is differentiable or capturable"
+    if len(set(map(id, group["params"]))) < len(group["params"]):
+        return "a parameter is listed twice"
     has_state = set()
     for parameter in group["params"]:
         if nn.parameter.is_lazy(parameter) or not (

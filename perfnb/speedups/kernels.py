@@ -10,6 +10,7 @@ from torch import nn
 
 from perfnb.data.arrays import ArrayBatches
 from perfnb.fusion.planning import accelerated, could_gain
+from perfnb.fusion.region import LAYOUT_ALWAYS, Forced
 from perfnb.speedups.base import Effect, Profile, Speedup
 from perfnb.speedups.target import ModelAdapter, Target
 
@@ -28,16 +29,21 @@ class Kernels(Speedup):
     @contextmanager
     def apply(self, target: Target, value: Any) -> Iterator[None]:
         reports: dict[str, None] = {}
+        forced: Forced = value is True
+        if not forced and target.model_adapter and target.model_adapter.name == "channels_last":
+            forced = LAYOUT_ALWAYS  # this adapter takes the place of that one
 
         def adapt(model: nn.Module) -> nn.Module:
-            faster, report = accelerated(model, forced=value is True)
+            faster, report = accelerated(model, forced, is_weak=target.own_loop)
+            if target.own_loop and faster is model and not reports:
+                target.leave_out(self.name, f"{type(model).__name__} has nothing that they replace")
             if faster is not model or not reports:
                 reports[report] = None
                 target.note("kernels", " ".join(list(reports)[-3:]))
             return faster
 
         with ExitStack() as stack:
-            adapter = ModelAdapter(f"kernels={value}", adapt)
+            adapter = ModelAdapter(f"kernels={forced}", adapt)
             stack.enter_context(target.setting("model_adapter", adapter))
             for batches in _arrays(target):
                 stack.callback(setattr, batches, "use_kernel", batches.use_kernel)

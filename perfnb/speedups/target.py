@@ -29,6 +29,11 @@ class ModelAdapter:
     key: str
     adapt: Callable[[nn.Module], Any] = field(compare=False)
 
+    @property
+    def name(self) -> str:
+        """Of its speed-up. A key is that name, with any value after a `=`."""
+        return self.key.partition("=")[0]
+
 
 @dataclass
 class Target:
@@ -121,4 +126,4 @@ def _scopes() -> Iterator[Mapping[str, Any]]:
     yield vars(sys.modules["__main__"])
     for frame in reversed(list(frames.outwards(sys._getframe()))):
         if frames.origin(frame.f_code.co_filename) == USER:
-            yield frame.f_locals
+            yield frames.locals_of(frame)

@@ -91,6 +91,8 @@ class Search:
         self._options: Choice = dict(outcome.baseline)
         self._confirmation: _Rounds | None = None
         self._gain = 1.0
+        self._proposed: dict[str, Proposal] = {}
+        self._barred: tuple[Speedup | None, float] = None, 1.0
         self._tried_at: dict[str, float] = {}
         """The gain so far when a change was tried; infinite if it is not to be tried again."""
 
@@ -141,9 +143,7 @@ class Search:
 
     def best_barred(self) -> tuple[Speedup, float] | None:
         """A speed-up that was not allowed, if it promises more than any that was tried."""
-        if not hasattr(self, "_best"):
-            return None
-        speedup, gain = self._changes.best_barred(self._bench.target(), self._profile())
+        speedup, gain = self._barred
         gains = [attempt.speedup for attempt in self._outcome.attempts.values() if attempt.helped]
         return (speedup, gain) if speedup and gain > max([CLEAR_GAIN, *gains]) else None
 
@@ -165,7 +165,13 @@ class Search:
         return (2 * _SEARCHING_ROUNDS - 1) * self._best.took
 
     def _proposals(self) -> dict[str, Proposal]:
-        return self._changes.propose(self._bench.target(), self._profile())
+        """The user's objects may be freed before the block ends; then the last answer stands."""
+        target, profile = self._bench.target(), self._profile()
+        if target.models or target.optimizers or not self._proposed:
+            self._proposed = self._changes.propose(target, profile)
+        if target.loaders:
+            self._barred = self._changes.best_barred(target, profile)
+        return self._proposed
 
     def _pending(self) -> list[Change]:
         proposals = self._proposals().values()

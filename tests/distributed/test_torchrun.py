@@ -12,7 +12,7 @@ from tests.support import ranks
 
 LIKE_ONE_PROCESS = "dataset", "accumulated", "digits", "photos"
 OTHERS = "uneven", "alike_in_length", "own_sampler", "slow_rank", "own_loop", "one_rank_profiled"
-OTHERS += "rank_0_profiled", "validating_on_one", "seeded_alike"
+OTHERS += "rank_0_profiled", "validating_on_one", "seeded_alike", "autotuned"
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +38,14 @@ def test_two_ranks_match_one_process_at_the_doubled_batch(result, scenario):
     assert first["id"] == second["id"]
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     ranks.assert_alike(first, alone)
+
+
+def test_autotune_switches_all_ranks_alike_and_gives_them_one_answer(result):
+    first, second = result("autotuned"), result("autotuned", 1)
+    assert first["used"] == second["used"] and any(first["used"])
+    assert first["tuning"] == second["tuning"]
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert second["losses"] == pytest.approx(second["stock"], rel=1e-3)
 
 
 def test_ranks_share_the_cores_for_decoding(result):

@@ -10,8 +10,21 @@ from tests.support import jobs
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def assert_speedups_keep_the_result(fit, reference, monkeypatch):
+    """`fit` trains a new model and returns it."""
+    monkeypatch.setattr("perfnb.tuning.in_loop._BLOCK_SECONDS", 1e-9)
+    draws = torch.get_rng_state()
+    with perfnb.faster(fused=False):
+        jobs.assert_same_weights(fit(), reference)
+    for block in (perfnb.faster(), perfnb.autotune(display=False)):
+        with block:
+            model = fit()
+        jobs.assert_same_weights(model, reference, rtol=1e-4, atol=1e-5)
+        assert torch.equal(torch.get_rng_state(), draws)
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_lightning(accumulate, tmp_path):
+def test_lightning(accumulate, tmp_path, monkeypatch):
     lightning = pytest.importorskip("lightning")
 
     class Lit(lightning.LightningModule):
@@ -53,10 +66,11 @@ def test_lightning(accumulate, tmp_path):
     assert jobs.series(run, "train/loss").tolist() == pytest.approx(losses.tolist(), rel=1e-5)
     assert set(jobs.series(run, "train/lr")) == {0.01}
     assert (run.breakdown > 0).all() and "net.0" in set(run.modules.path)
+    assert_speedups_keep_the_result(fit, reference, monkeypatch)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_transformers(accumulate, tmp_path):
+def test_transformers(accumulate, tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     tokens = torch.randint(30, (30, 12), generator=torch.Generator().manual_seed(0))
     data = [{"input_ids": row, "labels": at % 2} for at, row in enumerate(tokens)]
@@ -73,6 +87,7 @@ def test_transformers(accumulate, tmp_path):
             eval_strategy="epoch",
             logging_steps=1,
             save_strategy="no",
+            optim="adamw_torch",
             report_to="none",
             use_cpu=True,
         )
@@ -92,3 +107,4 @@ def test_transformers(accumulate, tmp_path):
         logged = [entry[theirs] for entry in history]
         assert jobs.series(run, ours).tolist() == pytest.approx(logged, rel=1e-3)
     assert (run.breakdown > 0).all() and "bert.encoder.layer.0" in set(run.modules.path)
+    assert_speedups_keep_the_result(lambda: fit()[0], reference, monkeypatch)

@@ -160,6 +160,31 @@ def own_loop():
     return {"id": run.id, "losses": losses}
 
 
+def autotuned():
+    from perfnb.loops.interception import _installed
+    from perfnb.tuning import in_loop
+    from tests.support import own_loops
+
+    def trained(block):
+        torch.manual_seed(RANK)
+        model, used = nn.parallel.DistributedDataParallel(own_loops.Net()), []
+
+        def after(_):
+            used.append(_installed and dict(_installed[0].chosen))
+
+        with block as tuning:
+            losses, _ = own_loops.fit(model, 50, after=after)
+        weights = dict(model.named_parameters())
+        return {"losses": losses, "weights": weights, "used": used}, tuning
+
+    in_loop._BLOCK_SECONDS = 1e-9
+    dist.init_process_group("gloo", store=dist.FileStore("autotuned", 2), rank=RANK, world_size=2)
+    stock, _ = trained(contextlib.nullcontext())
+    found, tuning = trained(perfnb.autotune(1000, display=False))
+    dist.destroy_process_group()
+    return found | {"stock": stock["losses"], "tuning": (tuning.id, tuning.options, tuning.speedup)}
+
+
 def one_rank_profiled():
     with perfnb.profile("rank 1 alone", display=False) if RANK else _skipped() as run:
         pass
