@@ -68,6 +68,15 @@ class SpeedOptions:
     workers: Annotated[
         int | None, _count("Loader processes, or threads for image files. With ray, ranks.", 0)
     ] = None
+    pin_memory: Annotated[
+        str | bool,
+        About(
+            "Copy batches to a CUDA GPU from pinned memory, without waiting. auto does so only "
+            "in train's own loop.",
+            choices=("auto", True, False),
+            default="auto",
+        ),
+    ] = "auto"
     persistent_workers: Annotated[
         bool | None, _switch("Keep a loader's workers from epoch to epoch.")
     ] = None
@@ -101,10 +110,28 @@ class SpeedOptions:
     freeze_gc: Annotated[
         bool | None, _switch("Keep the garbage collector off the objects that exist already.")
     ] = None
+    cudnn_benchmark: Annotated[
+        bool | None, _switch("Have cuDNN time its convolution algorithms, and keep the fastest.")
+    ] = None
+    tf32: Annotated[
+        bool | None, _switch("Multiply float32 matrices in TF32, on Ampere and later GPUs.")
+    ] = None
     precision: Annotated[
-        str, _choice("float32, or bfloat16 under autocast.", "float32", "bfloat16")
+        str,
+        _choice(
+            "float32, or bfloat16 or float16 under autocast. float16 also scales the loss.",
+            "float32",
+            "bfloat16",
+            "float16",
+        ),
     ] = "float32"
-    compile: Annotated[bool, _switch("Use torch.compile, in place of the kernels.")] = False
+    compile: Annotated[
+        bool | str,
+        About(
+            "Use torch.compile, in place of the kernels. =cuda-graphs also replays CUDA graphs.",
+            choices=(True, False, "cuda-graphs"),
+        ),
+    ] = False
     plain: Annotated[bool, _switch("Stock PyTorch: no speed-up is on by default.")] = False
 
     def __post_init__(self) -> None:
@@ -199,7 +226,12 @@ class JobOptions:
     ] = None
     accumulate: Annotated[int, _count("Batches per optimizer step: 1.")] = 1
     device: Annotated[
-        Any, About("auto (default), cpu, cuda or cuda:N.", "NAME", built_in=("auto", "cpu", "cuda"))
+        Any,
+        About(
+            "auto (default), cpu, cuda, cuda:N or mps.",
+            "NAME",
+            built_in=("auto", "cpu", "cuda", "mps"),
+        ),
     ] = "auto"
     seed: Annotated[int | None, _count("Seed torch, NumPy and random first.", 0)] = None
     log_every: Annotated[int, _count("Steps between metric points: 10.")] = 10
@@ -322,6 +354,8 @@ def as_flags(values: Mapping[str, Any]) -> str:
             return "--prefetch on"
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no-{name}"
+        if name == "compile":  # a bare --compile is complete, so a word after it is not its value
+            return f"--{name}={value}"
         return f"--{name} {','.join(value) if isinstance(value, tuple) else value}"
 
     return " ".join(flag(name.replace("_", "-"), value) for name, value in values.items())

@@ -109,7 +109,8 @@ def _advise(
     """Say how to get the gain next time, and what else could be gained."""
     chosen = {**OFF, **search.chosen}
     # A default that had nothing to act on need not be switched off.
-    idle = {name for name, s in SPEEDUPS.items() if _was_skipped(outcome, s.title)} | {"prefetch"}
+    idle = {name for name, s in SPEEDUPS.items() if _was_skipped(outcome, s.title)}
+    idle |= {"prefetch", "pin_memory"}  # whose "auto" does nothing in the user's own loop
     usual = {**OFF, **DEFAULTS}
     flags = {
         name: value
@@ -134,8 +135,9 @@ def _advise(
         }
         again["allow"] = (*options.allow, speedup.effect.value)
         line = caller.line("tune", "autotune", again)
+        title = speedup.title[0].upper() + speedup.title[1:]
         outcome.suggestion = (
-            f"{speedup.title.capitalize()} would probably matter most, at up to {gain:.1f}× more. "
+            f"{title} would probably matter most, at up to {gain:.1f}× more. "
             f"It was not tried, since {_RISKS[speedup.effect]}. To try it: `{line}`"
         )
 

@@ -29,8 +29,8 @@ from perfnb.tuning.search import Budget, Search
 from perfnb.tuning.workbench import Workbench
 
 _ON_REQUEST = {
-    Effect.PRECISION: "it changes the numbers; precision='bfloat16' tries it",
-    Effect.COMPILE: "it costs start-up time; compile=True tries it",
+    Effect.PRECISION: "it changes the numbers; {keyword} tries it",
+    Effect.COMPILE: "it costs start-up time; {keyword} tries it",
 }
 
 
@@ -39,7 +39,7 @@ def tune(options: TuneOptions) -> Tuning:
     """Find what makes this job faster than stock PyTorch, by trials on copies of the model.
 
     It takes `train`'s keywords. A speed-up that you set is held at that value, and the rest are
-    tried. `precision` and `compile` are the exceptions: they are tried only if you set them.
+    tried. But `precision`, `tf32` and `compile` are tried only if you set them.
     The model, the optimizer, random streams and process settings are left as they were found.
     """
     began, name, display = time.perf_counter(), options.name, options.display
@@ -49,8 +49,8 @@ def tune(options: TuneOptions) -> Tuning:
     timing.refuse_emulation()
     given = options.given()
     held = {key: value for key, value in given.items() if SPEEDUPS[key].effect not in _ON_REQUEST}
-    asked = {SPEEDUPS[key].effect for key in given}
-    changes = Changes(held, {key: why for key, why in _ON_REQUEST.items() if key not in asked})
+    requested = {key: value for key, value in given.items() if value and key not in held}
+    changes = Changes(held, _ON_REQUEST, requested)
     outcome = Outcome({**{key: OFF[key] for key in DEFAULTS}, **held})
     job = replace(options.job().only(held), plain=False)
     if job.scheduler_interval == "auto":  # trials run without the scheduler, so either will do

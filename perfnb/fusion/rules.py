@@ -92,10 +92,14 @@ def for_layout(x: Tensor, time_saved: Callable[[], float]) -> Choice:
         if time_saved() > 0:
             return Choice(True, "at this shape the ops should gain more than converting costs")
         return Choice(False, "at this shape converting should cost more than the ops gain")
-    # Nothing has been measured on a GPU, so this keeps to the case that PyTorch itself recommends.
     is_16_bit = torch.is_autocast_enabled("cuda") or x.dtype in (torch.float16, torch.bfloat16)
-    if not is_16_bit or torch.version.hip or torch.cuda.get_device_capability(x.device) < (7, 0):
+    return for_cuda_layout(x.device, is_16_bit, x.numel() // x.shape[1] if x.ndim == 4 else 0)
+
+
+def for_cuda_layout(device: torch.device, is_16_bit: bool, pixels: int) -> Choice:
+    # Nothing has been measured on a GPU, so this keeps to the case that PyTorch itself recommends.
+    if not is_16_bit or torch.version.hip or torch.cuda.get_device_capability(device) < (7, 0):
         return Choice(False, "on a GPU it is used only in 16-bit precision on Tensor Cores")
-    if x.ndim != 4 or x.numel() // x.shape[1] < _MIN_CUDA_LAYOUT_PIXELS:
+    if pixels < _MIN_CUDA_LAYOUT_PIXELS:
         return _SMALL
     return Choice(True, "16-bit convolutions on Tensor Cores; the gain has not been measured")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import textwrap
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,8 @@ from perfnb.data.trees import map_tensors
 from perfnb.errors import PerfnbError
 from perfnb.loops.discovery import PARALLEL
 from perfnb.loops.loader_switching import Settings, SwitchingEpoch
+from perfnb.loops.loss_scaling import LossScaling
+from perfnb.loops.survey import Survey
 from perfnb.probes.patches import around_modules, never_compiled, not_compiled, patched
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.speedups.registry import SPEEDUPS
@@ -41,6 +44,7 @@ class _Model:
         self.has_parameters = next(module.parameters(), None) is not None
         self.replacements: dict[ModelAdapter, nn.Module | None] = {}
         self.releases = 0
+        self.fails_in: set[torch.dtype | None] = set()
 
     @property
     def holds_its_module(self) -> bool:
@@ -58,6 +62,7 @@ class Interceptor:
         self.may_switch_loaders = False
         """Set this if loader settings may change later, in mid-epoch."""
         self.loading_calls_a_model = False
+        self.survey, self.scaling = Survey(), LossScaling(target)
         self.start_seconds: dict[Settings, float] = {}
         self.chosen: dict[str, Any] = {}
         self._undo: dict[str, ExitStack] = {}
@@ -81,6 +86,7 @@ class Interceptor:
                     stack.callback(self._retire)
                     stack.enter_context(around_modules(self._wrap_call))
                     stack.enter_context(patched(DataLoader, "__iter__", self._wrap_iter))
+                    stack.enter_context(self.scaling.installed())
                     stack.callback(self.switch, {})
                 yield
             finally:
@@ -111,7 +117,7 @@ class Interceptor:
     def _wrap_call(self, inner: Any) -> Any:
         @not_compiled
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._in_model or not self._begin(module):
+            if self._in_model or not self._begin(module, args, kwargs):
                 if inner is None:
                     return module._call_impl(*args, **kwargs)
                 return inner(module, *args, **kwargs)
@@ -119,21 +125,22 @@ class Interceptor:
                 replacement = self._replacement(module)
                 if self.target.autocast is None:
                     return replacement(*args, **kwargs)
-                return self._in_lower_precision(replacement, args, kwargs)
+                return self._in_lower_precision(replacement, self._models[id(module)], args, kwargs)
             finally:
                 self._in_model = False
 
         return call
 
     @never_compiled
-    def _begin(self, module: nn.Module) -> bool:
+    def _begin(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether this is a model's call that a speed-up applies to."""
         target = self.target
         if self.may_switch_loaders and not self.loading_calls_a_model and SwitchingEpoch.loading:
             self.loading_calls_a_model = any(p.requires_grad for p in module.parameters())
-        if (
-            target.model_adapter is None and target.autocast is None
-        ) or get_ident() != self._thread:
+        if self.survey.is_open:
+            self.survey.note(module, args)
+        is_wanted = target.model_adapter or target.autocast or target.watchers
+        if not is_wanted or get_ident() != self._thread:
             return False
         if isinstance(module, PARALLEL) or _is_being_transformed():  # adapt the model inside
             return False
@@ -144,6 +151,8 @@ class Interceptor:
                 return False
             forget = functools.partial(self._models.pop, id(module))
             model = self._models[id(module)] = _Model(module, forget)
+        if model.has_parameters:
+            target.before_call(module, (args, kwargs))
         self._in_model = model.has_parameters
         return self._in_model
 
@@ -170,18 +179,27 @@ class Interceptor:
                 model.replacements.clear()
 
     @not_compiled
-    def _in_lower_precision(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _in_lower_precision(self, model: nn.Module, known: _Model, args: Any, kwargs: Any) -> Any:
         """The outputs go back to float32, since the user's loss is computed outside."""
         device, dtype = next(model.parameters()).device.type, self.target.autocast
         if torch.is_autocast_enabled(device):
             self.target.leave_out("precision", "the loop has an autocast of its own")
             return model(*args, **kwargs)
+        if dtype in known.fails_in or (dtype is torch.float16 and not self.scaling.admits(model)):
+            return model(*args, **kwargs)
 
         def widened(tensor: Tensor) -> Tensor:
             return tensor.float() if tensor.dtype == dtype else tensor
 
-        with torch.autocast(device, dtype):
-            return map_tensors(model(*args, **kwargs), widened)
+        try:
+            with torch.autocast(device, dtype):
+                return map_tensors(model(*args, **kwargs), widened)
+        except RuntimeError as error:  # as from masked_fill(mask, -1e9), which float16 cannot hold
+            why = textwrap.shorten(str(error), 100, placeholder=" ...")
+        output = model(*args, **kwargs)  # an error here is the model's own
+        known.fails_in.add(dtype)
+        self.target.leave_out("precision", f"the model fails in {dtype} ({why})")
+        return output
 
     def _wrap_iter(self, inner: Any) -> Any:
         target = self.target

@@ -80,7 +80,8 @@ class SwitchingEpoch:
             if self._adapters is not self._target.loader_adapters:
                 self._adapters = self._target.loader_adapters
                 self._wanted = self._target.adapted_loader(self._loader)
-                if Settings.of(self._wanted)[:2] != self._settings[:2]:
+                # Pinning waits for the next pass, since new workers would draw other numbers.
+                if self._wanted.num_workers != self._settings.workers:
                     return
         self._is_last = True
 
@@ -111,9 +112,10 @@ class SwitchingEpoch:
     def _note_start(self, creation: float, first_batch: float) -> None:
         """Persistent workers are created only once, but each epoch waits for its first batch."""
         self._creation_seconds = None
-        self._start_seconds[self._settings._replace(persistent=True)] = first_batch
+        kind = self._settings._replace(pin_memory=False)
+        self._start_seconds[kind._replace(persistent=True)] = first_batch
         if not self._settings.persistent or creation > first_batch:
-            self._start_seconds[self._settings._replace(persistent=False)] = creation + first_batch
+            self._start_seconds[kind._replace(persistent=False)] = creation + first_batch
 
     def _continue_elsewhere(self) -> None:
         self._settings, self._seed = Settings.of(self._wanted), (self._seed + 1024) % 2**63

@@ -26,7 +26,8 @@ def _plus(total: Any, value: Any, weight: int = 1) -> Any:
     if not isinstance(value, Tensor):
         return total + value * weight
     if not isinstance(total, Tensor):  # float64, or a long epoch's sum would stop growing
-        total = torch.full((), total, dtype=torch.float64, device=value.device)
+        dtype = torch.float32 if value.is_mps else torch.float64  # which MPS lacks
+        total = torch.full((), total, dtype=dtype, device=value.device)
     return total.add_(value, alpha=weight)
 
 

@@ -45,6 +45,18 @@ class Profile:
     loading_calls_a_model: bool = False
     own_threads: int = field(default_factory=lambda: torch.get_num_threads())
     """Torch's thread count without any speed-up."""
+    has_autocast: bool = False
+    """Whether the user's own code turns autocast on."""
+    shapes_vary: bool = False
+    """Apart from the batch size."""
+    pixels: int = 0
+    """In the largest batch that a convolution was given, if that is known."""
+    requested: Mapping[str, Any] = field(default_factory=dict)
+    """The values that the user asked `tune` to try."""
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.has_autocast or self.options.get("precision", "float32") != "float32"
 
     def why_loading_is_fine(self) -> str | None:
         share = self.shares["data"]
@@ -61,6 +73,8 @@ class Speedup(ABC):
     """The kind of finding that it mends. `tune` tries it sooner if the job has one."""
     displaces: tuple[str, ...] = ()
     """The speed-ups that `tune` turns off when it tries this one."""
+    blind_spot: str = ""
+    """Why a trial could miss its gain. `tune` says so if it finds none."""
 
     def obstacle(self, target: Target, value: Any) -> str | None:
         """Why it cannot be applied to `target`, if it cannot."""
@@ -92,6 +106,10 @@ class Speedup(ABC):
     def potential(self, target: Target, profile: Profile) -> float:
         """A rough speed-up to expect, where the profile can tell; for those that were not tried."""
         return 1.0
+
+    def row(self, target: Target) -> str:
+        """Its row in `tune`'s table when it is not tried."""
+        return self.title
 
     def label(self, value: Any) -> str:
         return f"{self.title}={value}" if type(value) is int else self.title

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from perfnb.fusion import rules
 from perfnb.fusion.planning import accelerated
 from perfnb.fusion.region import LAYOUT_ONLY
 from perfnb.speedups.base import Effect, Profile, Speedup
@@ -26,8 +27,13 @@ class ChannelsLast(Speedup):
     name, title, effect = "channels_last", "channels-last", Effect.ROUNDING
 
     def candidates(self, target: Target, profile: Profile) -> list[Any] | str:
-        if target.own_loop:
+        if target.own_loop and (
+            target.device.type != "cuda"
+            or rules.for_cuda_layout(target.device, profile.is_16_bit, profile.pixels).use
+        ):
             return "in your own loop, the kernels use it wherever that is safe"
+        if target.own_loop and profile.options.get("compile"):
+            return "torch.compile chooses the layout"
         ranks = {tensor.ndim for tensor in _tensors(target)}
         if 5 in ranks:
             return "the model has 3-D convolutions"
@@ -67,6 +73,8 @@ class ChannelsLast(Speedup):
 
     def snippet(self, target: Target, value: Any) -> str:
         models = target.for_each("model", "{model}.to(memory_format=torch.channels_last)")
+        if target.own_loop:
+            models = f"# Change any .view() of a convolution's output to .reshape().\n{models}"
         return f"{models}\n{target.for_each('optimizer', _CODE)}"
 
     def caveat(self, target: Target) -> str:

@@ -11,6 +11,7 @@ from torch import nn
 from perfnb.data.arrays import ArrayBatches
 from perfnb.fusion.planning import accelerated, could_gain
 from perfnb.speedups.base import Effect, Profile, Speedup
+from perfnb.speedups.gpu import device_of
 from perfnb.speedups.target import ModelAdapter, Target
 
 
@@ -28,8 +29,12 @@ class Kernels(Speedup):
     @contextmanager
     def apply(self, target: Target, value: Any) -> Iterator[None]:
         reports: dict[str, None] = {}
+        layout = target.model_adapter  # channels-last, in the user's own loop
 
         def adapt(model: nn.Module) -> nn.Module:
+            # On CUDA, "auto" uses no kernel, and would only overrule the layout that was asked for.
+            if layout is not None and value == "auto" and device_of(model).type == "cuda":
+                return layout.adapt(model)
             faster, report = accelerated(model, forced=value is True)
             if faster is not model or not reports:
                 reports[report] = None
@@ -37,7 +42,7 @@ class Kernels(Speedup):
             return faster
 
         with ExitStack() as stack:
-            adapter = ModelAdapter(f"kernels={value}", adapt)
+            adapter = ModelAdapter(f"kernels={value}, {layout and layout.key}", adapt)
             stack.enter_context(target.setting("model_adapter", adapter))
             for batches in _arrays(target):
                 stack.callback(setattr, batches, "use_kernel", batches.use_kernel)

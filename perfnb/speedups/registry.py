@@ -16,13 +16,16 @@ from perfnb.speedups.batched_fetch import BatchedFetch
 from perfnb.speedups.cache import Cache
 from perfnb.speedups.channels_last import ChannelsLast
 from perfnb.speedups.compile import Compile
+from perfnb.speedups.cudnn_benchmark import CudnnBenchmark
 from perfnb.speedups.freeze_gc import FreezeGc
 from perfnb.speedups.fused import Fused
 from perfnb.speedups.kernels import Kernels
 from perfnb.speedups.persistent_workers import PersistentWorkers
+from perfnb.speedups.pin_memory import PinMemory
 from perfnb.speedups.precision import Precision
 from perfnb.speedups.prefetch import Prefetch
 from perfnb.speedups.target import Target
+from perfnb.speedups.tf32 import Tf32
 from perfnb.speedups.threads import Threads
 from perfnb.speedups.workers import Workers
 
@@ -31,6 +34,7 @@ SPEEDUPS: dict[str, Speedup] = {
     for speedup in (
         BatchedFetch(),
         Workers(),
+        PinMemory(),
         PersistentWorkers(),
         Prefetch(),
         Cache(),
@@ -39,6 +43,8 @@ SPEEDUPS: dict[str, Speedup] = {
         Kernels(),
         Threads(),
         FreezeGc(),
+        CudnnBenchmark(),
+        Tf32(),
         Precision(),
         Compile(),
     )

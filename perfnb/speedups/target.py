@@ -20,6 +20,8 @@ from perfnb.records.diagnosis import USER
 
 LoaderAdapter = Callable[[DataLoader[Any]], DataLoader[Any]]
 """Returns a copy of a loader with other settings."""
+Watcher = Callable[[nn.Module, Any], None]
+"""Is given a model and its inputs, before each call."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Target:
     """A job's models, optimizers and loaders. The training loader comes first.
 
     In the user's own loop these appear only as the loop runs, and may be replaced at any time. So
-    a speed-up changes a setting of the process, or fills in one of the last four fields, which
+    a speed-up changes a setting of the process, or fills in one of the last six fields, which
     whatever runs the loop then applies to each object that it meets.
     """
 
@@ -59,6 +61,8 @@ class Target:
     autocast: torch.dtype | None = None
     prefetch: str | int = 0
     """How many batches to load ahead, or "auto"."""
+    pinned: bool = False
+    watchers: list[Watcher] = field(default_factory=list)
 
     def note(self, topic: str, text: str) -> None:
         if self.recorder is not None:
@@ -89,6 +93,18 @@ class Target:
 
     def _drop_loader_adapter(self, name: str) -> None:
         self.loader_adapters = {k: v for k, v in self.loader_adapters.items() if k != name}
+
+    @contextmanager
+    def watching(self, watcher: Watcher) -> Iterator[None]:
+        self.watchers.append(watcher)
+        try:
+            yield
+        finally:
+            self.watchers.remove(watcher)
+
+    def before_call(self, model: nn.Module, inputs: Any) -> None:
+        for watcher in self.watchers:
+            watcher(model, inputs)
 
     def names(self, role: str) -> list[str]:
         return list(dict.fromkeys(filter(None, self.variables.get(role, ()))))

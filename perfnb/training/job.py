@@ -169,7 +169,11 @@ def device_for(model: Any, device: Any) -> torch.device:
     if isinstance(device, str) and device == "auto":
         first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
         if first is not None and not first.is_cpu:
-            return checked_device(first.device)
+            device = first.device
+    if str(device) in ("mps", "mps:0"):
+        if not torch.backends.mps.is_available():
+            raise PerfnbError("device is 'mps', but torch sees no Apple GPU; use 'cpu'.")
+        return torch.device("mps", 0)
     return checked_device(device)
 
 

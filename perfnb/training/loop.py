@@ -34,7 +34,13 @@ class Loop:
         self._elements = self._samples = 0
         self._job = job
         self._model = target.adapted_model(job.model)
-        self._dtype = target.autocast
+        self._dtype, self._before_call = target.autocast, target.before_call
+        self._scaler = torch.amp.GradScaler(job.device.type, enabled=self._dtype is torch.float16)
+        if self._scaler.is_enabled():
+            # A rank may have to step before it has had a batch, and that needs the scale.
+            self._scaler.scale(torch.zeros((), device=job.device))
+            # The first steps may overflow and be skipped, which a scheduler would warn of.
+            job.optimizer._opt_called = True  # type: ignore[attr-defined]
         self._train, self._val = train, val
         self._recorder = recorder
         self._switch = recorder.timeline.switch
@@ -82,15 +88,16 @@ class Loop:
             switch("data")
             for batch in feed:
                 switch("forward")
+                self._before_call(self._job.model, batch)
                 with self._autocast():
                     loss, size, scores, targets = self._job.objective(self._model, batch)
                 switch("backward")
                 if accumulate == 1:
-                    loss.backward()
+                    self._scaler.scale(loss).backward()
                     full = size
                 else:  # weighted by samples, so that the step equals one on the joined batches
                     full = full or size * accumulate
-                    (loss / (full / size)).backward()
+                    self._scaler.scale(loss / (full / size)).backward()
                 switch("other")
                 self._measure(self._metrics.train, "train/", loss, size, scores, targets)
                 self._describe_input(batch, size)
@@ -125,7 +132,8 @@ class Loop:
                         parameter.grad.mul_(full / samples)
         lr = optimizer.param_groups[0].get("lr")
         lr = lr.clone() if isinstance(lr, torch.Tensor) else lr
-        optimizer.step()
+        self._scaler.step(optimizer)  # after `combine`, so that all ranks see an overflow
+        self._scaler.update()
         optimizer.zero_grad()
         self._job.schedule.after_step()
         self._switch("other")

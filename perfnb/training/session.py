@@ -49,10 +49,10 @@ def run(job: Job, recorder: Recorder, diagnose: bool = False) -> None:
         stack.enter_context(usage.observed_by(kernel_log))
         stack.enter_context(registry.applied(target, chosen))
 
-        transfer = Transfer(None)
+        transfer = Transfer(None if job.device.type == "cpu" else job.device)
         if job.device.type == "cuda":
             stack.enter_context(torch.cuda.device(job.device))
-            transfer = Transfer(job.device) if job.options.plain else transfer_to(job.device)
+            transfer = transfer_to(job.device) if target.pinned else transfer
             recorder.follow_device(record_event)
         train = Feed(
             target.adapted_loader(job.inputs.train),

@@ -46,10 +46,11 @@ def _wraps_a_generator(source: Any) -> bool:
 
 
 def starting_state(*jobs: Options) -> State:
-    if any(device_for(job.model, job.device).type == "cuda" for job in jobs):
+    devices = {device_for(job.model, job.device).type for job in jobs}
+    if "cuda" in devices:
         torch.cuda.init()  # its random streams can be saved only once they exist
     names = ("data", "val", "step", "loss", "model")
-    return State(*(getattr(job, name) for name in names for job in jobs))
+    return State(*(getattr(job, name) for name in names for job in jobs), mps="mps" in devices)
 
 
 @contextmanager

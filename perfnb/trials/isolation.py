@@ -51,7 +51,7 @@ def _openmp_runtimes() -> list[ctypes.CDLL]:
 def _obstacle(device: torch.device) -> str | None:
     """Return the reason why a trial on `device` cannot be forked, or None."""
     if device.type != "cpu":
-        return "CUDA does not survive a fork"
+        return f"{device.type.upper()} does not survive a fork"
     if platform.libc_ver()[0] != "glibc":
         return "this system's C library is not glibc"
     try:

@@ -50,10 +50,12 @@ _SETTINGS: tuple[Access, ...] = (
 class State:
     """A snapshot of the global state, and of the private generators that `sources` hold."""
 
-    def __init__(self, *sources: Any) -> None:
+    def __init__(self, *sources: Any, mps: bool = False) -> None:
         streams: list[Access] = [(random_state, set_random_state), *private_streams(sources)]
         if torch.cuda.is_initialized():
             streams.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
+        if mps:
+            streams.append((torch.mps.get_rng_state, torch.mps.set_rng_state))
         self._streams = [(put, get()) for get, put in streams]
         self._settings = [(get, put, get()) for get, put in _SETTINGS]
         if not anything_frozen():  # thawing is all or nothing

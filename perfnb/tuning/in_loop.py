@@ -55,6 +55,7 @@ class InLoop:
         self.has_ended = False
         self._record, self._observation, self._interceptor = record, observation, interceptor
         self._limit, self._seconds_to_go = steps, seconds_to_go
+        interceptor.survey.is_open = True
         self._spent = 0.0
         self._latest: dict[str, Measure] = {}
         """By the `repr` of each set-up that has run."""
@@ -68,7 +69,7 @@ class InLoop:
         return self._observation.job.target()
 
     def profile(self, options: Choice, now: Measure) -> Profile:
-        steps = self._epoch_steps(now.samples)
+        steps, survey = self._epoch_steps(now.samples), self._interceptor.survey
         return Profile(
             now.step,
             now.shares,
@@ -76,11 +77,15 @@ class InLoop:
             epoch_steps=None if steps is None else math.ceil(steps),
             loading_calls_a_model=self._interceptor.loading_calls_a_model,
             own_threads=self._own_threads,
+            has_autocast=survey.has_autocast,
+            shapes_vary=survey.shapes_vary,
+            pixels=survey.pixels,
         )
 
     def baseline(self, options: Choice, deadline: float) -> Waiting[Measure]:
         self._own_threads = torch.get_num_threads()
         first = yield from self._block(options, 1, _LEAST_STEPS)
+        self._interceptor.survey.is_open = False
         if first.step * _LEAST_STEPS >= _BLOCK_SECONDS:
             return first
         return (yield from self.measure(options, deadline))
@@ -148,6 +153,7 @@ class InLoop:
         if (loader := self._loader()) is None:
             return 0.0
         settings = Settings.of(self._interceptor.target.adapted_loader(loader))
+        settings = settings._replace(pin_memory=False)
         return self._interceptor.start_seconds.get(settings, 0.0) if settings.workers else 0.0
 
     def check(

@@ -30,7 +30,7 @@ class OnCopies:
     def profile(self, options: Choice, now: Measure) -> Profile:
         bench = self._workbench
         about = bench.findings, bench.epoch_steps, bench.loading_calls_a_model
-        return Profile(now.step, now.shares, options, *about)
+        return Profile(now.step, now.shares, options, *about, shapes_vary=bench.shapes_vary)
 
     def baseline(self, options: Choice, deadline: float) -> Waiting[Measure]:
         yield from ()

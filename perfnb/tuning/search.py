@@ -233,9 +233,8 @@ class Search:
             return
         found, latest = rounds.verdict, rounds.latest
         is_hopeless = found.runs == 1 and found.is_settled
-        note = "; ".join(
-            filter(None, (change.caveat * helped, note, "too slow to repeat" * is_hopeless))
-        )
+        warning = change.caveat if helped else change.blind_spot
+        note = "; ".join(filter(None, (warning, note, "too slow to repeat" * is_hopeless)))
         start_up = max(0, latest[TUNED].start_up - latest[BASELINE].start_up)
         self._outcome.attempts[change.name] = Attempt(
             change.options, found.verdict, note, *found.row[:4], helped, start_up

@@ -122,7 +122,7 @@ class Workbench:
         self.seconds = min(0.5, max(0.04, budget / 240))
         """How long a trial is timed for, in the search."""
         self.findings: list[Finding] = []
-        self.loading_calls_a_model = False
+        self.loading_calls_a_model = self.shapes_vary = False
         self._fixed: Window | None = None
         self._least = 3
         self._batches: list[Any] = []
@@ -144,7 +144,8 @@ class Workbench:
         self.findings, self.loading_calls_a_model = _over_the_steps(record), source.calls_a_model
         if found.step > 2 * self.seconds:  # rounds are worth more than steps
             self._least = 2
-        if len(source.shapes) > 1:  # steps differ in their work, so all must time the same ones
+        self.shapes_vary = len(source.shapes) > 1
+        if self.shapes_vary:  # steps differ in their work, so all must time the same ones
             self._fixed = Window(4, max(8, math.ceil(2 * self.seconds / found.step)), 0)
         del job, own, record
         gc.collect()  # or a collection could fall due at the same point of every trial

@@ -48,7 +48,12 @@ def test_tab_offers_what_fits(shell, tmp_path, monkeypatch):
         ("x = 1\nif x:\n    run = %perfnb ", "tr"): ["train"],
         ("%perfnb train ", "--batch-"): ["--batch-size"],
         ("%perfnb train --steps 3 ", "--st"): ["--step"],
-        ("%perfnb train ", "--no-c"): ["--no-cache", "--no-channels-last", "--no-compile"],
+        ("%perfnb train ", "--no-c"): [
+            "--no-cache",
+            "--no-channels-last",
+            "--no-cudnn-benchmark",
+            "--no-compile",
+        ],
         ("%perfnb train --plain ", "ne"): ["net"],
         ("%perfnb train --lr {rate * 2} net ", ""): ["loader", "digits", "job.py", "'my photos/'"],
         ("%perfnb train net ", "'my photos/'c"): ["'my photos/cats/'"],

@@ -12,7 +12,7 @@ from tests.support import ranks
 
 LIKE_ONE_PROCESS = "dataset", "accumulated", "digits", "photos"
 OTHERS = "uneven", "alike_in_length", "own_sampler", "slow_rank", "own_loop", "one_rank_profiled"
-OTHERS += "rank_0_profiled", "validating_on_one", "seeded_alike"
+OTHERS += "rank_0_profiled", "validating_on_one", "seeded_alike", "overflowing"
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +38,13 @@ def test_two_ranks_match_one_process_at_the_doubled_batch(result, scenario):
     assert first["id"] == second["id"]
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     ranks.assert_alike(first, alone)
+
+
+@pytest.mark.parametrize("loop", ["weights", "own_loop"])
+def test_all_ranks_skip_a_step_that_overflows_on_one(result, loop):
+    first, second = result("overflowing"), result("overflowing", 1)
+    torch.testing.assert_close(first[loop], second[loop], rtol=0, atol=0)
+    torch.testing.assert_close(first[loop], first["second_step"], rtol=0, atol=1e-4)
 
 
 def test_ranks_share_the_cores_for_decoding(result):

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,9 +18,10 @@ from perfnb.options import OFF
 from perfnb.records.diagnosis import Finding
 from perfnb.speedups import registry
 from perfnb.speedups.base import Effect, Profile
+from perfnb.speedups.gpu import NEEDS_CUDA
 from perfnb.speedups.registry import SPEEDUPS
 from perfnb.speedups.target import Target, variable_of
-from tests.support import jobs
+from tests.support import fake_gpu, jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -27,10 +29,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture(autouse=True)
 def process_settings(monkeypatch):
     threads, compile = torch.get_num_threads(), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda model: compile(model, backend="eager"))
+    monkeypatch.setattr(torch, "compile", lambda model, **_: compile(model, backend="eager"))
     for module in ("workers", "threads"):
         monkeypatch.setattr(f"perfnb.speedups.{module}.physical_cores", lambda: 4)
+    fake_gpu.pretend(monkeypatch)
     yield
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = False
     torch.set_num_threads(threads)
     gc.unfreeze()
 
@@ -57,6 +61,10 @@ def a_value(name, target):
     findings = [Finding("gc", "", 0.5, "", "", speedups={"freeze_gc": True})]
     profile = Profile(0.001, {"data": 0.4, "optimizer": 0.2}, findings=findings)
     values = SPEEDUPS[name].candidates(target, profile)
+    if values == NEEDS_CUDA:
+        [value] = SPEEDUPS[name].candidates(replace(target, device=fake_gpu.CUDA), profile)
+        assert value is True
+        return value
     if isinstance(values, str):
         pytest.skip(values)
     return values[0]
@@ -79,6 +87,8 @@ def state(target):
             target.autocast,
             target.prefetch,
         ),
+        (torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32),
+        (target.pinned, list(target.watchers)),
     )
 
 
@@ -89,12 +99,15 @@ def test_every_speedup_has_a_keyword_in_train_and_tune():
         assert all(f"    {name}: " in function.__doc__ for name in SPEEDUPS)
 
 
-@pytest.mark.parametrize("name", SPEEDUPS)
-def test_it_applies_is_undone_and_its_code_runs_twice(name):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [*((name, None) for name in SPEEDUPS), ("precision", "float16"), ("compile", "cuda-graphs")],
+)
+def test_it_applies_is_undone_and_its_code_runs_twice(name, value):
     workers = int(name == "persistent_workers")
     names, stock = job(workers), job(workers)
     target = target_of(names)
-    chosen, before = {name: a_value(name, target)}, state(target)
+    chosen, before = {name: value or a_value(name, target)}, state(target)
     with pytest.raises(ZeroDivisionError), registry.applied(target, chosen):
         assert state(target) != before
         raise ZeroDivisionError

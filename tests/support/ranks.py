@@ -120,6 +120,28 @@ def photos(scale=1, **options):
     return trained("mlp", "../photos", batch_size=4 * scale, epochs=2, **options)
 
 
+def overflowing():
+    """Only rank 1's first batch overflows in float16, in `train` and then in a loop under DDP."""
+    batches = [(x / 8, y) for x, y in DataLoader(rows(64, RANK), 16)]
+    batches[0][0].mul_(2000 if RANK else 1)
+    options = {"optimizer": "sgd", "lr": 0.1, "accumulate": 2, "precision": "float16"}
+    found = trained(Net().body[:1], batches, **options)
+    # A second default group on torchrun's store would read the first one's addresses.
+    dist.init_process_group("gloo", store=dist.FileStore("overflowing", 2), rank=RANK, world_size=2)
+    model = nn.parallel.DistributedDataParallel(Net().body[:1])
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with perfnb.faster(precision="float16"):
+        for at, (x, y) in enumerate(batches):
+            with contextlib.nullcontext() if at % 2 else model.no_sync():
+                (F.cross_entropy(model(x), y) / 2).backward()
+            if at % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    dist.destroy_process_group()
+    alone = trained(Net().body[:1], batches[2:], **{**options, "precision": "float32"})
+    return found | {"own_loop": model.module.state_dict(), "second_step": alone["weights"]}
+
+
 def uneven():
     share = Subset(rows(50), range(40) if RANK else range(40, 50))
     return trained(Net(), DataLoader(share, 4), epochs=2)

@@ -51,7 +51,7 @@ def job(data=None, step=None, accumulate=1):
 class Bench:
     """A step computes for `step` over the `gains` in use, and waits for `load` over the workers."""
 
-    loading_calls_a_model, epoch_steps = False, 100
+    loading_calls_a_model, shapes_vary, epoch_steps = False, False, 100
 
     def __init__(
         self, gains=(), step=0.02, load=0.0, noise=0.002, effect=None, findings=(), seed=0
