@@ -9,54 +9,19 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import TensorDataset
 from tqdm import tqdm
 
 import perfnb
+from perfnb.checkup.profiling import planted as load_planted
 
-STEPS = 200
-DIGITS = load_digits()
-# Through NumPy, since a process that has started torch's threads cannot be forked.
-X = torch.from_numpy((DIGITS.images / 16).astype("float32"))[:, None]
-Y = torch.from_numpy(DIGITS.target)
-planted: list[float] = []
-"""The seconds that the fault took, by its own clock."""
-
-
-def pause(seconds: float) -> None:
-    began = time.perf_counter()
-    time.sleep(seconds)
-    planted.append(time.perf_counter() - began)
-
-
-class Sleepy(Dataset):
-    def __len__(self) -> int:
-        return len(X)
-
-    def __getitem__(self, at: int) -> tuple[torch.Tensor, torch.Tensor]:
-        began = time.perf_counter()
-        time.sleep(0.0001)
-        item = X[at], Y[at]
-        planted.append(time.perf_counter() - began)
-        return item
-
-
-class Looping(nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.stack([(row - row.mean()) / (row.std() + 1e-5) for row in x])
-
-
-def cnn(*extra: nn.Module, width: int = 16) -> nn.Module:
-    first = nn.Conv2d(1, width, 3, padding=1), nn.ReLU(), *extra
-    second = nn.Conv2d(width, 32, 3, padding=1, stride=1 if width == 16 else 8), nn.ReLU()
-    return nn.Sequential(*first, *second, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(512, 10))
+SHARED = load_planted()
+X, Y, cnn, loop, planted = SHARED.X, SHARED.Y, SHARED.cnn, SHARED.loop, SHARED.planted
 
 
 class Attention(nn.Module):
@@ -80,40 +45,6 @@ def transformer() -> nn.Module:
 
 def mlp() -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-
-
-def save_checkpoint(step: int, *_: Any) -> None:
-    if step % 50 == 0:
-        pause(0.1)
-
-
-def loop(
-    model: nn.Module,
-    data: Dataset | None = None,
-    after: Callable[..., Any] = lambda *_: None,
-    steps: int = STEPS,
-) -> perfnb.Run:
-    loader = DataLoader(data or TensorDataset(X, Y), 32, shuffle=True, drop_last=True)
-    optimizer, step, losses = torch.optim.Adam(model.parameters()), 0, []
-    with perfnb.profile(*sys.argv[1:2], display=__name__ == "__main__") as run:
-        while step < steps:
-            for x, y in loader:
-                optimizer.zero_grad()
-                output = model(x)
-                loss = F.cross_entropy(output, y)
-                loss.backward()
-                optimizer.step()
-                losses.append(loss.item())
-                step += 1
-                after(step, output, loss)
-                if step == steps:
-                    break
-    return run
-
-
-def keeping_outputs() -> perfnb.Run:
-    outputs = []
-    return loop(cnn(), after=lambda step, output, loss: outputs.append(output))
 
 
 def making_garbage() -> perfnb.Run:
@@ -142,11 +73,8 @@ def with_large_activations() -> perfnb.Run:
 
 
 FAULTS = {  # the job, the kind of its top finding, and words of which its place must have one
-    "sleeping __getitem__": (lambda: loop(cnn(), Sleepy(), steps=100), "input", ["__getitem__"]),
-    "looping layer": (lambda: loop(cnn(Looping()), steps=100), "module", ["2"]),
-    "kept outputs": (keeping_outputs, "memory-growth", ["outputs"]),
+    **SHARED.FAULTS,
     "garbage": (making_garbage, "gc", ["make_cycles"]),
-    "checkpoint": (lambda: loop(cnn(), after=save_checkpoint), "stall", ["save_checkpoint"]),
     "set_postfix": (with_postfix, "logging", ["show"]),
     "large activations": (with_large_activations, "page-faults", ["0", "1", "2"]),
 }
@@ -191,4 +119,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    SHARED.PROFILE.update(name=sys.argv[1], display=True)
     JOBS[sys.argv[1]]()

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from perfnb.api.autotune import autotune
     from perfnb.api.bench import bench
     from perfnb.api.compare import compare
+    from perfnb.api.doctor import doctor
     from perfnb.api.export import export
     from perfnb.api.faster import faster
     from perfnb.api.profile import profile
@@ -44,6 +45,7 @@ __all__ = [
     "bench",
     "compare",
     "delete",
+    "doctor",
     "export",
     "faster",
     "images",
@@ -72,6 +74,7 @@ _MODULES = {
     "bench": "api.bench",
     "compare": "api.compare",
     "delete": "api.stored",
+    "doctor": "api.doctor",
     "export": "api.export",
     "faster": "api.faster",
     "images": "data.images.loader",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from perfnb.commands.arguments import REF_HELP, Argument, Command, ref
 from perfnb.commands.bench import BENCH
 from perfnb.commands.compare import COMPARE
+from perfnb.commands.doctor import DOCTOR
 from perfnb.commands.export import EXPORT
 from perfnb.commands.profile import PROFILE
 from perfnb.commands.train import TRAIN, TUNE
@@ -19,4 +20,5 @@ COMMANDS = {
     "show": Command("show a run's report", (Argument("ref", "REF", ref, REF_HELP, True),)),
     "export": EXPORT,
     "delete": Command("remove a run", (Argument("ref", "REF", ref, REF_HELP, True, True),)),
+    "doctor": DOCTOR,
 }

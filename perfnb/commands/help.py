@@ -48,6 +48,7 @@ EXAMPLES = {
         "export mine --to csv tables": "every table of the run",
     },
     "delete": {"delete last": "the newest run"},
+    "doctor": {"doctor": "a table to paste into a bug report"},
 }
 _FIRST_STEPS = {
     "%%tune": "on top of a cell that trains: make it faster",

@@ -1,0 +1,1 @@
+"""The checks that `doctor` runs in a process of its own."""
