@@ -22,7 +22,7 @@ from perfnb.records.environment import describe_machine
 from perfnb.trials.interleaving import Report
 
 _CHILD = [sys.executable, "-m", "perfnb.checkup"]
-_SECONDS = 160.0
+_SECONDS = 150.0
 """The rest of three minutes is for importing torch, and for the table."""
 _PACKAGES = ("numba-cuda", "triton", "ipython", "ipywidgets", "bokeh")
 
