@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from perfnb.api.autotune import autotune as autotune
     from perfnb.api.bench import bench as bench
     from perfnb.api.compare import compare as compare
+    from perfnb.api.doctor import doctor as doctor
     from perfnb.api.export import export as export
     from perfnb.api.faster import faster as faster
     from perfnb.api.import_trace import import_trace as import_trace

@@ -6,6 +6,7 @@ import perfnb
 from perfnb.commands.arguments import REF_HELP, Argument, Command, ref, text
 from perfnb.commands.bench import BENCH
 from perfnb.commands.compare import COMPARE
+from perfnb.commands.doctor import DOCTOR
 from perfnb.commands.export import EXPORT
 from perfnb.commands.profile import PROFILE
 from perfnb.commands.train import TRAIN, TUNE
@@ -28,4 +29,5 @@ COMMANDS = {
     ),
     "export": EXPORT,
     "delete": Command("remove a run", (Argument("ref", "REF", ref, REF_HELP, True, True),)),
+    "doctor": DOCTOR,
 }

@@ -17,7 +17,9 @@ from torch.utils.data import DataLoader
 from perfnb.data.iterables import start
 from perfnb.errors import PerfnbError
 from perfnb.loops.loader_switching import Settings, SwitchingEpoch
+from perfnb.loops.loss_scaling import LossScaling
 from perfnb.loops.model_calls import Model, ModelCalls
+from perfnb.loops.survey import Survey
 from perfnb.probes.patches import around_modules, never_compiled, not_compiled, patched
 from perfnb.recording.interrupts import interrupts_deferred
 from perfnb.speedups.registry import SPEEDUPS
@@ -42,12 +44,13 @@ class Interceptor:
         self.may_switch_loaders = False
         """Set this if loader settings may change later, in mid-epoch."""
         self.loading_calls_a_model = False
+        self.survey, self.scaling = Survey(), LossScaling(target)
         self.start_seconds: dict[Settings, float] = {}
         self.chosen: dict[str, Any] = {}
         self._undo: dict[str, ExitStack] = {}
         self._thread: int | None = None
         self._in_model = False
-        self._calls = ModelCalls(target)
+        self._calls = ModelCalls(target, self.scaling)
         self._epochs: weakref.WeakKeyDictionary[Any, weakref.finalize[Any, Any]] = (
             weakref.WeakKeyDictionary()
         )
@@ -65,6 +68,7 @@ class Interceptor:
                     stack.callback(self._retire)
                     stack.enter_context(around_modules(self._wrap_call))
                     stack.enter_context(patched(DataLoader, "__iter__", self._wrap_iter))
+                    stack.enter_context(self.scaling.installed())
                     stack.callback(self.switch, {})
                 yield
             finally:
@@ -95,7 +99,7 @@ class Interceptor:
     def _wrap_call(self, inner: Any) -> Any:
         @not_compiled
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._in_model or (model := self._model_for(module)) is None:
+            if self._in_model or (model := self._model_for(module, args)) is None:
                 if inner is None:
                     return module._call_impl(*args, **kwargs)
                 return inner(module, *args, **kwargs)
@@ -109,12 +113,14 @@ class Interceptor:
         return call
 
     @never_compiled
-    def _model_for(self, module: nn.Module) -> Model | None:
+    def _model_for(self, module: nn.Module, args: Any) -> Model | None:
         """None unless this is a model's call that a speed-up may apply to."""
         target = self.target
         if self.may_switch_loaders and not self.loading_calls_a_model and SwitchingEpoch.loading:
             self.loading_calls_a_model = any(p.requires_grad for p in module.parameters())
-        if target.model_adapter is None and target.autocast is None:
+        if self.survey.is_open:
+            self.survey.note(module, args)
+        if target.model_adapter is None and target.autocast is None and not target.watchers:
             return None
         return self._calls.model_for(module) if get_ident() == self._thread else None
 

@@ -15,6 +15,7 @@ from torch.fx import _symbolic_trace
 
 from perfnb.data.trees import map_tensors
 from perfnb.loops.discovery import PARALLEL
+from perfnb.loops.loss_scaling import LossScaling
 from perfnb.probes.patches import never_compiled, not_compiled
 from perfnb.speedups.target import ModelAdapter, Target
 
@@ -43,8 +44,8 @@ class Model:
 class ModelCalls:
     """Applies `target`'s model adapter and autocast to each model that it is shown."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, scaling: LossScaling) -> None:
+        self._target, self._scaling = target, scaling
         self._models: dict[int, Model] = {}
         self._count = 0
 
@@ -79,14 +80,15 @@ class ModelCalls:
     @not_compiled
     def run(self, model: Model, module: nn.Module, as_written: Any, args: Any, kwargs: Any) -> Any:
         """`as_written` is the rest of the module's own call."""
-        replacement, dtype = self._choose(model, module)
+        replacement, dtype = self._choose(model, module, (args, kwargs))
         call = as_written if replacement is None else replacement
         if dtype is None:
             return call(*args, **kwargs)
         return self._in_lower_precision(model, module, functools.partial(call, *args, **kwargs))
 
     @never_compiled
-    def _choose(self, model: Model, module: nn.Module) -> tuple[nn.Module | None, Any]:
+    def _choose(self, model: Model, module: nn.Module, inputs: Any) -> tuple[nn.Module | None, Any]:
+        self._target.before_call(module, inputs)
         adapter = self._target.model_adapter
         dtype = None if model.needs_float32 else self._target.autocast
         found = None if adapter is None else model.replacements.get(adapter, module)
@@ -130,6 +132,8 @@ class ModelCalls:
             return call()
         if torch.is_autocast_enabled(device):
             self._target.leave_out("precision", "the loop has an autocast of its own")
+            return call()
+        if dtype is torch.float16 and not self._scaling.admits(module):
             return call()
 
         def widened(tensor: Tensor) -> Tensor:

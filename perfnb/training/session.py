@@ -50,10 +50,10 @@ def run(job: Job, recorder: Recorder, diagnose: bool = False) -> None:
         stack.enter_context(registry.applied(target, chosen))
 
         use_device(recorder, job.device)
-        transfer = Transfer(None)
+        transfer = Transfer(None if job.device.type == "cpu" else job.device)
         if job.device.type == "cuda":
             stack.enter_context(torch.cuda.device(job.device))
-            transfer = Transfer(job.device) if job.options.plain else transfer_to(job.device)
+            transfer = transfer_to(job.device) if target.pinned else transfer
             recorder.follow_device(partial(record_event, job.device))
         train = Feed(
             target.adapted_loader(job.inputs.train),

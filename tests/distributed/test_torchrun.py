@@ -12,7 +12,7 @@ from tests.support import ranks
 
 LIKE_ONE_PROCESS = "dataset", "accumulated", "digits", "photos"
 OTHERS = "uneven", "alike_in_length", "own_sampler", "slow_rank", "own_loop", "one_rank_profiled"
-OTHERS += "rank_0_profiled", "validating_on_one", "seeded_alike", "autotuned"
+OTHERS += "rank_0_profiled", "validating_on_one", "seeded_alike", "autotuned", "overflowing"
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +46,13 @@ def test_autotune_switches_all_ranks_alike_and_gives_them_one_answer(result):
     assert first["tuning"] == second["tuning"]
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert second["losses"] == pytest.approx(second["stock"], rel=1e-3)
+
+
+@pytest.mark.parametrize("loop", ["weights", "own_loop"])
+def test_all_ranks_skip_a_step_that_overflows_on_one(result, loop):
+    first, second = result("overflowing"), result("overflowing", 1)
+    torch.testing.assert_close(first[loop], second[loop], rtol=0, atol=0)
+    torch.testing.assert_close(first[loop], first["second_step"], rtol=0, atol=1e-4)
 
 
 def test_ranks_share_the_cores_for_decoding(result):
