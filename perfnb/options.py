@@ -128,7 +128,7 @@ class SpeedOptions:
     compile: Annotated[
         bool | str,
         About(
-            "Use torch.compile, in place of the kernels. =cuda-graphs also replays CUDA graphs.",
+            "Use torch.compile, in place of the kernels. cuda-graphs also replays CUDA graphs.",
             choices=(True, False, "cuda-graphs"),
         ),
     ] = False
