@@ -354,8 +354,6 @@ def as_flags(values: Mapping[str, Any]) -> str:
             return "--prefetch on"
         if isinstance(value, bool):
             return f"--{name}" if value else f"--no-{name}"
-        if name == "compile":  # a bare --compile is complete, so a word after it is not its value
-            return f"--{name}={value}"
         return f"--{name} {','.join(value) if isinstance(value, tuple) else value}"
 
     return " ".join(flag(name.replace("_", "-"), value) for name, value in values.items())

@@ -41,6 +41,10 @@ class Argument:
     choices: tuple[str, ...] = ()
     """For Tab, which also finds those in the reader, in `metavar`, or at the start of `help`."""
 
+    def takes(self, word: str) -> bool:
+        """Whether the word after this flag is its value. A switch may stand alone."""
+        return not self.switch or word.lower() in (*TRUTH, "auto", *getattr(self.read, "words", ()))
+
     @property
     def flag(self) -> str:
         return "--" + self.keyword.replace("_", "-")

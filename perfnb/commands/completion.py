@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from perfnb.commands.arguments import TRUTH, Argument, Command, ObjectReader, TruthReader
+from perfnb.commands.arguments import Argument, Command, ObjectReader, TruthReader
 from perfnb.commands.forms import first_positional, form_for
 from perfnb.commands.grammar import COMMANDS
 from perfnb.commands.words import quoted
@@ -90,7 +90,7 @@ def _position(
     given = []
     for word in words:
         awaiting, flag = flag, None
-        if awaiting is not None and (not awaiting.switch or word.lower() in (*TRUTH, "auto")):
+        if awaiting is not None and awaiting.takes(word):
             continue
         if word[:2] == "--":
             flag = flags.get(word)

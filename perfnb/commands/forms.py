@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Container, Sequence
 
-from perfnb.commands.arguments import TRUTH, Command
+from perfnb.commands.arguments import Command
 from perfnb.commands.words import Word
 from perfnb.options import MODELS
 
@@ -17,7 +17,7 @@ def first_positional(command: Command, words: Sequence[str]) -> int | None:
         before = flags.get(words[at - 1]) if at else None
         if word == "--":
             return at + 1 if at + 1 < len(words) else None
-        is_value = before is not None and (not before.switch or word.lower() in (*TRUTH, "auto"))
+        is_value = before is not None and before.takes(word)
         if word[:1] != "-" and not is_value:
             return at
     return None

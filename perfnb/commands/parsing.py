@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import perfnb
 from perfnb.commands import help
-from perfnb.commands.arguments import TRUTH, Cell, Command, Namespace, Unreadable
+from perfnb.commands.arguments import Cell, Command, Namespace, Unreadable
 from perfnb.commands.forms import first_positional, form_for
 from perfnb.commands.grammar import COMMANDS
 from perfnb.errors import PerfnbError, nearest
@@ -110,7 +110,7 @@ def _spelt_out(name: str, command: Command, words: list[str], program: str) -> l
             _refuse_other_forms_flag(name, command, flag, program)
             hint = nearest(flag, [*flags, *negations])
             raise PerfnbError(f"There is no flag {flag}; see `{program} --help`.{hint}")
-        elif word in flags and flags[word].switch and following not in (*TRUTH, "auto"):
+        elif word in flags and not flags[word].takes(following or ""):
             word = f"{word}=on"
         spelt.append(word)
     return spelt

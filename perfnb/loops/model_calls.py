@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import textwrap
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -143,7 +144,8 @@ class ModelCalls:
             with torch.autocast(device, dtype):
                 return map_tensors(call(), widened)
         except (RuntimeError, TypeError) as error:
-            why = f"{type(module).__name__} raised {type(error).__name__} in {dtype}"
+            cause = textwrap.shorten(str(error), 100, placeholder=" ...")
+            why = f"{type(module).__name__} raised {type(error).__name__} in {dtype} ({cause})"
         output = call()  # an error that is the user's own is raised again here
         model.needs_float32 = True
         self._target.leave_out("precision", why)

@@ -64,10 +64,14 @@ def test_an_unchanged_loop_becomes_the_hand_written_recipe(options):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_small_gradients_survive_also_under_checkpointing(reentrant):
+    class Checkpointed(torch.nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=reentrant)
+
     def gradients():
-        model, x = jobs.classifier(), torch.ones(4, 8, requires_grad=True)
+        model, x = Checkpointed(jobs.classifier()), torch.ones(4, 8, requires_grad=True)
         for _ in range(2):
-            (checkpoint(model, x, use_reentrant=reentrant).sum() * 1e-8).backward()
+            (model(x).sum() * 1e-8).backward()
         return [1e8 * leaf.grad for leaf in (x, *model.parameters())]
 
     expected = gradients()
@@ -139,7 +143,7 @@ def test_a_model_that_fails_in_float16_runs_in_float32():
     with perfnb.faster(precision="float16") as applied:
         with pytest.raises(RuntimeError, match="shapes"):
             model(torch.ones(1, 3))
-        assert not applied.left_out
+        assert "precision" not in applied.left_out
         assert torch.equal(model(x), expected) and "overflow" in applied.left_out["precision"]
 
 

@@ -11,8 +11,7 @@ CUDA = torch.device("cuda", 0)
 def pretend(monkeypatch, capability=A100):
     """The speed-ups take every model to be on a GPU of this compute capability."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
-    for module in ("gpu", "kernels"):
-        monkeypatch.setattr(f"perfnb.speedups.{module}.device_of", lambda model: CUDA)
+    monkeypatch.setattr("perfnb.speedups.gpu.device_of", lambda model: CUDA)
 
 
 class Graphs:
