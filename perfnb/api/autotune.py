@@ -64,7 +64,7 @@ def tuned(options: AutotuneOptions, caller: Caller) -> Iterator[Tuning]:
             block.steps,
             lambda: ends - time.perf_counter(),
         )
-        budget = Budget(0, options.budget, lambda _, what: recorder.announce(what), bench.clock)
+        budget = Budget(0, options.budget, lambda _, what: recorder.set_activity(what), bench.clock)
         barred = {
             Effect(name): f"{_RISKS[name]}; allow {name} to try it"
             for name in EFFECTS

@@ -92,7 +92,7 @@ def stored_tuning(record: Record) -> Tuning:
         from perfnb.speedups.target import Target
 
         target = Target(device=torch.device(record.config["device"]))
-        result._outcome.code = registry.code(target, result._changed)
+        result._outcome.snippet = registry.code(target, result._changed)
     return result
 
 

@@ -138,7 +138,7 @@ class Search:
                 recorder.add_metric(f"call | {side}", seconds * outcome.samples, turn, 1, False)
         before = {**OFF, **outcome.baseline}
         changed = {k: v for k, v in self.chosen.items() if v is not OFF[k] and v != before[k]}
-        outcome.code = registry.code(self._bench.target(), changed)
+        outcome.snippet = registry.code(self._bench.target(), changed)
         recorder.describe(config={**config, "tuning": outcome.encode()})
 
     def best_barred(self) -> tuple[Speedup, float] | None:

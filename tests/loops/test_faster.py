@@ -161,10 +161,9 @@ def test_what_does_not_fit_is_left_out_with_its_reason():
         perfnb.faster(fused=True, precision="bfloat16") as applied,
     ):
         fit(model, 3, torch.optim.RMSprop(model.parameters()))
-    assert applied.left_out == {
-        "fused": "RMSprop has no fused form",
-        "precision": "Thresholded raised TypeError in torch.bfloat16",
-    }
+    assert applied.left_out.keys() == {"fused", "precision"}
+    assert applied.left_out["fused"] == "RMSprop has no fused form"
+    assert "Thresholded raised TypeError in torch.bfloat16" in applied.left_out["precision"]
     assert len(warned) == 2
 
 

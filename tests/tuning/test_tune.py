@@ -108,6 +108,7 @@ def test_the_code_uses_the_callers_names():
     adam = torch.optim.Adam(net.parameters())
     code = tune(net, train_dl, optimizer=adam, **only("fused", "channels_last", "prefetch")).code
     assert "net.to(" in code and "in adam.param_groups" in code and "prefetch(train_dl" in code
+    assert "# This runs your loading code on a thread" in code and "# or make it with" in code
 
 
 def test_random_transforms_and_dropout_get_their_speedups_with_a_label():

@@ -47,7 +47,7 @@ class Outcome:
     findings: list[str] = field(default_factory=list)
     samples: float = 1.0
     """In a step."""
-    code: str = ""
+    snippet: str = ""
     """What to paste for `options`. Format 1 runs lack it, and get it when they are shown."""
     out_of_time: bool = False
     """Whether the budget was too small even for the baseline."""
@@ -137,7 +137,7 @@ class Tuning:
     @property
     def code(self) -> str:
         """Plain code to paste above your own loop, with your variables' names."""
-        return self._outcome.code
+        return self._outcome.snippet
 
     @property
     def _changed(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ Mask = Callable[[str], str]
 _BY_KEY: dict[str, Mask] = {
     **dict.fromkeys(("name", "case", "model", "path", "type", "environment", "best"), mask_label),
     **dict.fromkeys(("findings", "where", "message"), mask_message),
-    "fix": mask_code,
+    **dict.fromkeys(("fix", "snippet"), mask_code),
     "code": mask_source,
 }
 """Any other text is masked as an error message is."""

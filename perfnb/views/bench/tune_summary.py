@@ -191,21 +191,20 @@ def html(result: Tuning) -> str:
         advice, command, _ = result._outcome.suggestion.split("`", 2)
         parts.insert(0, _block(markup.text(advice), command) + '<div style="height:10px"></div>')
     headings: tuple[str, ...] = _HEADINGS
+    untried = sections.pop("Not tried", [])
+    rule = f'<div style="margin-top:6px;border-top:1px solid {markup.RULE}"></div>'
     for title, rows in sections.items():
-        parts.append(f'<div style="margin-top:6px;border-top:1px solid {markup.RULE}"></div>')
-        if title == "Not tried":
-            parts.append(_line((f"<b>{title}</b>", 99, "")))
-            for row in rows:
-                parts.append(
-                    _line(
-                        (markup.text(row.name), 14, ""), (markup.text(row.note), 85, markup.MUTED)
-                    )
-                )
-            continue
+        parts.append(rule)
         parts.append(_columns(f"<b>{title}</b>", "", headings, ""))
         headings = ("",) * len(headings)
         parts += [_columns(r.name, _bar(r, longest), r.cells, r.note) for r in rows]
     parts += [_block(*way) for way in _to_apply(result)]
+    if untried:
+        parts.append('<div style="margin-top:10px"><b>Not tried</b></div>')
+    for row in untried:
+        parts.append(
+            _line((markup.text(row.name), 14, ""), (markup.text(row.note), 85, markup.MUTED))
+        )
     parts.append('<div style="margin-top:8px"></div>')
     parts += [markup.captioned(*note) for note in _notes(result)]
     if speedups:
