@@ -50,12 +50,16 @@ def batch_norm(
     packed: bool,
     backward: bool,
     training: bool,
-    relu: bool,
+    activation: str,
     pooling: Pooling | None,
 ) -> bool:
     def run(op: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
         mean, var = bias.detach().flip(0), weight.detach().abs() + 0.5
-        return [op(x, norm_op.Norm(mean, var, weight, bias, training), relu, pooling), mean, var]
+        return [
+            op(x, norm_op.Norm(mean, var, weight, bias, training), activation, pooling),
+            mean,
+            var,
+        ]
 
     def inputs(normal: Normal) -> list[Tensor]:
         return [_images(normal, pooling, dtype, packed), normal(_CHANNELS), normal(_CHANNELS)]

@@ -35,20 +35,24 @@ def norm_of(module: nn.BatchNorm2d, x: Tensor) -> Norm:
     return Norm(mean, var, module.weight, module.bias, training, momentum or 0.0, module.eps)
 
 
-def batch_norm(x: Tensor, norm: Any, relu: bool, pooling: Any, forced: bool) -> Tensor:
+def batch_norm(x: Tensor, norm: Any, activation: str, pooling: Any, forced: bool) -> Tensor:
     """`norm` and `pooling` are modules, or the arguments of the functional forms."""
     norm = norm_of(norm, x) if isinstance(norm, nn.BatchNorm2d) else Norm(*norm)
     pooling = None if pooling is None else _pooling(pooling)
     backward = _needs_gradient(x, norm.weight, norm.bias)
     use = _decide(
-        norm_op.name_of(relu, pooling),
+        norm_op.name_of(activation, pooling),
         x,
         norm_op.refusal(x, norm, pooling),
         forced,
-        lambda: rules.for_batch_norm(x, norm.training, relu, pooling),
-        lambda: agreement.batch_norm(x.dtype, is_packed(x), backward, norm.training, relu, pooling),
+        lambda: rules.for_batch_norm(x, norm.training, activation, pooling),
+        lambda: agreement.batch_norm(
+            x.dtype, is_packed(x), backward, norm.training, activation, pooling
+        ),
     )
-    return (norm_op.with_kernels if use else norm_op.with_accurate_torch)(x, norm, relu, pooling)
+    return (norm_op.with_kernels if use else norm_op.with_accurate_torch)(
+        x, norm, activation, pooling
+    )
 
 
 def max_pool(x: Tensor, pooling: Any, forced: bool) -> Tensor:

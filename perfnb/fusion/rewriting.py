@@ -88,10 +88,11 @@ def use_kernels(graph: fx.Graph, modules: Modules, forced: bool) -> Counter[str]
                     chain.append(after)
                     if (last := _only_user(after)) and (pooling := _pooling(last, modules)):
                         chain.append(last)
-                is_module, relu = kind is nn.BatchNorm2d, len(chain) > 1
+                is_module = kind is nn.BatchNorm2d
+                activation = "relu" if len(chain) > 1 else "identity"
                 norm = node.target if is_module else tuple(Norm(*node.args[1:], **node.kwargs))
-                replace(chain, call_sites.batch_norm, argument(norm), relu, argument(pooling))
-                found[name_of(relu, pooling)] += 1
+                replace(chain, call_sites.batch_norm, argument(norm), activation, argument(pooling))
+                found[name_of(activation, pooling)] += 1
             elif kind is not None and (pooling := _pooling(node, modules)):
                 replace([node], call_sites.max_pool, argument(pooling))
                 found["max_pool2d"] += 1

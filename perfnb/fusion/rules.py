@@ -31,11 +31,11 @@ _CUDA = Choice(False, "the CUDA kernels have never run on a GPU; kernels=True us
 _MIN_NORM_ELEMENTS = {
     # What follows the norm, and whether it takes the batch's statistics: (NCHW, channels-last).
     # A call of the kernels costs about 1 ms in Python, which the input has to repay.
-    ("nothing", True): (1 << 20, 1 << 21),
+    ("identity", True): (1 << 20, 1 << 21),
     ("relu", True): (1 << 20, 1 << 20),
     ("2×2 pool", True): (1 << 18, 1 << 19),
     ("other pool", True): (1 << 18, 1 << 21),
-    ("nothing", False): (None, None),
+    ("identity", False): (None, None),
     ("relu", False): (1 << 22, 1 << 22),
     ("2×2 pool", False): (1 << 18, 1 << 21),
     ("other pool", False): (1 << 18, 1 << 22),
@@ -50,8 +50,8 @@ _MIN_OUTPUT_PIXELS = 1 << 9
 _MIN_CUDA_LAYOUT_PIXELS = 1 << 16
 
 
-def for_batch_norm(x: Tensor, training: bool, relu: bool, pooling: Pooling | None) -> Choice:
-    follows = "relu" if relu else "nothing"
+def for_batch_norm(x: Tensor, training: bool, activation: str, pooling: Pooling | None) -> Choice:
+    follows = activation
     if pooling is not None:
         window = window_for(pooling, x.shape) or []
         follows = "2×2 pool" if window[:4] == window[5:9] == [2, 2, 0, 1] else "other pool"

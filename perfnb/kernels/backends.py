@@ -26,7 +26,7 @@ def refusal(
         return f"there is no kernel for {x.dtype}"
     if x.is_cuda:
         if not _HAS_NUMBA_CUDA or torch.version.hip:
-            return "CUDA kernels need an NVIDIA device and the `cuda` extra"
+            return "CUDA kernels need an NVIDIA device and the `cuda12` or `cuda13` extra"
     elif not x.is_cpu:
         return f"there is no kernel for {x.device.type} devices"
     if why := why_not_ordinary(x):

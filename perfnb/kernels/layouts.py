@@ -34,10 +34,11 @@ def new(
     """An uninitialised tensor on `like`'s device, by default with its shape, dtype and layout."""
     shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
     packed = is_packed(like) if packed is None else packed
-    order = (shape[0], *shape[2:], shape[1]) if packed else shape
     # On CUDA torch's allocator is already a cache, and one that knows about streams.
-    real = like.is_cpu and type(like) is Tensor
-    out = new_tensor(order, dtype) if real else like.new_empty(order, dtype=dtype)
+    if not (like.is_cpu and type(like) is Tensor):
+        layout = torch.channels_last if packed else torch.contiguous_format
+        return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
+    out = new_tensor((shape[0], *shape[2:], shape[1]) if packed else shape, dtype)
     return out.permute(0, 3, 1, 2).detach() if packed else out
 
 

@@ -33,10 +33,10 @@ class Case:
     pixels: bool = False
 
 
-def _norm(label: str, shape: Any, relu: bool, pooling: Pooling | None = None) -> Case:
+def _norm(label: str, shape: Any, activation: str, pooling: Pooling | None = None) -> Case:
     def bound(op: Op) -> Op:
         return lambda x, mean, var, *affine: op(
-            x, Norm(mean, var, *affine)._replace(training=True), relu, pooling
+            x, Norm(mean, var, *affine)._replace(training=True), activation, pooling
         )
 
     return Case(label, shape, bound(with_kernels), bound(with_torch))
@@ -70,11 +70,11 @@ def _torchs_crop(x: Tensor, mean: Tensor, std: Tensor, *_: Tensor) -> Tensor:
 
 
 CASES = (
-    _norm("norm + ReLU + 2×2 pool", (64, 32, 96, 96), True, Pooling(2)),
-    _norm("norm + ReLU + 2×2 pool", (8, 16, 16, 16), True, Pooling(2)),
-    _norm("norm + ReLU + 3×3/2 pool", (16, 64, 112, 112), True, Pooling(3, 2, 1)),
-    _norm("norm + ReLU", (32, 64, 56, 56), True),
-    _norm("batch norm", (64, 32, 96, 96), False),
+    _norm("norm + ReLU + 2×2 pool", (64, 32, 96, 96), "relu", Pooling(2)),
+    _norm("norm + ReLU + 2×2 pool", (8, 16, 16, 16), "relu", Pooling(2)),
+    _norm("norm + ReLU + 3×3/2 pool", (16, 64, 112, 112), "relu", Pooling(3, 2, 1)),
+    _norm("norm + ReLU", (32, 64, 56, 56), "relu"),
+    _norm("batch norm", (64, 32, 96, 96), "identity"),
     _pool("2×2 max-pool", (64, 32, 96, 96), 2, backward=True),
     _pool("5×5/1 max-pool, forward", (32, 3, 224, 224), 5, 1, 2, backward=False),
     Case("crop-flip-normalise", (64, 3, 256, 256), _our_crop, _torchs_crop, False, pixels=True),
@@ -85,9 +85,7 @@ def cases(
     device: torch.device, dtype: torch.dtype, compile: bool
 ) -> Iterator[tuple[str, list[Candidate]]]:
     if why := backends.refusal(torch.ones(1, device=device, dtype=dtype)):
-        raise PerfnbError(
-            f"The kernels cannot run here: {why}; install perfnb[cuda], or use 'cpu'."
-        )
+        raise PerfnbError(f"The kernels cannot run here: {why}; install that extra, or use 'cpu'.")
     named = ((f"{case.label}, {'×'.join(map(str, case.shape))}", case) for case in CASES)
     return ((name, _candidates(case, device, dtype, compile)) for name, case in named)
 

@@ -59,7 +59,7 @@ def test_the_accurate_batch_norm_matches_torch_up_to_second_derivatives(shape, a
         x = values(shape, "last").to(dtype).requires_grad_()
         mean, var, *learnt = (v.clone() for v in values((4, shape[1]), seed=1).abs().to(dtype))
         learnt = [v.requires_grad_() for v in learnt] if affine else []
-        out = with_accurate_torch(x, Norm(mean, var, *learnt, training=True), True, None)
+        out = with_accurate_torch(x, Norm(mean, var, *learnt, training=True), "relu", None)
         upstream = values(shape, seed=2).to(dtype)
         first = torch.autograd.grad(out, [x, *learnt], upstream, create_graph=True)
         second = torch.autograd.grad(first[0].square().sum(), [x, *learnt[:1]])

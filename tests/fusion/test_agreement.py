@@ -48,7 +48,8 @@ def test_the_checks_touch_no_state_of_the_users():
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_right_batch_norm_agrees_whatever_follows_it(dtype, training, packed):
-    for follows in ((False, None), (True, None), (True, Pooling(2)), (True, Pooling(3, 2, 1))):
+    pools = None, Pooling(2), Pooling(3, 2, 1)
+    for follows in (("identity", None), *(("relu", pool) for pool in pools)):
         assert agreement.batch_norm(dtype, packed, True, training, *follows), follows
 
 

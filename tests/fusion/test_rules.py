@@ -123,7 +123,7 @@ def test_on_cuda_only_16_bit_channels_last_is_used(monkeypatch, dtype, capabilit
     names = "shape ndim dtype device numel stride is_contiguous".split()
     x = SimpleNamespace(is_cpu=False, is_cuda=True, **{name: getattr(like, name) for name in names})
     assert channels_last.refusal(x) is None and rules.for_layout(x, lambda: 1).use == used
-    assert not rules.for_batch_norm(x, True, True, None).use and not rules.for_max_pool(x).use
+    assert not rules.for_batch_norm(x, True, "relu", None).use and not rules.for_max_pool(x).use
 
 
 def test_plain_runs_an_accelerated_model_as_written():

@@ -40,8 +40,8 @@ def test_the_ops_keep_torchs_rules_for_custom_ops(layout):
     boxes, ones = torch.tensor([[1, 0, 1, 1]]), torch.ones(3)
     norm_calls = []
     for window in ([], *windows):
-        first = x.detach(), weight.detach(), window, True
-        second = x, weight, None, *measure(*first), 1e-5, True, window, True
+        first = x.detach(), weight.detach(), ones.clone(), ones.clone(), 0.1, window, True
+        second = x, weight, None, *measure(*first), 1e-5, "relu", window, True
         norm_calls += [(measure, first), (normalize, second)]
     for op, arguments in (
         *norm_calls,

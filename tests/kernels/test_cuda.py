@@ -34,21 +34,23 @@ def test_in_the_simulator(simulated, name):
 
 
 @pytest.mark.timeout(600)
-def test_every_kernel_assembles_without_spills_stack_or_float64():
+def test_every_kernel_assembles_without_spills_float64_or_64_bit_division():
     ptxas = next((p for folder in sys.path for p in Path(folder).glob("nvidia/*/bin/ptxas")), None)
     if ptxas is None:
         missing("needs numba-cuda and ptxas, which the dev extra has on Linux")
     reports = without_gpu("assemble", str(ptxas))
     ours = [report for report in reports if report["kernel"].startswith("perfnb")]
-    assert [report["float64"] for report in reports if report not in ours] == [True] * 3
+    controls = [report for report in reports if report not in ours]
+    assert [(report["float64"], report["division64"]) for report in controls] == [(True, True)] * 3
     sources = (ROOT / "perfnb/kernels").glob("*/cuda.py")
-    written = sum(source.read_text().count("@gpu.kernel") for source in sources)
-    assert len({report["kernel"] for report in ours}) == written
+    launched = sum(source.read_text().count("gpu.launch") for source in sources)
+    assert len({report["kernel"] for report in ours}) == launched
     assert {tuple(report["cc"]) for report in ours} == {(7, 5), (8, 0), (9, 0)}
     for report in ours:
         assert set(report["stack_and_spills"]) == {0}, report
-        assert not report["float64"], report
-        assert report["shared"] == ("reduce" in report["kernel"]), report
+        assert not (report["float64"] or report["division64"] or report["calls"]), report
+        assert report["registers"] <= 64, report  # so that 1,024 threads fit on a multiprocessor
+        assert report["shared"] == any(word in report["kernel"] for word in ("sum", "finish"))
 
 
 @pytest.mark.gpu

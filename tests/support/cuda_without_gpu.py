@@ -13,7 +13,6 @@ import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import torch
 
 from perfnb.kernels import backends, gpu
@@ -37,13 +36,10 @@ def simulate():
 
 def _launches():
     """Every kernel that the cases launch, with the types of its launcher's own arguments."""
-    from numba.cuda.typing.typeof import typeof
-
     seen = {}
 
     def note(kernel, blocks, *args):
-        types = tuple(typeof(gpu._as(a, torch.Tensor.numpy)) for a in args)
-        seen[kernel.py_func, types] = None
+        seen[kernel, gpu.signature(gpu.kinds_of(args))] = None
 
     gpu.launch = note
     torch.testing.assert_close = lambda *args, **options: None  # nothing is computed
@@ -53,21 +49,20 @@ def _launches():
     return list(seen)
 
 
-def _control(x):
-    x[0] *= 0.3
+def _control(x, n):
+    x[n[0] // n[1]] *= 0.3
 
 
 def assemble(ptxas):
-    """What ptxas says of each kernel on each architecture, after a control that uses float64."""
+    """What ptxas says of each kernel on each architecture, after a control that uses 64 bits."""
     from numba.cuda import dispatcher
-    from numba.cuda.typing.typeof import typeof
 
-    reports = []
-    launches = [(_control, (typeof(np.zeros(1, np.float32)),)), *_launches()]
-    for cc in ARCHITECTURES:
-        dispatcher.get_current_device = lambda cc=cc: SimpleNamespace(compute_capability=cc)
-        for function, types in launches:
-            ptx, _ = gpu.cuda.compile_ptx(function, types, cc=cc)
+    reports, oldest = [], ARCHITECTURES[0]
+    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=oldest)
+    control = _control, gpu.signature((torch.float32, torch.int64))
+    for function, types in [control, *_launches()]:
+        ptx, _ = gpu.cuda.compile_ptx(function, types, cc=oldest)
+        for cc in ARCHITECTURES:
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "k.ptx").write_text(ptx)
                 command = [ptxas, "-v", f"-arch=sm_{cc[0]}{cc[1]}", "k.ptx"]
@@ -81,7 +76,10 @@ def assemble(ptxas):
                     "types": str(types),
                     "cc": cc,
                     "stack_and_spills": [int(size) for size in sizes],
+                    "registers": int(re.search(r"Used (\d+) registers", log.stderr)[1]),
                     "float64": ".f64" in ptx,
+                    "division64": bool(re.search(r"\b(div|rem)\.[su]64", ptx)),
+                    "calls": "call.uni" in ptx,
                     "shared": ".shared" in ptx,
                 }
             )

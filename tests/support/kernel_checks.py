@@ -19,6 +19,7 @@ from perfnb.kernels.checks import (  # noqa: F401 - the tests take all of these 
 
 LAST = torch.channels_last
 RESNET_POOL = {"kernel_size": 3, "stride": 2, "padding": 1}
+ODD_POOL = {"kernel_size": (2, 3), "stride": (3, 1), "dilation": (2, 1), "ceil_mode": True}
 
 
 def check_offset(x):
@@ -37,12 +38,7 @@ def device_cases(device, batch=3):
             name = f"{layout}-{str(dtype).removeprefix('torch.')}"
             for label, pooling in {
                 "resnet": RESNET_POOL,
-                "odd": {
-                    "kernel_size": (2, 3),
-                    "stride": (3, 1),
-                    "dilation": (2, 1),
-                    "ceil_mode": True,
-                },
+                "odd": ODD_POOL,
             }.items():
                 cases[f"pool-{label}-{name}"] = lambda make=make, pooling=pooling: check_pool(
                     make((batch, 3, 7, 9), kind="special"), **pooling
@@ -73,6 +69,22 @@ def device_cases(device, batch=3):
                     3,
                     device,
                 )
+        for label, shape, options in (
+            ("stride-1", (2, 4, 4), {"pooling": {"kernel_size": 2, "stride": 1, "padding": 1}}),
+            ("odd", (2, 8, 7), {"pooling": ODD_POOL, "affine": False}),
+            ("eval-pool", (2, 5, 6), {"pooling": {"kernel_size": 2}, "training": False}),
+            ("two-pixels", (3, 1, 2), {}),
+        ):
+            cases[f"norm-{label}-{layout}"] = lambda layout=layout, shape=shape, options=options: (
+                check_norm(
+                    values((batch, *shape), layout, device=device), **{"training": True, **options}
+                )
+            )
+        cases[f"norm-288-{layout}"] = lambda layout=layout: check_norm(
+            values((batch, 2, 12, 13), layout, device=device) / 3 + 288,
+            training=True,
+            pooling={"kernel_size": 2},
+        )
         cases[f"norm-offset-{layout}"] = lambda layout=layout: check_offset(
             values((batch, 2, 20, 21), layout, device=device)
         )

@@ -1,30 +1,48 @@
-"""Batch norm for one element. Plain Python, which both Numba targets compile.
+"""Batch norm and its activation for one element. Plain Python, which both Numba targets compile.
 
-`terms`, a float32 table with a column per channel, has the rows mean, scale (weight / deviation)
-and bias, and for the backward pass also offset and slope.
+To add an activation, give it a code, a row in `ACTIVATIONS`, and a case in `activated` and in
+`passed`. Every kernel takes the code as an argument. A fused pool picks its winners before the
+activation, so an activation that ever falls (SiLU, Hardswish) must not be fused with a pool.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-LINEAR, RELU, SPREAD_ONLY = 0, 1, 2
-"""What follows the norm; SPREAD_ONLY leaves the incoming gradient for a pool to scatter."""
+IDENTITY, RELU = 0, 1
+SPREAD_ONLY = -1
+"""In place of an activation: pass none of the incoming gradient, which a pool will scatter."""
 
 _ZERO: Any = np.float32(0)
 
 
-def activated(value: Any, mean: Any, scale: Any, bias: Any, mode: int) -> Any:
-    y = (value - mean) * scale + bias
-    return _ZERO if (mode == RELU) & (y <= _ZERO) else y
+class Activation(NamedTuple):
+    code: int
+    with_torch: Callable[[Tensor], Tensor]
+    """It may change its argument."""
 
 
-def passed(grad: Any, value: Any, mean: Any, scale: Any, bias: Any, mode: int) -> Any:
-    """The gradient at the ReLU's input. It uses `activated`'s test, so the two always agree."""
+ACTIVATIONS = {
+    "identity": Activation(IDENTITY, lambda out: out),
+    "relu": Activation(RELU, torch.relu_),
+}
+
+
+def activated(value: Any, mean: Any, scale: Any, bias: Any, activation: int) -> Any:
+    """The output, where `scale` is weight / deviation."""
     y = (value - mean) * scale + bias
-    return _ZERO if (mode == SPREAD_ONLY) | ((mode == RELU) & (y <= _ZERO)) else grad
+    return _ZERO if (activation == RELU) & (y <= _ZERO) else y
+
+
+def passed(grad: Any, value: Any, mean: Any, scale: Any, bias: Any, activation: int) -> Any:
+    """The gradient in front of the activation. It computes `y` exactly as `activated` does."""
+    y = (value - mean) * scale + bias
+    return _ZERO if (activation == SPREAD_ONLY) | ((activation == RELU) & (y <= _ZERO)) else grad
 
 
 def spread(value: Any, mean: Any, offset: Any, slope: Any) -> Any:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from perfnb.kernels import backends, usage
 from perfnb.kernels.layouts import dense, is_packed
-from perfnb.kernels.norm import channels_last
-from perfnb.kernels.norm.autograd import measure, normalize
+from perfnb.kernels.norm import channels_last, running
+from perfnb.kernels.norm.autograd import steps_for
+from perfnb.kernels.norm.formulas import ACTIVATIONS
 from perfnb.kernels.pool import op as pool_op
 from perfnb.kernels.pool.window import Pooling, window_for
 
@@ -40,7 +41,7 @@ def batch_norm(
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`: `(input - mean) / sqrt(var + eps) * weight + bias`."""
     norm = Norm(running_mean, running_var, weight, bias, training, momentum, eps)
-    return _called_directly(input, norm, False, None)
+    return _called_directly(input, norm, "identity", None)
 
 
 def batch_norm_relu_pool(
@@ -65,24 +66,32 @@ def batch_norm_relu_pool(
     """
     norm = Norm(running_mean, running_var, weight, bias, training, momentum, eps)
     pooling = Pooling(kernel_size, stride, padding, dilation, ceil_mode)
-    return _called_directly(input, norm, True, None if kernel_size is None else pooling)
+    return _called_directly(input, norm, "relu", None if kernel_size is None else pooling)
 
 
-def name_of(relu: bool, pooling: Pooling | None) -> str:
-    return "batch_norm" + ("_relu" if relu else "") + ("" if pooling is None else "_pool")
+def name_of(activation: str, pooling: Pooling | None) -> str:
+    name = "batch_norm" if activation == "identity" else f"batch_norm_{activation}"
+    return name if pooling is None else f"{name}_pool"
 
 
-def _called_directly(x: Tensor, norm: Norm, relu: bool, pooling: Pooling | None) -> Tensor:
+def _called_directly(x: Tensor, norm: Norm, activation: str, pooling: Pooling | None) -> Tensor:
     why = refusal(x, norm, pooling)
-    usage.count(name_of(relu, pooling), x, "torch" if why else "numba", why or "called directly")
-    return (with_torch if why else with_kernels)(x, norm, relu, pooling)
+    usage.count(
+        name_of(activation, pooling), x, "torch" if why else "numba", why or "called directly"
+    )
+    return (with_torch if why else with_kernels)(x, norm, activation, pooling)
 
 
 def refusal(x: Tensor, norm: Norm, pooling: Pooling | None) -> str | None:
     vectors = norm[:4]
     if why := backends.refusal(x, *vectors):
         return why
-    if x.ndim > 4 and not x.is_contiguous():
+    # CUDA kernels take the vectors as bare pointers.
+    unreadable = backends.device_kind(x) == "cuda" and not all(
+        t is None or (type(t) in (Tensor, torch.nn.Parameter) and t.is_contiguous())
+        for t in vectors
+    )
+    if unreadable or (x.ndim > 4 and not x.is_contiguous()):
         return "there is no kernel for this layout"
     if (
         x.ndim < 2
@@ -99,51 +108,35 @@ def refusal(x: Tensor, norm: Norm, pooling: Pooling | None) -> str | None:
     return None if pooling is None else pool_op.refusal(x, pooling)
 
 
-def with_torch(x: Tensor, norm: Norm, relu: bool, pooling: Pooling | None) -> Tensor:
-    return _activate_and_pool(F.batch_norm(x, *norm), relu, pooling)
+def with_torch(x: Tensor, norm: Norm, activation: str, pooling: Pooling | None) -> Tensor:
+    return _activate_and_pool(F.batch_norm(x, *norm), activation, pooling)
 
 
-def with_accurate_torch(x: Tensor, norm: Norm, relu: bool, pooling: Pooling | None) -> Tensor:
+def with_accurate_torch(x: Tensor, norm: Norm, activation: str, pooling: Pooling | None) -> Tensor:
     """`with_torch`, but as accurate on channels-last input as torch is on NCHW."""
     at_risk = norm.training and x.is_cpu and x.dtype == torch.float32
     if not (at_risk and x.layout == torch.strided and is_packed(x)) or refusal(x, norm, None):
-        return with_torch(x, norm, relu, pooling)
+        return with_torch(x, norm, activation, pooling)
     x = dense(x, True)
     mean, var = channels_last.moments(x.detach())
-    _update_running_statistics(norm, x, mean, var)
+    tracked = running.untracked(norm.running_mean), running.untracked(norm.running_var)
+    running.update(*tracked, norm.momentum, x, mean, var)
     out = channels_last.Normalize.apply(x, norm.weight, norm.bias, mean, var, norm.eps)
-    return _activate_and_pool(out, relu, pooling)
+    return _activate_and_pool(out, activation, pooling)
 
 
-def _activate_and_pool(out: Tensor, relu: bool, pooling: Pooling | None) -> Tensor:
-    out = out.relu_() if relu else out
+def _activate_and_pool(out: Tensor, activation: str, pooling: Pooling | None) -> Tensor:
+    out = ACTIVATIONS[activation].with_torch(out)
     return out if pooling is None else F.max_pool2d(out, *pooling)
 
 
-def with_kernels(x: Tensor, norm: Norm, relu: bool, pooling: Pooling | None) -> Tensor:
-    mean, var, weight, bias, training, _, eps = norm
-    window = [] if pooling is None else window_for(pooling, x.shape)
+def with_kernels(x: Tensor, norm: Norm, activation: str, pooling: Pooling | None) -> Tensor:
+    mean, var, weight, bias, training, momentum, eps = norm
+    window, training = [] if pooling is None else window_for(pooling, x.shape), bool(training)
     x, gain = dense(x, is_packed(x)), None if weight is None else weight.detach()
-    stats, winners, places = measure(x.detach(), gain, window, bool(training))
-    if training:
-        _update_running_statistics(norm, x, stats[0], stats[1])
-    elif mean is not None and var is not None:
-        stats = torch.stack([mean, var]).float()
-    return normalize(x, weight, bias, stats, winners, places, eps, relu, window, bool(training))
-
-
-def _update_running_statistics(norm: Norm, x: Tensor, mean: Tensor, var: Tensor) -> None:
-    if norm.running_mean is not None and norm.running_var is not None:
-        count = x.numel() // x.shape[1]
-        _blend(norm.running_mean, mean, norm.momentum)
-        _blend(norm.running_var, var * (count / (count - 1)), norm.momentum)  # kept unbiased
-
-
-def _blend(running: Tensor, new: Tensor, momentum: float) -> None:
-    # Update through .data, which like torch leaves the version counter alone. An earlier call of
-    # the same layer may have saved this tensor for its backward pass.
-    target = running if torch.compiler.is_compiling() else running.data
-    if running.dtype == torch.float32:
-        target.mul_(1 - momentum).add_(new, alpha=momentum)
-    else:  # round only once
-        target.copy_(torch.add(running.float() * (1 - momentum), new, alpha=momentum))
+    updated = (running.untracked(mean), running.untracked(var)) if training else (None, None)
+    measure, normalize = steps_for(x)
+    stats, winners, places = measure(x.detach(), gain, *updated, momentum, window, training)
+    if not training and mean is not None and var is not None:
+        stats = torch.stack([mean, var])  # a copy, since they may change before the backward pass
+    return normalize(x, weight, bias, stats, winners, places, eps, activation, window, training)

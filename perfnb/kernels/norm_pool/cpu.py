@@ -13,8 +13,7 @@ from torch import Tensor
 
 from perfnb.kernels.jit import ZERO, Array, jit, launch, load, store, task_count
 from perfnb.kernels.layouts import new
-from perfnb.kernels.norm.cpu import passed, spread, statistics
-from perfnb.kernels.norm.formulas import RELU
+from perfnb.kernels.norm.cpu_loops import passed, spread, statistics
 
 
 @jit()
@@ -73,11 +72,11 @@ def _scan(
 
 @jit()
 def _input_gradient(
-    task: int, tasks: int, x: Array, h: int, w: int, grad: Array, terms: Array, dx: Array
+    task: int, tasks: int, x: Array, h: int, w: int, grad: Array, terms: Array, act: int, dx: Array
 ) -> None:
     """Find the maxima again, which is cheaper than storing their indices.
 
-    `terms` is the table of `norm.formulas`, with the signs as a sixth row.
+    `terms` is the table of `norm.cpu_loops`, with the signs as a sixth row.
     """
     channels = terms.shape[1]
     c = uint64(channels)
@@ -103,7 +102,7 @@ def _input_gradient(
                 best = v2 if won2 else best
                 won3 = _beats(v3, best, sign)
                 best = v3 if won3 else best
-                g = passed(load(grad, out + k), best, mean, scale, bias, RELU) * scale
+                g = passed(load(grad, out + k), best, mean, scale, bias, act) * scale
                 g3, g = (g if won3 else ZERO), (ZERO if won3 else g)
                 g2, g = (g if won2 else ZERO), (ZERO if won2 else g)
                 g1, g0 = (g if won1 else ZERO), (ZERO if won1 else g)
@@ -129,10 +128,10 @@ def _scan_threaded(
 
 @jit(parallel=True)
 def _input_gradient_threaded(
-    tasks: int, x: Array, h: int, w: int, grad: Array, terms: Array, dx: Array
+    tasks: int, x: Array, h: int, w: int, grad: Array, terms: Array, act: int, dx: Array
 ) -> None:
     for task in prange(tasks):
-        _input_gradient(np.int64(task), tasks, x, h, w, grad, terms, dx)
+        _input_gradient(np.int64(task), tasks, x, h, w, grad, terms, act, dx)
 
 
 def scan(x: Tensor, sign: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,8 +143,8 @@ def scan(x: Tensor, sign: Tensor) -> tuple[Tensor, Tensor]:
     return winners, statistics(x, sums)
 
 
-def input_gradient(grad: Tensor, x: Tensor, terms: Tensor) -> Tensor:
+def input_gradient(grad: Tensor, x: Tensor, terms: Tensor, activation: int) -> Tensor:
     dx, table = new(x), torch.cat([terms, terms[1:2].sign()]).numpy()
-    args = x, *x.shape[2:], grad, table, dx
+    args = x, *x.shape[2:], grad, table, activation, dx
     launch(_input_gradient, _input_gradient_threaded, task_count(x.numel() >> 13), x.numel(), *args)
     return dx

@@ -236,16 +236,19 @@ def maxima(x: Tensor, window: Sequence[int]) -> Tensor:
     return out
 
 
-def winners(x: Tensor, window: Sequence[int], sign: Tensor) -> tuple[Tensor, Tensor]:
+def winners(x: Tensor, window: Sequence[int], sign: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return each window's value with the largest `sign` × value, and its flat int32 index."""
     shape = pooled_shape(x.shape, window)
+    sign = x.new_ones(x.shape[1], dtype=torch.float32) if sign is None else sign
     out, places = new(x, shape), new(x, shape, torch.int32)
     args = x, geometry(x, window), sign, out, places
     launch(_winners, _winners_threaded, _tasks(x, out.numel()), x.numel(), *args)
     return out, places
 
 
-def scatter(grad: Tensor, places: Tensor, window: Sequence[int], dx: Tensor, add: bool) -> None:
+def scatter(
+    grad: Tensor, places: Tensor, window: Sequence[int], dx: Tensor, add: bool = False
+) -> None:
     """Add `grad` to `dx` at `places`, on top of its values or of zeros."""
     shape = geometry(dx, window)
     tasks = _tasks(dx, dx.shape[0] * dx.shape[1] // shape[2])

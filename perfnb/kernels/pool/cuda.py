@@ -2,7 +2,7 @@
 
 A thread takes one element of what is written, in memory order, so that writes are coalesced in both
 layouts. Backward gathers from the windows that hold an input, which needs no atomics and keeps the
-order of sums fixed.
+order of sums fixed. Each window gets kernels of its own, in which the loops over it unroll.
 """
 
 from __future__ import annotations
@@ -11,16 +11,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from perfnb.kernels import gpu
-from perfnb.kernels.gpu import ZERO, cuda, split
-from perfnb.kernels.layouts import new
-from perfnb.kernels.pool.window import geometry, pooled_shape
-
-_ONE: Any = np.float32(1)
+from perfnb.kernels.gpu import ONE, ZERO, cuda, index, load, offset, split, store
+from perfnb.kernels.layouts import is_packed, new
+from perfnb.kernels.pool.window import pooled_shape, taps
 
 
 @gpu.device_function
@@ -31,30 +28,42 @@ def _locate(at: int, height: int, width: int, depth: int) -> Any:
     return plane, row, column, k
 
 
-@cache
-def _forward_kernel(dtype: torch.dtype, track: bool) -> Any:
-    load, _ = gpu.accessors(dtype)
+@gpu.device_function
+def winner(
+    x: Any, start: int, h: int, w: int, depth: int, window: Any, row: int, column: int, sign: Any
+) -> Any:
+    """The value in a window whose product with `sign` is largest, and its row × width + column.
 
-    @gpu.kernel
-    def pool(x: Any, shape: Any, sign: Any, out: Any, places: Any) -> None:
-        h, w, depth, kh, sh, ph, dh, oh, kw, sw, pw, dw, ow = shape
-        for at in range(cuda.grid(1), out.size, cuda.gridsize(1)):
+    As in torch, the first of equal values wins, and the last NaN.
+    """
+    kh, sh, ph, dh, kw, sw, pw, dw = window
+    best, key, place = ZERO, ZERO, index(-1)
+    for ky in range(kh):
+        y = index(row * sh - ph + ky * dh)
+        for kx in range(kw):
+            across = index(column * sw - pw + kx * dw)
+            if (y >= 0) & (y < h) & (across >= 0) & (across < w):
+                here = offset(across, y, w)
+                v = load(x, offset(start, here, depth))
+                rival = v * sign
+                if (place < 0) | (rival > key) | (rival != rival):
+                    best, key, place = v, rival, here
+    return best, place
+
+
+@cache
+def _forward_kernel(window: tuple[int, ...]) -> gpu.Kernel:
+    def pool(x: Any, sizes: Any, count: int, out: Any, places: Any, track: int) -> None:
+        h, w, depth, oh, ow = sizes
+        at = cuda.grid(1)
+        while at < count:
             plane, row, column, k = _locate(at, oh, ow, depth)
-            origin, factor = plane * h * w * depth + k, _ONE
-            if track:
-                factor = sign[split(plane * depth + k, sign.size)[1]]
-            best, place = ZERO, -1
-            for ky in range(kh):
-                y = row * sh - ph + ky * dh
-                for kx in range(kw):
-                    across = column * sw - pw + kx * dw
-                    if 0 <= y < h and 0 <= across < w:
-                        v = load(x, origin + (y * w + across) * depth) * factor
-                        if place < 0 or v > best or v != v:
-                            best, place = v, y * w + across
-            out[at] = x[origin + place * depth]
+            start = offset(k, plane, h * w * depth)
+            value, place = winner(x, start, h, w, depth, window, row, column, ONE)
+            store(out, at, value)
             if track:
                 places[at] = place
+            at += cuda.gridsize(1)
 
     return pool
 
@@ -67,48 +76,47 @@ def _windows_over(position: int, reach: int, stride: int, count: int) -> Any:
 
 
 @cache
-def _backward_kernel(dtype: torch.dtype) -> Any:
-    load, store = gpu.accessors(dtype)
-
-    @gpu.kernel
-    def gather(grad: Any, places: Any, shape: Any, add: bool, dx: Any) -> None:
-        h, w, depth, kh, sh, ph, dh, oh, kw, sw, pw, dw, ow = shape
-        for at in range(cuda.grid(1), dx.size, cuda.gridsize(1)):
+def _backward_kernel(window: tuple[int, ...]) -> gpu.Kernel:
+    def gather(grad: Any, places: Any, sizes: Any, count: int, dx: Any) -> None:
+        (h, w, depth, oh, ow), (kh, sh, ph, dh, kw, sw, pw, dw) = sizes, window
+        at = cuda.grid(1)
+        while at < count:
             plane, y, across, k = _locate(at, h, w, depth)
             top, bottom = _windows_over(y + ph, (kh - 1) * dh, sh, oh)
             left, right = _windows_over(across + pw, (kw - 1) * dw, sw, ow)
-            total = load(dx, at) if add else ZERO
+            total = ZERO
             for row in range(top, bottom):
                 for column in range(left, right):
-                    window = ((plane * oh + row) * ow + column) * depth + k
-                    if places[window] == y * w + across:
-                        total += load(grad, window)
+                    pooled = offset(k, offset(column, offset(row, plane, oh), ow), depth)
+                    if places[pooled] == offset(across, y, w):
+                        total += load(grad, pooled)
             store(dx, at, total)
+            at += cuda.gridsize(1)
 
     return gather
 
 
-def maxima(x: Tensor, window: Sequence[int]) -> Tensor:
-    out = new(x, pooled_shape(x.shape, window))
-    gpu.launch_over(
-        _forward_kernel(x.dtype, False), out.numel(), x, geometry(x, window), *_unused(out)
-    )
-    return out
+def _sizes(x: Tensor, window: Sequence[int]) -> tuple[int, ...]:
+    return x.shape[2], x.shape[3], x.shape[1] if is_packed(x) else 1, window[4], window[9]
 
 
-def _unused(out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`out`, between stand-ins for the signs and the places."""
-    return out.new_empty(1, dtype=torch.float32), out, out.new_empty(1, dtype=torch.int32)
-
-
-def winners(x: Tensor, window: Sequence[int], sign: Tensor) -> tuple[Tensor, Tensor]:
+def _pool(x: Tensor, window: Sequence[int], track: bool) -> tuple[Tensor, Tensor]:
     shape = pooled_shape(x.shape, window)
-    out, places = new(x, shape), new(x, shape, torch.int32)
-    kernel = _forward_kernel(x.dtype, True)
-    gpu.launch_over(kernel, out.numel(), x, geometry(x, window), sign, out, places)
+    out = new(x, shape)
+    places = new(x, shape, torch.int32) if track else x.new_empty(0, dtype=torch.int32)
+    args = x, _sizes(x, window), out.numel(), out, places, int(track)
+    gpu.launch_over(_forward_kernel(taps(window)), out.numel(), *args)
     return out, places
 
 
-def scatter(grad: Tensor, places: Tensor, window: Sequence[int], dx: Tensor, add: bool) -> None:
-    kernel = _backward_kernel(dx.dtype)
-    gpu.launch_over(kernel, dx.numel(), grad, places, geometry(dx, window), add, dx)
+def maxima(x: Tensor, window: Sequence[int]) -> Tensor:
+    return _pool(x, window, False)[0]
+
+
+def winners(x: Tensor, window: Sequence[int]) -> tuple[Tensor, Tensor]:
+    return _pool(x, window, True)
+
+
+def scatter(grad: Tensor, places: Tensor, window: Sequence[int], dx: Tensor) -> None:
+    args = grad, places, _sizes(dx, window), dx.numel(), dx
+    gpu.launch_over(_backward_kernel(taps(window)), dx.numel(), *args)

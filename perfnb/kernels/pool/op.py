@@ -62,7 +62,7 @@ def with_kernels(x: Tensor, pooling: Pooling, return_indices: bool = False) -> A
 def _forward(x: Tensor, window: list[int], track: bool) -> tuple[Tensor, Tensor]:
     x, kernels = dense(x, is_packed(x)), backends.backend("pool", x)
     if track:
-        return kernels.winners(x, window, x.new_ones(x.shape[1], dtype=torch.float32))
+        return kernels.winners(x, window)
     return kernels.maxima(x, window), x.new_empty(0, dtype=torch.int32)
 
 
@@ -77,9 +77,7 @@ def _backward(
     grad: Tensor, places: Tensor, shape: list[int], packed: bool, window: list[int]
 ) -> Tensor:
     dx = new(grad, shape, packed=packed)
-    backends.backend("pool", dx).scatter(
-        dense(grad, packed), dense(places, packed), window, dx, False
-    )
+    backends.backend("pool", dx).scatter(dense(grad, packed), dense(places, packed), window, dx)
     return dx
 
 

@@ -55,6 +55,15 @@ def pooled_shape(shape: Sequence[int], window: Sequence[int]) -> tuple[int, int,
     return shape[0], shape[1], window[4], window[9]
 
 
+def is_plain_2x2(shape: Sequence[int], window: Sequence[int]) -> bool:
+    return list(window) == [2, 2, 0, 1, shape[2] // 2, 2, 2, 0, 1, shape[3] // 2]
+
+
+def taps(window: Sequence[int]) -> tuple[int, ...]:
+    """The window without its output sizes: the part that is the same for every input."""
+    return (*window[:4], *window[5:9])
+
+
 def geometry(x: Tensor, window: Sequence[int]) -> tuple[int, ...]:
     """Return height, width, depth and the window. Depth is 1 in NCHW, and C in channels-last."""
     return (x.shape[2], x.shape[3], x.shape[1] if is_packed(x) else 1, *window)
