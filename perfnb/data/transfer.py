@@ -54,11 +54,15 @@ class CudaTransfer(Transfer):
         batch, copied = sent
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(copied)
-        for leaf in leaves(batch):
-            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+
+        def keep(tensor: Tensor) -> Tensor:
+            if tensor.layout == torch.strided:
                 # Otherwise the side stream could reuse this memory while the step reads it.
-                leaf.record_stream(stream)
-        return batch
+                tensor.record_stream(stream)
+            return tensor
+
+        # The same walk as in `send`, which leaves a PackedSequence's batch sizes on the CPU.
+        return map_tensors(batch, keep)
 
 
 def transfer_to(device: torch.device | None) -> Transfer:

@@ -41,6 +41,16 @@ def test_staging_keeps_the_layout(monkeypatch):
     assert torch.equal(found, x) and found.is_contiguous(memory_format=torch.channels_last)
 
 
+def test_a_packed_sequences_batch_sizes_stay_on_the_cpu_and_off_the_stream(monkeypatch):
+    device, recorded = LateDevice(monkeypatch), []
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, _: recorded.append(tensor))
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3, 2), torch.ones(1, 2)])
+    (found,) = prefetch([packed], device="cuda")
+    device.main.synchronize()
+    assert torch.equal(found.data, packed.data) and found.batch_sizes is packed.batch_sizes
+    assert [id(tensor) for tensor in recorded] == [id(found.data)]
+
+
 @pytest.mark.gpu
 def test_batches_arrive_whole_on_a_busy_device():
     source = ({"x": torch.full((1 << 20,), float(i))} for i in range(50))
