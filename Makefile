@@ -23,7 +23,7 @@ test-lowest:
 test-binder: .venv/installed
 	.ci/binder
 
-# In the Python of a machine with a GPU, after: pip install '.[cuda]' pytest pytest-timeout hypothesis
+# In the Python of a machine with a GPU, after: pip install '.[cuda13]' pytest pytest-timeout hypothesis
 test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/fusion tests/data tests/kernels tests/memory
 
