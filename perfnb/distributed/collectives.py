@@ -1,9 +1,4 @@
-"""Data-parallel training over a process group.
-
-This is not DistributedDataParallel, which averages over ranks where a short batch needs the mean
-over samples, and whose `Join` skips the optimizer on a rank that has run out of batches, so that
-its momentum differs from the next epoch on.
-"""
+"""What the ranks of `train` exchange over their process group."""
 
 from __future__ import annotations
 
@@ -15,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from perfnb.distributed.gradients import SharedGradients
 from perfnb.errors import PerfnbError
 from perfnb.records.record import Mean
 from perfnb.training.job import Job
-
-_BUCKET_BYTES = 25 * 2**20
 
 
 class RankLost(PerfnbError):
@@ -44,6 +39,7 @@ class Ranks:
         self.add_wait: Callable[[str, float], None] = lambda phase, seconds: None
         self._group = group
         self._warm = False
+        self._gradients: SharedGradients
 
     @contextmanager
     def _collective(self, phase: str | None = None) -> Iterator[None]:
@@ -72,7 +68,10 @@ class Ranks:
 
     def align(self, job: Job) -> None:
         """Check that the ranks agree on the model and run length, and copy rank 0's weights."""
-        stepped = (p for group in job.optimizer.param_groups for p in group["params"])
+        stepped = dict.fromkeys(p for group in job.optimizer.param_groups for p in group["params"])
+        embeddings = (
+            m for m in job.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+        )
         tensors = list(dict.fromkeys((*job.model.parameters(), *stepped, *job.model.buffers())))
         if any(map(nn.parameter.is_lazy, tensors)):
             raise PerfnbError("The model has lazy modules; call it on one batch before training.")
@@ -81,6 +80,8 @@ class Ranks:
                 "The model has DistributedDataParallel inside it; pass it without, since train "
                 "shares the gradients itself."
             )
+        if any(m.sparse and m.weight in stepped for m in embeddings if m.weight.requires_grad):
+            raise PerfnbError("Sparse gradients cannot be shared among ranks; pass sparse=False.")
         for what, own in (
             ("models", [(tuple(t.shape), t.dtype) for t in tensors]),
             ("epochs or steps", (job.epochs, job.options.steps)),
@@ -91,38 +92,32 @@ class Ranks:
         with self._collective():
             self._from_rank_0(tensors)
 
+    @contextmanager
+    def sharing_gradients(self, optimizer: Optimizer, device: torch.device) -> Iterator[None]:
+        self._gradients = SharedGradients(optimizer, device, self._group, self.should_stop)
+        try:
+            yield
+        finally:
+            self._gradients.close()
+            del self._gradients  # DDP's buckets are as large as the model
+
     def begin_epoch(self, epoch: int) -> None:
         for call in self.on_epoch:
             call(epoch)
 
-    def combine(self, parameters: list[Tensor], samples: int, divisor: int) -> int:
-        if any(p.grad is not None and p.grad.is_sparse for p in parameters):
-            raise PerfnbError("Sparse gradients cannot be shared among ranks; pass sparse=False.")
-        if parameters[0].is_cuda:  # keep this rank's own GPU work out of the measured wait
-            torch.cuda.current_stream().synchronize()
-        counts = torch.tensor(
-            [samples, self.should_stop(), *(p.grad is not None for p in parameters)]
-        )
-        with self._collective("backward"):
-            dist.all_reduce(counts, group=self._group)
-        total, stop, *used = counts.tolist()
+    def backward(self, loss: Tensor, samples: int, usual: int, is_last: bool) -> None:
+        with self._collective():
+            self._gradients.backward(loss, samples, usual, is_last)
+
+    def combine(self) -> int:
+        with self._collective():
+            total, stop = self._gradients.finish()
         if stop:
             raise KeyboardInterrupt
-        gradients = []
-        # A gradient that no rank has stays None, so the optimizer skips it as in one process.
-        for parameter in (p for p, count in zip(parameters, used, strict=True) if count and total):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-
-        def add_up(flat: Tensor) -> None:
-            flat.mul_(divisor / total)
-            with self._collective("backward"):
-                dist.all_reduce(flat, group=self._group)
-
-        _in_buckets(gradients, add_up)
+        if self._warm:
+            self.add_wait("backward", self._gradients.waited)
         self._warm = True
-        return int(total)
+        return total
 
     def align_buffers(self, model: nn.Module) -> None:
         with self._collective("other"):
@@ -131,7 +126,10 @@ class Ranks:
     def _from_rank_0(self, tensors: Iterable[Tensor]) -> None:
         """Broadcast in place, skipping sparse and expanded tensors, which cannot be written."""
         dense = (t for t in tensors if t.layout == torch.strided and 0 not in t.squeeze().stride())
-        _in_buckets(dense, lambda flat: dist.broadcast(flat, 0, self._group))
+        for tensor in dense:
+            copy = tensor.detach().contiguous()
+            dist.broadcast(copy, 0, self._group)
+            tensor.detach().copy_(copy)
 
     def mean(self, own: float | None, phase: str) -> float | None:
         sums = [own * own.samples, own.samples] if isinstance(own, Mean) else [0, 0]
@@ -139,21 +137,3 @@ class Ranks:
         with self._collective(phase):
             dist.all_reduce(totals, group=self._group)
         return float(totals[0] / totals[1]) if totals[1] else None
-
-
-def _in_buckets(tensors: Iterable[Tensor], change: Callable[[Tensor], Any]) -> None:
-    """Apply `change` in place to the tensors, flattened into buckets of one dtype and device."""
-    buckets: dict[Any, list[list[Tensor]]] = {}
-    room: dict[Any, int] = {}
-    for tensor in tensors:
-        kind = tensor.dtype, tensor.device
-        if room.get(kind, 0) <= 0:
-            buckets.setdefault(kind, []).append([])
-            room[kind] = _BUCKET_BYTES
-        buckets[kind][-1].append(tensor.detach())
-        room[kind] -= tensor.nbytes
-    for bucket in (bucket for some in buckets.values() for bucket in some):
-        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-        change(flat)
-        for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
-            tensor.copy_(part.view(tensor.shape))

@@ -51,7 +51,9 @@ class Loop:
     def run(self) -> None:
         job, limit = self._job, self._job.options.steps
         job.optimizer.zero_grad()
-        with handled_by(log=self._inbox.__setitem__), torch.enable_grad():
+        ranks = self._ranks
+        sharing = ranks.sharing_gradients(job.optimizer, job.device) if ranks else nullcontext()
+        with handled_by(log=self._inbox.__setitem__), torch.enable_grad(), sharing:
             for self._metrics.epoch in itertools.count(1):
                 loss = self._epoch_loss(self._train_epoch(), "train/loss", "data", "other")
                 if self._ranks is not None:
@@ -92,11 +94,13 @@ class Loop:
                 with self._autocast():
                     loss, size, scores, targets = self._job.objective(self._model, batch)
                 switch("backward")
-                if accumulate == 1:
+                full = full or size * accumulate
+                if self._ranks is not None:
+                    is_last = batches + 1 == accumulate
+                    self._ranks.backward(self._scaler.scale(loss), size, full, is_last)
+                elif accumulate == 1:
                     self._scaler.scale(loss).backward()
-                    full = size
                 else:  # weighted by samples, so that the step equals one on the joined batches
-                    full = full or size * accumulate
                     self._scaler.scale(loss / (full / size)).backward()
                 switch("other")
                 self._measure(self._metrics.train, "train/", loss, size, scores, targets)
@@ -121,8 +125,7 @@ class Loop:
         optimizer = self._job.optimizer
         if self._ranks is not None:
             self._switch("backward")
-            stepped = [p for group in optimizer.param_groups for p in group["params"]]
-            if not self._ranks.combine(stepped, samples, full):
+            if not self._ranks.combine():
                 return False
         self._switch("optimizer")
         if samples != full and self._ranks is None:

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 
 class RankGroup(Protocol):
-    """Every rank makes the same calls in the same order."""
+    """Every rank makes the same calls, except for `backward`, in the same order."""
 
     def begin_epoch(self, epoch: int) -> None: ...
 
-    def combine(self, parameters: list[Tensor], samples: int, divisor: int) -> int:
-        """Make the gradients the mean over all ranks' samples, and return how many those are.
+    def sharing_gradients(
+        self, optimizer: Optimizer, device: torch.device
+    ) -> AbstractContextManager[None]:
+        """Return the context in which `backward` and `combine` work."""
 
-        On entry they are the sum over this rank's `samples`, divided by `divisor`.
+    def backward(self, loss: Tensor, samples: int, usual: int, is_last: bool) -> None:
+        """Add the gradients of a batch's mean loss. Ranks may have different numbers of batches.
+
+        `usual` is how many samples this rank expects in a step, and `is_last` says that the batch
+        is known to end one.
         """
+
+    def combine(self) -> int:
+        """Make the gradients the mean over all ranks' samples, and return how many those are."""
 
     def align_buffers(self, model: nn.Module) -> None: ...
 

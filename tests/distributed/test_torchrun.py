@@ -11,8 +11,10 @@ from perfnb.views.report.text import as_text
 from tests.support import ranks
 
 LIKE_ONE_PROCESS = "dataset", "accumulated", "digits", "photos"
+LIKE_ONE_PROCESS += "checkpointed", "unfrozen", "accelerated"
 OTHERS = "uneven", "alike_in_length", "own_sampler", "slow_rank", "own_loop", "one_rank_profiled"
 OTHERS += "rank_0_profiled", "validating_on_one", "seeded_alike", "autotuned", "overflowing"
+OTHERS += "sparse", "with_batch_norm"
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +69,16 @@ def test_the_rank_with_the_shorter_share_keeps_in_step(result):
     assert run.steps.samples.tolist() == 2 * [8, 8, 6, 4, 4, 4, 4, 4, 4, 4]
     assert run.ranks.samples.tolist() == [20, 80]
     assert "its own share" in run.notes["ranks"]
+
+
+def test_ranks_end_with_the_same_buffers(result):
+    first, second = (result("with_batch_norm", rank)["weights"] for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["0.num_batches_tracked"] == 6
+
+
+def test_sparse_gradients_are_refused(result):
+    assert "sparse=False" in result("sparse") == result("sparse", 1)
 
 
 def test_data_that_differs_among_ranks_is_not_shared_out_again(result):

@@ -1,6 +1,7 @@
 """Jobs for real ranks, and the script that runs them under torchrun."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from PIL import Image
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 import perfnb
@@ -108,6 +110,49 @@ def dataset(scale=1, **options):
 def accumulated(scale=1):
     loader = DataLoader(rows(61), 4 * scale, shuffle=True)
     return trained(Net(), loader, accumulate=3, steps=7, optimizer="sgd", lr=0.1)
+
+
+def checkpointed(scale=1):
+    """`step` goes through the model's attributes, and reentrant checkpointing hides them."""
+
+    def step(model, batch):
+        scores = checkpoint(model.body, batch[0].requires_grad_(), use_reentrant=True)
+        return F.cross_entropy(scores + model.rare(batch[0]), batch[1])
+
+    return trained(Net(), rows(27), batch_size=4 * scale, epochs=2, step=step, lr=0.02)
+
+
+def unfrozen(scale=1):
+    """One layer thaws in the third step, and the optimizer also trains a plain tensor."""
+    model, steps, gain = Net(), itertools.count(1), torch.ones((), requires_grad=True)
+    optimizer = torch.optim.AdamW([*model.parameters(), gain], 0.02)
+    model.body[0].requires_grad_(False)
+
+    def step(model, batch):
+        model.body[0].requires_grad_(next(steps) >= 3)
+        return F.cross_entropy(model(batch[0]) * gain, batch[1])
+
+    found = trained(model, rows(27), batch_size=4 * scale, epochs=2, step=step, optimizer=optimizer)
+    model(rows(4).tensors[0]).sum().backward()  # no hook is left to wait for the other rank
+    return found | {"weights": found["weights"] | {"gain": gain.detach()}}
+
+
+def accelerated(scale=1):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 3))
+    data = TensorDataset(torch.randn(20, 3, 8, 8), torch.arange(20) % 3)
+    return trained(model, data, batch_size=4 * scale, optimizer="sgd", lr=0.1, kernels=True)
+
+
+def sparse():
+    try:
+        trained(nn.Embedding(4, 2, sparse=True), rows(8), optimizer="sgd")
+    except perfnb.PerfnbError as error:
+        return str(error)
+
+
+def with_batch_norm():
+    return trained(nn.Sequential(nn.BatchNorm1d(6), Net()), rows(24), batch_size=4, epochs=2)
 
 
 def digits(scale=1):
