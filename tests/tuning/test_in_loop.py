@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from perfnb.analysis.compare.tune_result import Outcome, Tuning
+from perfnb.loops.survey import Survey
 from perfnb.memory import heap
 from perfnb.options import DEFAULTS, EFFECTS, OFF
 from perfnb.recording.recorder import Recorder
@@ -51,7 +52,7 @@ class Loop:
     loading_calls_a_model, planned_steps = False, None
 
     def __init__(self):
-        self.chosen, self.walls, self.steps = {}, [], self
+        self.chosen, self.walls, self.steps, self.survey = {}, [], self, Survey()
         target = Target([MODEL], [torch.optim.Adam(MODEL.parameters())], own_loop=True)
         self.job, self.progress = SimpleNamespace(target=lambda: target), SimpleNamespace(steps=0)
 

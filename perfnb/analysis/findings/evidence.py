@@ -36,7 +36,8 @@ class Evidence:
         self.on_device = device != "cpu"
         self.on_cuda = not (device.isalpha() and device.islower())
         """A CUDA device is stored by product name. Only CUDA runs hold the device's own times."""
-        self.in_train = not record.config.get("profile")  # and not in the user's own loop
+        # `train` on a cell or a script also profiles a loop of the user's.
+        self.in_train = record.kind == "train" and not record.config.get("profile")
         # A profile with no steps timed ordinary code, but a `train` with none has failed.
         too_few = (0, 1) if self.in_train else (1,)
         self.is_enough = self.loop >= MIN_SECONDS and len(record.steps) not in too_few
