@@ -6,6 +6,7 @@ machine falls on them all. `python -m benchmarks.own_loop JOB ...` does only tho
 """
 
 import json
+import math
 import os
 import runpy
 import statistics
@@ -23,7 +24,9 @@ import perfnb
 from benchmarks.rounds import interleaved
 
 JOBS = {path.stem: str(path) for path in sorted(Path(__file__).with_name("jobs").glob("*.py"))}
-ROUNDS, TURN_SECONDS, WARM_UP_STEPS = 14, 0.25, 5
+ROUNDS, TURN_SECONDS, WARM_UP_STEPS = 10, 0.7, 5
+SETTLING_SECONDS = 0.3
+"""After a pause, caches are cold, page faults cost more, and other threads still spin."""
 BUDGET = 60
 
 
@@ -60,20 +63,20 @@ def tune(job: str) -> None:
 
 def serve(job: str, options: dict[str, Any] | str | None) -> None:
     """For each line that it reads, it trains for a turn and answers with the seconds per step."""
-    pipe, first, steps, began = answers(), None, -WARM_UP_STEPS, 0.0
+    pipe, first, steps = answers(), None, 0
+    settled, timed = math.inf, []
 
     def after_step(optimizer: Any, *_: Any) -> None:
-        nonlocal first, steps, began
+        nonlocal first, steps, settled, timed
         if optimizer is not (first := first or optimizer):
             return
         steps, now = steps + 1, time.perf_counter()
-        if steps == 1:  # a turn's first step finds the processor's caches cold
-            began = now
-        elif steps == 0 or (steps > 1 and now - began >= TURN_SECONDS):
-            print((now - began) / (steps - 1), file=pipe, flush=True)
+        timed += [now] * (now >= settled)
+        if steps == WARM_UP_STEPS or (timed and now - timed[0] >= TURN_SECONDS):
+            print(timed and (now - timed[0]) / (len(timed) - 1), file=pipe, flush=True)
             if not sys.stdin.readline():
                 os._exit(0)
-            steps = 0
+            settled, timed = time.perf_counter() + SETTLING_SECONDS, []
 
     with perfnb.faster(**options) if isinstance(options, dict) else nullcontext():
         register_optimizer_step_post_hook(after_step)
@@ -83,7 +86,9 @@ def serve(job: str, options: dict[str, Any] | str | None) -> None:
 
 def start(call: str) -> Any:
     command = [sys.executable, "-W", "ignore", "-c", f"import benchmarks.own_loop as b; b.{call}"]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    )
 
 
 def turn(process: Any) -> float:

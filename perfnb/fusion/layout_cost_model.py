@@ -29,13 +29,18 @@ _SAVED_PER_ELEMENT = {
     "3×3 depthwise convolution": (0.6, 4.0),
     "other grouped convolution": (15.0, 15.0),
     "batch norm": (0.8, 3.5),
+    "batch norm in torch": (-2.0, 3.5),  # with the extra passes that keep it accurate
     "max-pool": (4.0, 6.0),
 }
 _SAVED_PER_KERNEL_MULTIPLICATION = 0.01
 _SPENT_PER_TRANSPOSED_ELEMENT = 6.0
 _SPENT_PER_WEIGHT = 4.0
 _SPENT_PER_CONVOLUTION = 50_000
-_SPENT_PER_BATCH_NORM = 350_000
+_SPENT_PER_BATCH_NORM = 900_000
+_SPENT_PER_REGION = 1_000_000
+"""A rewritten forward's own cost, and a margin for the error of these estimates."""
+_FEWEST_CHANNELS = 8
+"""Channels-last vectorises across channels, so fewer gain nothing."""
 _CONV2D_ARGUMENTS = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
 
 
@@ -53,7 +58,8 @@ class _Value(NamedTuple):
 
     def saved_in(self, op: str) -> float:
         is_small = self.area < rules.MIN_NCHW_WIDTH**2
-        return _SAVED_PER_ELEMENT[op][is_small] * self.elements if self.packed else 0
+        gains = self.packed and self.channels >= _FEWEST_CHANNELS
+        return _SAVED_PER_ELEMENT[op][is_small] * self.elements if gains else 0
 
     def transposing(self) -> float:
         return _SPENT_PER_TRANSPOSED_ELEMENT * self.elements if self.channels > 1 else 0
@@ -66,7 +72,7 @@ def nanoseconds_saved(graph: fx.Graph, modules: rewriting.Modules, shapes: Any) 
         is_attribute = isinstance(given, fx.Node) and given.op == "get_attr"
         return attrgetter(given.target)(namespace) if is_attribute else given
 
-    namespace, saved, values = SimpleNamespace(**modules), 0.0, {}
+    namespace, saved, values = SimpleNamespace(**modules), -float(_SPENT_PER_REGION), {}
     for node, shape in zip(graph.find_nodes(op="placeholder"), shapes, strict=True):
         channels, rest = (shape[1], shape[2:]) if len(shape) == 4 else (1, shape[1:])
         values[node] = _Value(math.prod(shape[:1]), channels, math.prod(rest))
@@ -92,7 +98,9 @@ def nanoseconds_saved(graph: fx.Graph, modules: rewriting.Modules, shapes: Any) 
                 saved += gain
         elif kind in (call_sites.batch_norm, call_sites.max_pool):
             if x.packed and kind is call_sites.batch_norm:
-                saved += x.saved_in("batch norm") - _SPENT_PER_BATCH_NORM
+                has_kernel = x.elements >= rules.LEAST_FOR_A_NORM_KERNEL
+                saved += x.saved_in("batch norm" if has_kernel else "batch norm in torch")
+                saved -= _SPENT_PER_BATCH_NORM
             if (given := resolved(node.args[-2])) is not None:
                 saved += x.saved_in("max-pool")
                 pool = given if isinstance(given, nn.MaxPool2d) else Pooling(*given)

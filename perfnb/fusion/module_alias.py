@@ -16,9 +16,12 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from perfnb.fusion.tracing import has_hooks, subclass
+from perfnb.kernels import usage
 
 if TYPE_CHECKING:
     from perfnb.fusion.planning import Plan
+
+_SHAPES_KEPT = 256
 
 
 def _fallback_reason(original: nn.Module, kind: type) -> str | None:
@@ -35,14 +38,35 @@ def _fallback_reason(original: nn.Module, kind: type) -> str | None:
     return "it is being traced" if torch.jit.is_tracing() else None
 
 
+def _call_key(module: nn.Module, args: tuple[Any, ...]) -> Any:
+    """What decides whether the rules use a kernel or a layout, or None if that is unclear."""
+    if len(args) != 1 or type(x := args[0]) is not torch.Tensor or x.is_nested:
+        return None
+    modes = module.training, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
+    return x.shape, x.dtype, x.device, x.layout == torch.strided and x.is_contiguous(), *modes
+
+
 @functools.cache
 def _alias_class(kind: Any) -> Any:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         plan = self._perfnb_plan
-        if not torch.compiler.is_compiling() and (why := _fallback_reason(plan.original, kind)):
+        if torch.compiler.is_compiling():
+            return kind.__call__(self, *args, **kwargs)
+        # Where every op was left to torch, a rewritten forward only costs a small model 5 to 10%.
+        key = _call_key(self, args)
+        if uses := plan.all_in_torch.get(key):
+            usage.repeat(uses)
+            return plan.original(*args, **kwargs)
+        if why := _fallback_reason(plan.original, kind):
             plan.report_fallback(args, why)
             return plan.original(*args, **kwargs)
-        return kind.__call__(self, *args, **kwargs)
+        if key is None or key in plan.all_in_torch or len(plan.all_in_torch) >= _SHAPES_KEPT:
+            return kind.__call__(self, *args, **kwargs)
+        with usage.observed_by(tally := usage.Tally()):
+            output = kind.__call__(self, *args, **kwargs)
+        is_all_torch = all(ran in ("torch", "unchanged") for *_, ran, _ in tally.uses)
+        plan.all_in_torch[key] = tally.uses if is_all_torch else []
+        return output
 
     @functools.wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

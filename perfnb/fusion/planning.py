@@ -55,6 +55,8 @@ class Plan:
     ) -> None:
         """With `is_weak` it holds a twin of `original`, which shares all of its attributes."""
         self.slices: dict[tuple[Any, ...], nn.Module] = {}
+        self.all_in_torch: dict[Any, list[usage.Use]] = {}
+        """By kind of call: the ops' choices if all were torch, and else an empty list."""
         self._traced = module_alias.twin_of(original) if is_weak else original
         self._original: Callable[[], nn.Module | None] = weakref.ref(original)
         self._keeps_children = purity.checks_identity(type(original))

@@ -28,19 +28,20 @@ _SMALL = Choice(False, "the input is too small to gain")
 _NO_GAIN = Choice(False, "torch is as fast for this op and layout")
 _CUDA = Choice(False, "the CUDA kernels have never run on a GPU; kernels=True uses them")
 
+LEAST_FOR_A_NORM_KERNEL = 1 << 19
 _MIN_NORM_ELEMENTS = {
     # What follows the norm, and whether it takes the batch's statistics: (NCHW, channels-last).
     # A call of the kernels costs about 1 ms in Python, which the input has to repay.
     ("identity", True): (1 << 20, 1 << 21),
     ("relu", True): (1 << 20, 1 << 20),
-    ("2×2 pool", True): (1 << 18, 1 << 19),
-    ("other pool", True): (1 << 18, 1 << 21),
+    ("2×2 pool", True): (LEAST_FOR_A_NORM_KERNEL, LEAST_FOR_A_NORM_KERNEL),
+    ("other pool", True): (1 << 19, 1 << 21),
     ("identity", False): (None, None),
     ("relu", False): (1 << 22, 1 << 22),
     ("2×2 pool", False): (1 << 18, 1 << 21),
     ("other pool", False): (1 << 18, 1 << 22),
 }
-_MIN_POOL_ELEMENTS = 1 << 18
+_MIN_POOL_ELEMENTS = 1 << 19
 MIN_NCHW_WIDTH = 12
 """In NCHW the kernels vectorise along a row."""
 _MIN_TORCH_POOL_CHANNELS = 8

@@ -51,6 +51,28 @@ def observed_by(observer: Observer | None) -> Iterator[None]:
         _observer.set(before)  # not `reset`, since a generator's block may end in another context
 
 
+class Tally:
+    """An observer that also keeps what it passes on."""
+
+    def __init__(self) -> None:
+        self.uses: list[Use] = []
+        self._outer = _observer.get()
+
+    def count(self, use: Use) -> None:
+        self.uses.append(use)
+        if self._outer is not None:
+            self._outer.count(use)
+
+    def setting_up(self, activity: str) -> AbstractContextManager[None]:
+        return nullcontext() if self._outer is None else self._outer.setting_up(activity)
+
+
+def repeat(uses: list[Use]) -> None:
+    if (observer := _observer.get()) is not None:
+        for use in uses:
+            observer.count(use)
+
+
 def count(op: str, x: Tensor, ran: str, why: str) -> None:
     if not torch.compiler.is_compiling() and (observer := _observer.get()) is not None:
         layout = "channels-last" if x.layout == torch.strided and is_packed(x) else "NCHW"

@@ -22,7 +22,7 @@ from perfnb.tuning.bench import Bench, Choice, Waiting
 from perfnb.tuning.changes import Change, Changes, Proposal, bundle
 from perfnb.tuning.trial import Measure
 
-_CONFIRMING_ROUNDS = range(4, 21)
+_CONFIRMING_ROUNDS = range(4, 61)
 _SEARCHING_ROUNDS = 3
 """A change is not tried alone unless it can get this many rounds."""
 _RETRY_GAIN = 1.3
@@ -247,9 +247,9 @@ class Search:
         )
 
     def _plan(self) -> tuple[int, float]:
-        """The confirmation's rounds and their length. Stopping on a good result would bias it."""
+        """The most rounds for the confirmation, and their length."""
         left, cost, most = 0.9 * self._left(), self._round_cost(), _CONFIRMING_ROUNDS[-1]
-        stretch = min(2, max(1, left / (most * cost)))
+        stretch = min(2, max(1, 3 * left / (most * cost)))
         return min(most, max(2, int(left / (cost * stretch)))), stretch
 
     def _confirm(self, rounds: _Rounds | None = None) -> Waiting[None]:
@@ -259,10 +259,12 @@ class Search:
         )
         outcome.winner = dict(self._options)
         for turn in range(1, count + 1):
-            self._budget.say(f"confirming, round {turn} of {count}")
+            self._budget.say(f"confirming, round {turn}")
             yield from rounds.add(self._budget.end, stretch)
             if rounds.error is not None:
                 raise rounds.error
+            if rounds.verdict.is_precise:
+                break
 
     def _confirm_untried(self, together: list[Change]) -> Waiting[None]:
         """With no time to search, test the likeliest changes at once. No trial has chosen them."""

@@ -60,6 +60,16 @@ def test_small_inputs_stay_with_torch_and_the_run_says_why():
     assert set(run.kernels.query("ran == 'torch'").why) == {"the input is too small to gain"}
 
 
+def test_a_small_model_runs_as_written_once_no_rule_has_applied(monkeypatch):
+    model, x = built_in.build("convnet", (1, 12, 12), 4), values((4, 1, 12, 12))
+    fast = perfnb.accelerate(model, display=False)
+    first = fast(x)
+    monkeypatch.setattr(rules, "for_batch_norm", None)
+    assert torch.equal(fast(x), first)
+    with pytest.raises(TypeError):  # another shape is decided anew
+        fast(x[:2])
+
+
 def test_the_weight_gradient_kernel_is_used_only_where_it_was_measured(monkeypatch):
     assert rules.for_weight_gradient((64, 64, 3, 3), 50_000).use
     assert not rules.for_weight_gradient((256, 256, 1, 1), 50_000).use
@@ -78,7 +88,7 @@ def convolutions(*widths, between=nn.Identity):
 @pytest.mark.parametrize(
     ("make", "shape", "ran"),
     [
-        (lambda: convolutions(3, 16, 16), (32, 3, 32, 32), "channels-last"),
+        (lambda: convolutions(3, 32, 32), (128, 3, 32, 32), "channels-last"),
         (lambda: convolutions(3, 16, 16), (2, 3, 32, 32), "unchanged"),
         (lambda: convolutions(3, 16, 16, between=nn.Dropout), (32, 3, 32, 32), "unchanged"),
         (lambda: convolutions(256, 256, 256), (8, 256, 2, 2), "unchanged"),

@@ -26,6 +26,7 @@ HOPELESS = 0.5
 _WORTHWHILE = 1.03
 """A search keeps no smaller speed-up, even a proven one."""
 _FEW_ROUNDS = 3
+_ENOUGH_ROUNDS, _PRECISION = 15, 0.035
 CLEAR_GAIN = 1.25
 """With too few rounds for proof, a candidate must win every round by this much."""
 _SHORT_TRIAL_GAIN = 1.05
@@ -68,6 +69,11 @@ class Verdict:
             return max(self.gains, default=math.inf) < HOPELESS
         proven = self.low > 1 and self.speedup >= _WORTHWHILE
         return proven or self.high < _WORTHWHILE + MARGIN or self.runs >= MOST_ROUNDS
+
+    @property
+    def is_precise(self) -> bool:
+        """Whether a confirmation can end. It ignores the gain itself, which would bias it."""
+        return self.runs >= _ENOUGH_ROUNDS and self.high <= self.low * (1 + 2 * _PRECISION)
 
     @property
     def is_promising(self) -> bool:
