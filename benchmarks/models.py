@@ -1,104 +1,144 @@
-"""Users' own models through `train`, against the strongest things that torch alone offers.
+"""Well-known models under `faster`, against the strongest things that torch alone offers.
 
-Each run is a fresh process: `python -m benchmarks.models MODEL SIDE`.
+Each side trains in a fresh process. The processes take short turns, so that a slow spell of the
+machine falls on them all. `python -m benchmarks.models MODEL ...` does only those models.
 """
 
-import contextlib
+import json
+import os
+import resource
+import statistics
 import subprocess
 import sys
+import time
+from contextlib import ExitStack, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import perfnb
+from benchmarks import architectures, batches
 from benchmarks.rounds import interleaved, ratios, spread
-from perfnb.training.models import build
 
-ROUNDS = 3
-
-
-def three_blocks() -> nn.Module:
-    layers: list[nn.Module] = []
-    for before, after in ((3, 32), (32, 64), (64, 64)):
-        layers += [
-            nn.Conv2d(before, after, 3, padding=1),
-            nn.BatchNorm2d(after),
-            nn.ReLU(),
-            nn.MaxPool2d(2),
-        ]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
-
-
-def from_transformers() -> nn.Module:
-    from transformers import ResNetConfig, ResNetForImageClassification
-
-    widths = {"hidden_sizes": [64, 128, 256, 512], "depths": [2, 2, 2, 2], "layer_type": "basic"}
-    return ResNetForImageClassification(ResNetConfig(**widths, num_labels=10))
-
-
-def mlp() -> nn.Module:
-    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 256), nn.ReLU(), nn.Linear(256, 10))
-
-
-RETAINED = "channels-last, heap retained"
-JOBS = {  # the model, its batch, the steps of a run, and what it is measured against
-    "three blocks": (
-        three_blocks,
-        (64, 3, 96, 96),
-        14,
-        ["stock", "channels-last, compiled", RETAINED],
-    ),
-    "resnet18": (
-        partial(build, "resnet18", (3, 224, 224), 10),
-        (16, 3, 224, 224),
-        10,
-        ["stock", RETAINED],
-    ),
-    "transformers ResNet-18": (from_transformers, (16, 3, 224, 224), 10, ["stock", RETAINED]),
+JOBS: dict[str, tuple[Any, Any]] = {
+    "resnet18": (architectures.resnet18, partial(batches.photos, 16, 224)),
+    "unet": (architectures.UNet, partial(batches.masks, 2, 128)),
+    "mobilenet": (architectures.mobilenet_v2, partial(batches.photos, 8, 224)),
+    "gpt": (architectures.GPT, partial(batches.text, 12, 256)),
+    "distilbert": (architectures.distilbert, partial(batches.passages, 8, 128)),
+    "three-blocks": (architectures.three_blocks, partial(batches.photos, 64, 96)),
+    "transformers-resnet18": (architectures.transformers_resnet18, partial(batches.photos, 16, 224)),
 }
+SIDES = ("perfnb", "stock", "by hand", "compiled")
+ROUNDS, WARM_UP_STEPS, TURN_SECONDS = 5, 3, 1.0
 
 
-def one_run(job: str, side: str) -> None:
-    make, shape, steps, _ = JOBS[job]
+def loss_of(model: Any, batch: Any) -> torch.Tensor:
+    out = model(batch[0])
+    return F.cross_entropy(getattr(out, "logits", out), batch[1])
+
+
+def serve(job: str, side: str) -> None:
+    """For each line that it reads, it trains for a turn and answers with its figures."""
+    make, batch = JOBS[job]
     torch.manual_seed(0)
-    model, x = make(), torch.randn(shape)
-    if side.startswith("channels-last"):
-        model, x = (t.to(memory_format=torch.channels_last) for t in (model, x))
-    if side.endswith("compiled"):
-        model = torch.compile(model)
-    options = {} if side == "perfnb" else {"plain": True}
-    batches = [(x, torch.randint(10, shape[:1]))] * steps
-    with perfnb.retain_heap() if side == RETAINED else contextlib.nullcontext():
-        perfnb.train(model, batches, device="cpu", display=False, **options)
+    model, data, losses = make(), [batch(seed) for seed in range(4)], []
+    is_tuned = side in ("by hand", "compiled")
+    if is_tuned and data[0][0].ndim == 4:
+        model.to(memory_format=torch.channels_last)
+        data = [(x.to(memory_format=torch.channels_last), y) for x, y in data]
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=is_tuned or None)
+    model = torch.compile(model) if side == "compiled" else model
+
+    def step() -> float:
+        began = time.perf_counter()
+        optimizer.zero_grad()
+        loss = loss_of(model, data[len(losses) % len(data)])
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        return time.perf_counter() - began
+
+    block = {"perfnb": perfnb.faster, "stock": nullcontext}.get(side, perfnb.retain_heap)
+    with block():
+        times = [step() for _ in range(WARM_UP_STEPS)]
+        while True:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            found = {"seconds": statistics.mean(times), "peak": peak, "loss": losses[:8][-1]}
+            print(json.dumps(found), flush=True)
+            if not sys.stdin.readline():
+                os._exit(0)
+            if times[-1] < TURN_SECONDS:
+                step()  # on cold caches
+            times = [step()]
+            while sum(times) < TURN_SECONDS:
+                times.append(step())
 
 
-def step_seconds(job: str, side: str) -> float:
-    """The median, since a retained heap takes a few steps to stop growing."""
-    subprocess.run([sys.executable, "-m", "benchmarks.models", job, side], check=True)
-    return float(perfnb.load("last").steps.wall.median())
+def turn(process: Any) -> Any:
+    print(file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())
 
 
-def nothing_to_replace() -> None:
-    """In one process and many short runs, since two processes differ by more than is sought."""
-    model, batches = mlp(), [(torch.randn(64, 3, 16, 16), torch.randint(10, (64,)))] * 100
+def peak_flops() -> float:
+    """The best rate of a large matrix product."""
+    square, best = torch.randn(2048, 2048), float("inf")
+    for _ in range(8):
+        began = time.perf_counter()
+        square @ square
+        best = min(best, time.perf_counter() - began)
+    return 2 * 2048**3 / best
 
-    def seconds(kernels: str | bool) -> float:
-        run = perfnb.train(model, batches, device="cpu", kernels=kernels, display=False)
-        return 1 / run.throughput
 
-    times = interleaved({"auto": partial(seconds, "auto"), "off": partial(seconds, False)}, 60)
-    print(f"nothing to replace, against kernels off: {spread(ratios(times['off'], times['auto']))}")
+def step_flops(job: str) -> int:
+    """As stock PyTorch computes it. Winograd and a causal mask need fewer."""
+    make, batch = JOBS[job]
+    formula = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+    with FlopCounterMode(display=False, custom_mapping=formula) as counter:
+        loss_of(make(), batch()).backward()
+    return counter.get_total_flops()
+
+
+def _convolution_backward_flops(grad: Any, x: Any, weight: Any, *rest: Any, **_: Any) -> int:
+    """torch's own formula leaves out the groups."""
+    is_transposed, needed = rest[4], rest[-1]
+    pixels = x[0] * (x if is_transposed else grad)[2:].numel()
+    return 2 * pixels * weight.numel() * sum(needed[:2])
+
+
+def measure(job: str, sides: Any = SIDES) -> None:
+    with ExitStack() as stack:
+        processes = {}
+        for side in sides:
+            program = f"from benchmarks.models import serve; serve{job, side}"
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            process = subprocess.Popen([sys.executable, "-W", "ignore", "-c", program], **pipes)
+            processes[side] = stack.enter_context(process)
+            process.stdout.readline()
+        turns = interleaved({side: partial(turn, p) for side, p in processes.items()}, ROUNDS)
+    times = {side: [found["seconds"] for found in turns[side]] for side in sides}
+    last, ideal = {side: turns[side][-1] for side in sides}, step_flops(job) / peak_flops()
+    print(job)
+    for side in sides:
+        print(
+            f"  {side}: {spread([t * 1e3 for t in times[side]], ',.0f')} ms, "
+            f"{ideal / statistics.median(times[side]):.0%} of the peak, "
+            f"{last[side]['peak'] / last['stock']['peak']:.2f}× stock's memory, "
+            f"eighth loss {last[side]['loss']:.4f}; "
+            f"perfnb is {spread(ratios(times[side], times['perfnb']))}× as fast",
+            flush=True,
+        )
 
 
 def main() -> None:
-    for job, (*_, others) in JOBS.items():
-        times = interleaved({s: partial(step_seconds, job, s) for s in ("perfnb", *others)}, ROUNDS)
-        print(f"{job}: {spread([t * 1e3 for t in times['perfnb']], ',.0f')} ms a step")
-        for side in others:
-            print(f"  against {side}: {spread(ratios(times[side], times['perfnb']))}", flush=True)
-    nothing_to_replace()
+    print(f"matrix-product peak: {peak_flops() / 1e9:.0f} GFLOP/s")
+    for job in JOBS:
+        measure(job)
 
 
 if __name__ == "__main__":
-    one_run(*sys.argv[1:])
+    for name in sys.argv[1:] or JOBS:
+        measure(name)

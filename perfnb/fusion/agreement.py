@@ -7,7 +7,7 @@ a private generator, so the verdict never depends on the user's data, shapes or 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from perfnb.kernels import usage
+from perfnb.kernels.attention import op as attention_op
 from perfnb.kernels.conv import op as conv_op
+from perfnb.kernels.dropout import op as dropout_op
 from perfnb.kernels.layouts import dense
 from perfnb.kernels.norm import op as norm_op
 from perfnb.kernels.pool import op as pool_op
@@ -27,7 +29,7 @@ Normal = Callable[..., Tensor]
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 """The largest error allowed in a result, as a share of its largest value."""
 _BATCH, _CHANNELS, _SIZE = 2, 40, (29, 31)
-"""Odd sizes, just large enough to run on threads, so that no serial version is compiled."""
+"""Odd sizes, large enough to run on threads."""
 
 
 def _normal(generator: torch.Generator, *shape: int) -> Tensor:
@@ -44,7 +46,6 @@ def _images(normal: Normal, pooling: Pooling | None, dtype: torch.dtype, packed:
     return dense(values.to(dtype), packed)
 
 
-@cache
 def batch_norm(
     dtype: torch.dtype,
     packed: bool,
@@ -52,23 +53,21 @@ def batch_norm(
     training: bool,
     activation: str,
     pooling: Pooling | None,
+    adds: bool = False,
 ) -> bool:
-    def run(op: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    def run(op: Any, x: Tensor, weight: Tensor, bias: Tensor, *residual: Tensor) -> list[Tensor]:
         mean, var = bias.detach().flip(0), weight.detach().abs() + 0.5
-        return [
-            op(x, norm_op.Norm(mean, var, weight, bias, training), activation, pooling),
-            mean,
-            var,
-        ]
+        norm = norm_op.Norm(mean, var, weight, bias, training)
+        return [op(x, norm, activation, pooling, *residual), mean, var]
 
     def inputs(normal: Normal) -> list[Tensor]:
-        return [_images(normal, pooling, dtype, packed), normal(_CHANNELS), normal(_CHANNELS)]
+        images = partial(_images, normal, pooling, dtype, packed)
+        return [images(), normal(_CHANNELS), normal(_CHANNELS), *([images()] if adds else [])]
 
     ours, theirs = partial(run, norm_op.with_kernels), partial(run, norm_op.with_torch)
     return _agree(ours, theirs, inputs, backward)
 
 
-@cache
 def max_pool(dtype: torch.dtype, packed: bool, backward: bool, pooling: Pooling) -> bool:
     return _agree(
         lambda x: [pool_op.with_kernels(x, pooling)],
@@ -78,17 +77,64 @@ def max_pool(dtype: torch.dtype, packed: bool, backward: bool, pooling: Pooling)
     )
 
 
-@cache
-def weight_gradient(kernel: tuple[int, int], stride: Any, padding: Any) -> bool:
-    def inputs(normal: Normal) -> list[Tensor]:
-        size = [(n - 1) * s + k for n, s, k in zip(_SIZE, stride, kernel, strict=True)]
-        x, outputs = dense(normal(_BATCH, 3, *size), True), 3 * conv_op.LANES
-        return [x, normal(outputs, 3, *kernel), normal(outputs)]
+_CONVOLUTIONS = {  # the shapes of inputs and weights, with the stride, padding, dilation and groups
+    "winograd": [
+        ((_BATCH, 20, *_SIZE), (_CHANNELS, 20, 3, 3), (1, 1), (1, 0)),
+        ((1, 200, 2, 3), (168, 200, 3, 3), (1, 1), (1, 1)),
+    ],
+    "depthwise": [((_BATCH, 40, *_SIZE), (40, 1, 3, 5), (2, 1), (1, 2), (1, 1), 40)],
+    "pointwise": [((_BATCH, 20, *_SIZE), (_CHANNELS, 20, 1, 1))],
+    "direct": [((_BATCH, 20, *_SIZE), (_CHANNELS, 20, 3, 5), (2, 1), (1, 2))],
+}
 
+
+def convolution(method: str) -> bool:
+    def agrees(shape: Any, weight_shape: Any, *rest: Any) -> bool:
+        geometry = conv_op.Geometry(*rest)
+        return _agree(
+            lambda x, weight, bias: [conv_op.with_kernels(x, weight, bias, geometry, method)],
+            lambda x, weight, bias: [conv_op.with_torch(x, weight, bias, geometry)],
+            lambda normal: [normal(*shape), normal(*weight_shape), normal(weight_shape[0])],
+            True,
+        )
+
+    return all(agrees(*case) for case in _CONVOLUTIONS[method])
+
+
+def _torchs_mask(shape: Any, p: float, generator: torch.Generator) -> Tensor:
+    """As torch's dropout draws it. That takes no generator, and the global one is the user's."""
+    noise = torch.empty(shape, dtype=torch.float32, device="cpu")
+    return noise.bernoulli_(1 - p, generator=generator).bool()
+
+
+def _after_some_draws() -> torch.Generator:
+    generator = torch.Generator().manual_seed(1)
+    torch.rand(7, generator=generator, dtype=torch.float32, device="cpu")
+    return generator
+
+
+def dropout() -> bool:
+    """Also whether this torch draws the same masks, and leaves its generator in the same state."""
+    ours, theirs, p = _after_some_draws(), _after_some_draws(), 0.3
     return _agree(
-        lambda *leaves: [conv_op.with_kernels(*leaves, stride, padding)],  # type: ignore[call-arg]
-        lambda *leaves: [conv_op.with_torch(*leaves, stride, padding)],  # type: ignore[call-arg]
-        inputs,
+        lambda x: [dropout_op.with_kernels(x, p, ours)],
+        lambda x: [x * dropout_op.noise(_torchs_mask(x.shape, p, theirs), p)],
+        lambda normal: [normal(_BATCH, _CHANNELS, *_SIZE)],
+        True,
+    ) and torch.equal(ours.get_state(), theirs.get_state())
+
+
+def attention() -> bool:
+    ours, theirs, p = _after_some_draws(), _after_some_draws(), 0.3
+
+    def in_torch(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        kept = _torchs_mask((*q.shape[:3], k.shape[2]), p, theirs)
+        return [attention_op.with_given_mask((q, k, v, None, kept), p, True, 0.2)]
+
+    return dropout() and _agree(
+        lambda q, k, v: [attention_op.with_kernels(q, k, v, None, p, True, 0.2, ours)],
+        in_torch,
+        lambda normal: [normal(_BATCH, 3, 77, 20) for _ in "qkv"],
         True,
     )
 

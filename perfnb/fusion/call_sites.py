@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from perfnb.fusion import agreement, channels_last, rules
-from perfnb.fusion.rules import Choice
-from perfnb.kernels import usage
-from perfnb.kernels.conv import op as conv_op
-from perfnb.kernels.layouts import is_packed
+from perfnb.fusion import agreement, channels_last, op_swaps, rules
+from perfnb.fusion.choosing import decide
+from perfnb.kernels.layouts import is_dense, is_packed
 from perfnb.kernels.norm import op as norm_op
+from perfnb.kernels.norm import residual as residual_op
+from perfnb.kernels.norm.formulas import ACTIVATIONS
 from perfnb.kernels.norm.op import Norm
 from perfnb.kernels.pool import op as pool_op
 from perfnb.kernels.pool.window import Pooling
@@ -35,64 +35,70 @@ def norm_of(module: nn.BatchNorm2d, x: Tensor) -> Norm:
     return Norm(mean, var, module.weight, module.bias, training, momentum or 0.0, module.eps)
 
 
-def batch_norm(x: Tensor, norm: Any, activation: str, pooling: Any, forced: bool) -> Tensor:
+def batch_norm(
+    x: Tensor, norm: Any, activation: str, pooling: Any, forced: bool, residual: Any = None
+) -> Tensor:
     """`norm` and `pooling` are modules, or the arguments of the functional forms."""
-    norm = norm_of(norm, x) if isinstance(norm, nn.BatchNorm2d) else Norm(*norm)
-    pooling = None if pooling is None else _pooling(pooling)
-    backward = _needs_gradient(x, norm.weight, norm.bias)
-    use = _decide(
-        norm_op.name_of(activation, pooling),
-        x,
-        norm_op.refusal(x, norm, pooling),
-        forced,
-        lambda: rules.for_batch_norm(x, norm.training, activation, pooling),
-        lambda: agreement.batch_norm(
-            x.dtype, is_packed(x), backward, norm.training, activation, pooling
-        ),
-    )
-    return (norm_op.with_kernels if use else norm_op.with_accurate_torch)(
-        x, norm, activation, pooling
-    )
+    with op_swaps.paused():
+        norm = norm_of(norm, x) if isinstance(norm, nn.BatchNorm2d) else Norm(*norm)
+        pooling, adds = None if pooling is None else _pooling(pooling), residual is not None
+        kind = _needs_gradient(x, norm.weight, norm.bias), norm.training, activation, pooling, adds
+        if decide(
+            norm_op.name_of(activation, pooling, adds),
+            x,
+            norm_op.refusal(x, norm, pooling),
+            forced,
+            lambda: rules.for_batch_norm(x, norm.training, activation, pooling),
+            lambda: (agreement.batch_norm, x.dtype, is_packed(x), *kind),
+        ):
+            return norm_op.with_kernels(x, norm, activation, pooling, residual)
+        if not adds:
+            return norm_op.with_accurate_torch(x, norm, activation, pooling)
+        out = norm_op.with_accurate_torch(x, norm, "identity", None).add_(residual)
+        return ACTIVATIONS[activation].with_torch(out)
+
+
+def batch_norm_and_add(
+    x: Tensor, residual: Any, norm: Any, add: str, activation: str, forced: bool
+) -> Tensor:
+    """`add` is a key of `_ADDITIONS`. It matters if the operands differ in shape or layout."""
+    with op_swaps.paused():
+        if x.ndim == 4 and residual_op.fits(x, residual) and is_dense(x, is_packed(x)):
+            return batch_norm(x, norm, activation, None, forced, residual)
+        out = _ADDITIONS[add](batch_norm(x, norm, "identity", None, forced), residual)
+        return ACTIVATIONS[activation].with_torch(out)
+
+
+_ADDITIONS: dict[str, Callable[[Any, Any], Tensor]] = {
+    "in place": Tensor.add_,
+    "norm first": lambda out, residual: out + residual,
+    "norm second": lambda out, residual: residual + out,
+}
 
 
 def max_pool(x: Tensor, pooling: Any, forced: bool) -> Tensor:
-    pooling = _pooling(pooling)
-    use = _decide(
-        "max_pool2d",
-        x,
-        pool_op.refusal(x, pooling),
-        forced,
-        lambda: rules.for_max_pool(x),
-        lambda: agreement.max_pool(x.dtype, is_packed(x), _needs_gradient(x), pooling),
-    )
-    return (pool_op.with_kernels if use else pool_op.with_torch)(x, pooling)
+    with op_swaps.paused():
+        pooling = _pooling(pooling)
+        use = decide(
+            "max_pool2d",
+            x,
+            pool_op.refusal(x, pooling),
+            forced,
+            lambda: rules.for_max_pool(x),
+            lambda: (agreement.max_pool, x.dtype, is_packed(x), _needs_gradient(x), pooling),
+        )
+        return (pool_op.with_kernels if use else pool_op.with_torch)(x, pooling)
 
 
-def convolution(x: Tensor, layer: nn.Conv2d, forced: bool | None) -> Tensor:
-    """With `forced=None` no kernel is used, and only the weight's gradient keeps its layout."""
-    weight, bias, geometry = layer.weight, layer.bias, (layer.stride, layer.padding)
-
-    def as_usual() -> Tensor:
-        return layer._conv_forward(x, channels_last.with_plain_gradient(weight), bias)
-
-    if forced is None:
-        return as_usual()
-    if layer.padding == "same" and all(size % 2 for size in weight.shape[2:]):
-        geometry = layer.stride, tuple(size // 2 for size in weight.shape[2:])
-    ordinary = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
-    ordinary &= all(isinstance(pair, tuple) and len(pair) == 2 for pair in geometry)
-    if not (ordinary and x.is_cpu and weight.requires_grad and torch.is_grad_enabled()):
-        return as_usual()
-    pixels = x.numel() / (weight.shape[1] * math.prod(layer.stride))
-    use = _decide(
-        "conv2d_weight_gradient",
-        x,
-        conv_op.refusal(x, weight, bias),
-        forced,
-        lambda: rules.for_weight_gradient(weight.shape, pixels),
-        lambda: agreement.weight_gradient(weight.shape[2:], *geometry),
-    )
-    return conv_op.with_kernels(x, weight, bias, *geometry) if use else as_usual()
+def convolution(x: Tensor, layer: nn.Conv2d | nn.ConvTranspose2d) -> Tensor:
+    """The layer on channels-last input, with its weight's gradient in the weight's own layout."""
+    weight: Tensor = layer.weight
+    if isinstance(layer, nn.ConvTranspose2d):
+        rest: Any = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
+        return F.conv_transpose2d(x, channels_last.with_plain_gradient(weight), layer.bias, *rest)
+    if not op_swaps.is_active():  # which sees to that itself
+        weight = channels_last.with_plain_gradient(weight)
+    return layer._conv_forward(x, weight, layer.bias)
 
 
 def _pooling(given: Any) -> Pooling:
@@ -102,22 +108,3 @@ def _pooling(given: Any) -> Pooling:
 
 def _needs_gradient(*inputs: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-
-
-def _decide(
-    name: str,
-    x: Tensor,
-    refusal: str | None,
-    forced: bool,
-    rule: Callable[[], Choice],
-    agrees: Callable[[], bool],
-) -> bool:
-    """Decide whether to use the kernel, and record the choice and its reason in the run."""
-    if refusal:
-        choice = Choice(False, refusal)
-    elif forced:
-        choice = rules.FORCED
-    elif (choice := rule()).use and not agrees():
-        choice = Choice(False, "the kernel disagreed with torch in float64")
-    usage.count(name, x, "numba" if choice.use else "torch", choice.why)
-    return choice.use

@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from perfnb.fusion import call_sites, channels_last, rewriting, rules
-from perfnb.kernels.conv.op import LANES
 from perfnb.kernels.pool.window import Pooling
 
 _SAVED_PER_ELEMENT = {
@@ -32,7 +31,6 @@ _SAVED_PER_ELEMENT = {
     "batch norm in torch": (-2.0, 3.5),  # with the extra passes that keep it accurate
     "max-pool": (4.0, 6.0),
 }
-_SAVED_PER_KERNEL_MULTIPLICATION = 0.01
 _SPENT_PER_TRANSPOSED_ELEMENT = 6.0
 _SPENT_PER_WEIGHT = 4.0
 _SPENT_PER_CONVOLUTION = 50_000
@@ -41,6 +39,7 @@ _SPENT_PER_REGION = 1_000_000
 """A rewritten forward's own cost, and a margin for the error of these estimates."""
 _FEWEST_CHANNELS = 8
 """Channels-last vectorises across channels, so fewer gain nothing."""
+_NORMS = call_sites.batch_norm, call_sites.batch_norm_and_add
 _CONV2D_ARGUMENTS = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
 
 
@@ -96,12 +95,13 @@ def nanoseconds_saved(graph: fx.Graph, modules: rewriting.Modules, shapes: Any) 
             if isinstance(weight, Tensor) and weight.ndim == 4 and isinstance(groups, int):
                 gain, x = _convolution(x, weight, given.get("stride"), groups)
                 saved += gain
-        elif kind in (call_sites.batch_norm, call_sites.max_pool):
-            if x.packed and kind is call_sites.batch_norm:
+        elif kind in (*_NORMS, call_sites.max_pool):
+            if x.packed and kind in _NORMS:
                 has_kernel = x.elements >= rules.LEAST_FOR_A_NORM_KERNEL
                 saved += x.saved_in("batch norm" if has_kernel else "batch norm in torch")
                 saved -= _SPENT_PER_BATCH_NORM
-            if (given := resolved(node.args[-2])) is not None:
+            given = None if kind is call_sites.batch_norm_and_add else resolved(node.args[-2])
+            if given is not None:
                 saved += x.saved_in("max-pool")
                 pool = given if isinstance(given, nn.MaxPool2d) else Pooling(*given)
                 x = x._replace(area=x.area / _area(pool.stride or pool.kernel_size))
@@ -126,16 +126,13 @@ def _convolution(x: _Value, weight: Tensor, stride: Any, groups: int) -> tuple[f
         op = "one-channel convolution"
     else:
         op = "pointwise convolution" if is_pointwise else "convolution"
-    saved, pixels = x.saved_in(op) + out.saved_in(op), out.batch * out.area
-    has_kernel = groups == 1 and len(weight) % LANES == 0
-    if has_kernel and rules.for_weight_gradient(weight.shape, pixels).use:
-        saved += _SAVED_PER_KERNEL_MULTIPLICATION * pixels * weight.numel()
+    saved = x.saved_in(op) + out.saved_in(op)
     return saved - spent, out
 
 
 def _resized(x: _Value, module: nn.Module | None, node: fx.Node) -> _Value:
     if isinstance(module, nn.ConvTranspose2d):
-        return _Value(x.batch, module.out_channels, x.area * _area(module.stride))
+        return x._replace(channels=module.out_channels, area=x.area * _area(module.stride))
     if isinstance(module, nn.AdaptiveAvgPool2d) or node.target is F.adaptive_avg_pool2d:
         return x._replace(area=1)
     if isinstance(module, nn.AvgPool2d):

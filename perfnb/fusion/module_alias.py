@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from perfnb.fusion import choosing, op_swaps
 from perfnb.fusion.tracing import has_hooks, subclass
 from perfnb.kernels import usage
 
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
     from perfnb.fusion.planning import Plan
 
 _SHAPES_KEPT = 256
+_HOOKED = "it has hooks, which must see the model as written"
+_TRACED = "it is being traced"
+_PASSING = (_HOOKED, _TRACED, choosing.COMPILING.why, op_swaps.WATCHED, op_swaps.REPLAYED)
+"""Reasons for leaving an op to torch that may be gone by the next call."""
 
 
 def _fallback_reason(original: nn.Module, kind: type) -> str | None:
@@ -32,47 +37,64 @@ def _fallback_reason(original: nn.Module, kind: type) -> str | None:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     ):
-        return "it has hooks, which must see the model as written"
+        return _HOOKED
     if type(original) is not kind:
         return "its class has changed"
-    return "it is being traced" if torch.jit.is_tracing() else None
+    return _TRACED if torch.jit.is_tracing() else None
 
 
-def _call_key(module: nn.Module, args: tuple[Any, ...]) -> Any:
+def _call_key(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What decides whether the rules use a kernel or a layout, or None if that is unclear."""
-    if len(args) != 1 or type(x := args[0]) is not torch.Tensor or x.is_nested:
-        return None
-    modes = module.training, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
-    return x.shape, x.dtype, x.device, x.layout == torch.strided and x.is_contiguous(), *modes
+    key: list[Any] = [module.training, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()]
+    for x in (*args, *kwargs.values()):
+        if type(x) is torch.Tensor and x.layout == torch.strided and not x.is_nested:
+            key.append((x.shape, x.dtype, x.device, x.is_contiguous()))
+        elif x is None or type(x) is bool:
+            key.append(x)
+        elif type(x) not in (int, float):
+            return None
+    return (*key, *kwargs)
 
 
 @functools.cache
 def _alias_class(kind: Any) -> Any:
+    def run(self: Any, args: Any, kwargs: Any) -> Any:
+        plan = self._perfnb_plan
+        with plan.swapping():
+            if why := _fallback_reason(plan.original, kind):
+                if plan.is_traced:
+                    plan.report_fallback(args, why)
+                return plan.original(*args, **kwargs)
+            return kind.__call__(self, *args, **kwargs)
+
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         plan = self._perfnb_plan
         if torch.compiler.is_compiling():
             return kind.__call__(self, *args, **kwargs)
         # Where every op was left to torch, a rewritten forward only costs a small model 5 to 10%.
-        key = _call_key(self, args)
-        if uses := plan.all_in_torch.get(key):
+        is_inner = op_swaps.is_active()
+        with op_swaps.paused():
+            key = (key := _call_key(self, args, kwargs)) and (is_inner, *key)
+        if (uses := plan.all_in_torch.get(key)) is not None:
             usage.repeat(uses)
             return plan.original(*args, **kwargs)
-        if why := _fallback_reason(plan.original, kind):
-            plan.report_fallback(args, why)
-            return plan.original(*args, **kwargs)
         if key is None or key in plan.all_in_torch or len(plan.all_in_torch) >= _SHAPES_KEPT:
-            return kind.__call__(self, *args, **kwargs)
+            return run(self, args, kwargs)
         with usage.observed_by(tally := usage.Tally()):
-            output = kind.__call__(self, *args, **kwargs)
-        is_all_torch = all(ran in ("torch", "unchanged") for *_, ran, _ in tally.uses)
-        plan.all_in_torch[key] = tally.uses if is_all_torch else []
+            output = run(self, args, kwargs)
+        uses = [use for use in tally.uses if not (is_inner and use[0] in op_swaps.NAMES)]
+        if not any(why in _PASSING for *_, why in uses):
+            is_all_torch = all(ran not in ("numba", "channels-last") for *_, ran, _ in uses)
+            plan.all_in_torch[key] = uses if is_all_torch else None
         return output
 
     @functools.wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        plan = self._perfnb_plan
         if torch.compiler.is_compiling():  # the compiler does its own fusing
-            return kind.forward(self._perfnb_plan.original, *args, **kwargs)
-        return self._perfnb_plan.forward(self, args, kwargs)
+            return kind.forward(plan.original, *args, **kwargs)
+        with plan.swapping():
+            return plan.forward(self, args, kwargs)
 
     def returning_aliases(name: str) -> Callable[..., Any]:
         def method(self: Any, key: Any) -> Any:

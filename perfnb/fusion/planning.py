@@ -10,13 +10,14 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
-from perfnb.fusion import module_alias, purity, tracing
-from perfnb.fusion.region import Forced, Region
+from perfnb.fusion import module_alias, op_swaps, purity, tracing
+from perfnb.fusion.region import LAYOUT_ONLY, Forced, Region
 from perfnb.kernels import usage
 
 MAX_VARIANTS = 8
@@ -27,13 +28,24 @@ _FUNCTIONS = {"conv2d", "batch_norm", "max_pool2d"}
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def could_gain(module: nn.Module) -> bool:
-    """Whether `module` contains an op that can be replaced. Torch's wrappers are not searched."""
+def could_gain(model: nn.Module) -> bool:
+    return _could_fuse(model) or bool(_swaps_in(model))
+
+
+def _swaps_in(model: nn.Module) -> list[str]:
+    """Torch's scripted, compiled and parallel wrappers are left as they are."""
+    home = type(model).__module__
+    is_wrapper = purity.is_from_torch(type(model)) and not home.startswith("torch.nn.modules.")
+    return [] if is_wrapper else op_swaps.found_in(model)
+
+
+def _could_fuse(module: nn.Module) -> bool:
+    """Whether tracing `module` could find anything. Torch's wrappers are not searched."""
     if purity.is_from_torch(type(module)) and type(module) not in _CONTAINERS:
         return type(module) in _LAYERS
     if _FUNCTIONS & purity.names_in(type(module).forward):
         return True
-    return any(map(could_gain, module.children()))
+    return any(map(_could_fuse, module.children()))
 
 
 @dataclass
@@ -55,11 +67,16 @@ class Plan:
     ) -> None:
         """With `is_weak` it holds a twin of `original`, which shares all of its attributes."""
         self.slices: dict[tuple[Any, ...], nn.Module] = {}
-        self.all_in_torch: dict[Any, list[usage.Use]] = {}
-        """By kind of call: the ops' choices if all were torch, and else an empty list."""
+        self.all_in_torch: dict[Any, list[usage.Use] | None] = {}
+        """By kind of call: the ops' choices if all were torch, and else None."""
+        self.is_traced = _could_fuse(original) and type(original) is not nn.Conv2d
+        self._attention = [
+            weakref.ref(m) for m in original.modules() if isinstance(m, nn.MultiheadAttention)
+        ]
         self._traced = module_alias.twin_of(original) if is_weak else original
         self._original: Callable[[], nn.Module | None] = weakref.ref(original)
         self._keeps_children = purity.checks_identity(type(original))
+        self._inputs = tracing.required_inputs(original) if self.is_traced else []
         self._forced = forced
         self._known = known
         self._children: dict[nn.Module, nn.Module] = {}
@@ -79,11 +96,28 @@ class Plan:
             self._children[value] = alias
         return self._children[value]
 
+    def swapping(self) -> AbstractContextManager[Any]:
+        """Under any mode, torch's attention layers leave the fast path that they have for eval."""
+        if (
+            self._forced == LAYOUT_ONLY
+            or op_swaps.is_active()
+            or not op_swaps.is_on_cpu(self.original)
+            or not all(getattr(layer(), "training", True) for layer in self._attention)
+        ):
+            return nullcontext()
+        return op_swaps.Swapping(self._forced is True)
+
     def report_fallback(self, args: tuple[Any, ...], why: str) -> None:
         if args and isinstance(args[0], Tensor):
             usage.count(type(self.original).__name__, args[0], "as written", why)
 
     def forward(self, alias: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.is_traced:
+            return type(self.original).forward(self.original, *args, **kwargs)
+        # Models name their inputs in calls such as `model(**batch)`.
+        by_name = self._inputs[len(args) :]
+        if kwargs and set(kwargs) == set(by_name):
+            args, kwargs = (*args, *map(kwargs.get, by_name)), {}
         variant = None if kwargs else self._variant()
         if variant is not None:
             if variant.whole is not None and variant.whole.accepts(args):
@@ -110,7 +144,7 @@ class Plan:
                 return variant
         if len(self._variants) == MAX_VARIANTS:
             return None
-        with usage.setting_up("Tracing the model"):
+        with op_swaps.paused(), usage.setting_up("Tracing the model"):
             self._variants.append(self._build())
         return self._variants[-1]
 
@@ -159,9 +193,11 @@ def _alias(
     forced: Forced,
     known: MutableMapping[nn.Module, nn.Module],
     is_weak: bool = False,
+    swaps: bool = False,
 ) -> Any:
     own = module_alias.original_of(module)
-    if type(own) is nn.Conv2d or type(own).__hash__ is not object.__hash__ or not could_gain(own):
+    fuses = type(own) is not nn.Conv2d and _could_fuse(own)
+    if type(own).__hash__ is not object.__hash__ or not (fuses or swaps):
         return module
     return module_alias.make_alias(Plan(own, forced, known, is_weak))
 
@@ -176,13 +212,14 @@ def accelerated(model: nn.Module, forced: Forced, is_weak: bool = False) -> tupl
     changes: Counter[str] = Counter()
     untraced: dict[str, str] = {}
     is_weak = is_weak and not hasattr(type(model), "__del__")  # which would run for the twin too
-    alias = _alias(model, forced, weakref.WeakValueDictionary(), is_weak)
-    if alias is not model:
+    swaps = [] if forced == LAYOUT_ONLY else _swaps_in(model)
+    alias = _alias(model, forced, weakref.WeakValueDictionary(), is_weak, bool(swaps))
+    if alias is not model and alias._perfnb_plan.is_traced:
         alias._perfnb_plan.survey(changes, untraced)
-    found = ", ".join(f"{count} × {name}" for name, count in changes.items())
+    found = ", ".join([*(f"{count} × {name}" for name, count in changes.items()), *swaps])
     when = "always" if forced is True else "where a fixed rule for the shape expects a gain"
-    report = f"Found {found}; used {when}." if changes else "Nothing in the model to replace."
+    report = f"Found {found}; used {when}." if found else "Nothing in the model to replace."
     if untraced:
         reasons = "; ".join(f"{name} ({why})" for name, why in untraced.items())
         report += f" Not traced: {reasons}."
-    return alias if changes or untraced else model, report
+    return alias if found or untraced else model, report

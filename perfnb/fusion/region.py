@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from perfnb.fusion import channels_last, layout_cost_model, rewriting, rules
+from perfnb.fusion import channels_last, layout_cost_model, op_swaps, rewriting, rules
 from perfnb.fusion.rules import Choice
 from perfnb.fusion.tracing import Trace
 from perfnb.kernels import usage
@@ -40,9 +40,8 @@ class Region:
         self._modules = SimpleNamespace(**trace.modules)
         graph = deepcopy(trace.graph)
         self.changes: Counter[str] = Counter()
-        kernels = None if forced == LAYOUT_ONLY else forced is True
-        if kernels is not None:
-            self.changes = rewriting.use_kernels(graph, trace.modules, kernels)
+        if forced != LAYOUT_ONLY:
+            self.changes = rewriting.use_kernels(graph, trace.modules, forced is True)
         self._unconverted = _function(graph)
         self._channels_last = None
         convolutions = rewriting.use_channels_last(graph, trace.modules)
@@ -52,7 +51,7 @@ class Region:
             self._time_saved = lru_cache(_SHAPES_KEPT)(
                 partial(layout_cost_model.nanoseconds_saved, deepcopy(graph), trace.modules)
             )
-            rewriting.use_convolution_kernel(graph, trace.modules, kernels)
+            rewriting.keep_gradients_plain(graph, trace.modules)
             self._channels_last = _function(graph)
 
     def accepts(self, args: tuple[Any, ...]) -> bool:
@@ -61,9 +60,10 @@ class Region:
     def __call__(self, *inputs: Tensor) -> Any:
         if self._channels_last is None:
             return self._unconverted(self._modules, *inputs)
-        x = max(inputs, key=Tensor.numel)
-        choice = self._choose_layout(x, inputs)
-        usage.count("layout", x, "channels-last" if choice.use else "unchanged", choice.why)
+        with op_swaps.paused():
+            x = max(inputs, key=Tensor.numel)
+            choice = self._choose_layout(x, inputs)
+            usage.count("layout", x, "channels-last" if choice.use else "unchanged", choice.why)
         return (self._channels_last if choice.use else self._unconverted)(self._modules, *inputs)
 
     def _choose_layout(self, x: Tensor, inputs: tuple[Tensor, ...]) -> Choice:

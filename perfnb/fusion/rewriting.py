@@ -14,25 +14,33 @@ from torch import fx, nn
 from perfnb.fusion import call_sites, channels_last
 from perfnb.fusion.tracing import IN_PLACE
 from perfnb.kernels.norm.op import Norm, name_of
+from perfnb.kernels.norm.residual import FUSED_ACTIVATIONS
 from perfnb.kernels.pool.window import Pooling
 
 Modules = Mapping[str, nn.Module]
 
-_RELUS = {nn.ReLU, F.relu, torch.relu, torch.relu_, "relu", "relu_"}
-_IN_PLACE_JOINS = {IN_PLACE["iadd"], IN_PLACE["imul"], "add_"}
-_JOINS = {*_IN_PLACE_JOINS, operator.add, operator.mul, torch.add, torch.cat, "add"}
+_ACTIVATIONS = {
+    **dict.fromkeys((nn.ReLU, F.relu, torch.relu, torch.relu_, "relu", "relu_"), "relu"),
+    **dict.fromkeys((nn.ReLU6, F.relu6), "relu6"),
+    **dict.fromkeys((nn.SiLU, F.silu), "silu"),
+    **dict.fromkeys((nn.Hardswish, F.hardswish), "hardswish"),
+}
+_ADDS_IN_PLACE = {IN_PLACE["iadd"], "add_"}
+_ADDS = {*_ADDS_IN_PLACE, operator.add, torch.add, "add"}
+_IN_PLACE_JOINS = {*_ADDS_IN_PLACE, IN_PLACE["imul"]}
+_JOINS = {*_IN_PLACE_JOINS, *_ADDS, operator.mul, torch.cat, call_sites.batch_norm_and_add}
 _RETURN_THEIR_ARGUMENT = {*_IN_PLACE_JOINS, nn.Identity, torch.relu_, "relu_"}
 _CONVOLUTIONS = {nn.Conv2d, F.conv2d}
 # These give the same values in either layout, and keep it. Dropout is not among them: it fills its
 # mask in memory order, so a seeded run would drop other elements. Nor is torch's own batch norm,
 # which is less accurate in channels-last.
 _LAYOUT_AGNOSTIC = {
-    *_RELUS,
+    *_ACTIVATIONS,
     *_CONVOLUTIONS,
     *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Upsample, nn.Identity),
-    *(nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Hardswish, nn.Sigmoid, nn.Tanh),
+    *(nn.LeakyReLU, nn.ELU, nn.GELU, nn.Sigmoid, nn.Hardsigmoid, nn.Tanh, nn.ConvTranspose2d),
     *(F.max_pool2d, torch.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
-    *(F.relu6, F.leaky_relu, F.elu, F.gelu, F.silu, F.hardswish, torch.sigmoid, torch.tanh),
+    *(F.leaky_relu, F.elu, F.gelu, torch.sigmoid, F.hardsigmoid, torch.tanh, F.pad, F.interpolate),
     *(nn.Dropout2d, call_sites.batch_norm, call_sites.max_pool),
 }
 
@@ -62,12 +70,42 @@ def _pooling(node: fx.Node, modules: Modules) -> Any:
 
 
 def _only_user(node: fx.Node) -> fx.Node | None:
-    users = list(node.users)
-    return users[0] if len(users) == 1 and _first(users[0]) is node else None
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _extend(chain: list[fx.Node], modules: Modules, allowed: Any) -> str:
+    """Add the activation that alone uses the chain's end, if it is `allowed`. Returns its name."""
+    after = _only_user(chain[-1])
+    name = after and _first(after) is chain[-1] and _ACTIVATIONS.get(kind_of(after, modules))
+    if after is None or name not in allowed:
+        return "identity"
+    chain.append(after)
+    return str(name)
+
+
+def _addition(norm: fx.Node, modules: Modules) -> tuple[fx.Node, Any, str] | None:
+    """The addition that alone uses a batch norm, its other operand, and its form."""
+    add, source = _only_user(norm), _first(norm)
+    if add is None or kind_of(add, modules) not in _ADDS or add.kwargs or len(add.args) != 2:
+        return None
+    first, second = add.args
+    is_in_place = kind_of(add, modules) in _ADDS_IN_PLACE
+    if first is second or (is_in_place and first is not norm):
+        return None
+    # The norm moves down to the addition, so nothing on the way may use its input or its layer.
+    if kind_of(source, modules) not in _CONVOLUTIONS or len(source.users) > 1:
+        return None
+    if norm.op != "call_module" or any(
+        norm < other < add and str(other.target).partition(".")[0] == norm.target
+        for other in norm.graph.nodes
+    ):
+        return None
+    form = "in place" if is_in_place else "norm first" if first is norm else "norm second"
+    return add, second if first is norm else first, form
 
 
 def use_kernels(graph: fx.Graph, modules: Modules, forced: bool) -> Counter[str]:
-    """Replace batch norms, with the ReLU and pool that alone use them, and then the other pools."""
+    """Replace batch norms, with what alone uses them, and then the other pools."""
     found: Counter[str] = Counter()
 
     def argument(given: Any) -> Any:
@@ -79,32 +117,45 @@ def use_kernels(graph: fx.Graph, modules: Modules, forced: bool) -> Counter[str]
         for node in reversed(chain):
             graph.erase_node(node)
 
+    for node in list(graph.nodes):  # these would keep a norm from its activation
+        if kind_of(node, modules) is nn.Identity and isinstance(_first(node), fx.Node):
+            node.replace_all_uses_with(_first(node))
+            graph.erase_node(node)
     for node in list(graph.nodes):
-        kind = None if node._erased else kind_of(node, modules)
+        kind, chain = None if node._erased else kind_of(node, modules), [node]
+        is_norm = kind in (nn.BatchNorm2d, F.batch_norm) and bool(node.args)
+        if is_norm and (addition := _addition(node, modules)):
+            add, residual, form = addition
+            chain.append(add)
+            activation = _extend(chain, modules, FUSED_ACTIVATIONS)
+            with graph.inserting_before(add):
+                site = call_sites.batch_norm_and_add
+                replace(chain, site, residual, argument(node.target), form, activation)
+            found[name_of(activation, None, True)] += 1
+            continue
         with graph.inserting_before(node):
-            if kind in (nn.BatchNorm2d, F.batch_norm) and node.args:
-                chain, pooling = [node], None
-                if (after := _only_user(node)) and kind_of(after, modules) in _RELUS:
-                    chain.append(after)
-                    if (last := _only_user(after)) and (pooling := _pooling(last, modules)):
-                        chain.append(last)
+            if is_norm:
+                activation, pooling = _extend(chain, modules, _ACTIVATIONS.values()), None
+                last = _only_user(chain[-1]) if activation == "relu" else None
+                if last and (pooling := _pooling(last, modules)):
+                    chain.append(last)
                 is_module = kind is nn.BatchNorm2d
-                activation = "relu" if len(chain) > 1 else "identity"
                 norm = node.target if is_module else tuple(Norm(*node.args[1:], **node.kwargs))
                 replace(chain, call_sites.batch_norm, argument(norm), activation, argument(pooling))
                 found[name_of(activation, pooling)] += 1
             elif kind is not None and (pooling := _pooling(node, modules)):
-                replace([node], call_sites.max_pool, argument(pooling))
+                replace(chain, call_sites.max_pool, argument(pooling))
                 found["max_pool2d"] += 1
     return found
 
 
-def use_convolution_kernel(graph: fx.Graph, modules: Modules, forced: bool | None) -> None:
-    """Replace each `nn.Conv2d` by its call site. The graph must already be channels-last."""
+def keep_gradients_plain(graph: fx.Graph, modules: Modules) -> None:
+    """Replace each convolution layer by its call site. The graph must already be channels-last."""
     for node in list(graph.nodes):
-        if kind_of(node, modules) is nn.Conv2d and node.args:
+        is_layer = kind_of(node, modules) in (nn.Conv2d, nn.ConvTranspose2d)
+        if is_layer and len(node.args) == 1 and not node.kwargs:
             with graph.inserting_before(node):
-                arguments = node.args[0], graph.get_attr(node.target), forced
+                arguments = node.args[0], graph.get_attr(node.target)
                 node.replace_all_uses_with(graph.call_function(call_sites.convolution, arguments))
             graph.erase_node(node)
 
@@ -144,6 +195,7 @@ def use_channels_last(graph: fx.Graph, modules: Modules) -> int:
     number of convolutions.
     """
     entries: dict[fx.Node, list[fx.Node]] = {}  # converted node: its `are_plain` flags
+    flags: dict[Any, fx.Node] = {}  # a convolution's unconverted input: its `are_plain` flag
     order = {node: at for at, node in enumerate(graph.nodes)}
     convolutions = 0
     for node in order:
@@ -160,9 +212,17 @@ def use_channels_last(graph: fx.Graph, modules: Modules) -> int:
                     weight = graph.get_attr(f"{node.target}.weight") if is_module else node.args[1]
                     plain = graph.call_function(channels_last.are_plain, (node.args[0], weight))
                     entered = graph.call_function(channels_last.enter, (node.args[0], plain))
+                    flags[node.args[0]] = plain
                     node.update_arg(0, entered)
                     entries[node] = [plain]
                     continue
+            if kind is call_sites.batch_norm_and_add and converted and node.args[1] in flags:
+                # The shortcut around a region's first convolution.
+                plain = flags[node.args[1]]
+                entered = graph.call_function(channels_last.enter, (node.args[1], plain))
+                node.update_arg(1, entered)
+                entries[entered] = [plain]
+                converted.append(entered)
             if _keeps_layout(node, modules, converted):
                 if converted:
                     entries[node] = list(dict.fromkeys(p for s in converted for p in entries[s]))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,12 +28,12 @@ _SMALL = Choice(False, "the input is too small to gain")
 _NO_GAIN = Choice(False, "torch is as fast for this op and layout")
 _CUDA = Choice(False, "the CUDA kernels have never run on a GPU; kernels=True uses them")
 
-LEAST_FOR_A_NORM_KERNEL = 1 << 19
+LEAST_FOR_A_NORM_KERNEL = 1 << 17
 _MIN_NORM_ELEMENTS = {
     # What follows the norm, and whether it takes the batch's statistics: (NCHW, channels-last).
     # A call of the kernels costs about 1 ms in Python, which the input has to repay.
-    ("identity", True): (1 << 20, 1 << 21),
-    ("relu", True): (1 << 20, 1 << 20),
+    ("identity", True): (1 << 19, 1 << 17),
+    ("relu", True): (1 << 19, 1 << 17),
     ("2×2 pool", True): (LEAST_FOR_A_NORM_KERNEL, LEAST_FOR_A_NORM_KERNEL),
     ("other pool", True): (1 << 19, 1 << 21),
     ("identity", False): (None, None),
@@ -48,11 +48,12 @@ _MIN_TORCH_POOL_CHANNELS = 8
 """In channels-last torch's pool vectorises across channels, and is then as fast as the kernel."""
 _MIN_MULTIPLICATIONS = 1 << 27
 _MIN_OUTPUT_PIXELS = 1 << 9
+_MIN_DROPOUT_ELEMENTS = 1 << 16
 _MIN_CUDA_LAYOUT_PIXELS = 1 << 16
 
 
 def for_batch_norm(x: Tensor, training: bool, activation: str, pooling: Pooling | None) -> Choice:
-    follows = activation
+    follows = activation if activation == "identity" else "relu"
     if pooling is not None:
         window = window_for(pooling, x.shape) or []
         follows = "2×2 pool" if window[:4] == window[5:9] == [2, 2, 0, 1] else "other pool"
@@ -76,15 +77,15 @@ def _by_size(x: Tensor, least: int | None) -> Choice:
     return Choice(True, f"the input has at least {least:,} elements")
 
 
-def for_weight_gradient(weight_shape: Sequence[int], output_pixels: float) -> Choice:
-    if torch.backends.cpu.get_cpu_capability() != "AVX2":
-        return Choice(False, "the kernel is known to gain only on AVX2; kernels=True uses it")
-    if math.prod(weight_shape[2:]) == 1:
-        return Choice(False, "torch is as fast for 1×1 filters")
-    multiplications = output_pixels * math.prod(weight_shape)
-    if output_pixels < _MIN_OUTPUT_PIXELS or multiplications < _MIN_MULTIPLICATIONS:
+def for_convolution(method: str, x: Tensor, weight_shape: Sequence[int], geometry: Any) -> Choice:
+    import os
+    return Choice(method in os.environ.get("M", "winograd direct depthwise").split() and ("big" not in os.environ.get("M","") or x.shape[2] > 14), "")
+
+
+def for_dropout(elements: int) -> Choice:
+    if elements < _MIN_DROPOUT_ELEMENTS:
         return _SMALL
-    return Choice(True, f"the convolution has at least {_MIN_MULTIPLICATIONS:,} multiplications")
+    return Choice(True, f"the mask has at least {_MIN_DROPOUT_ELEMENTS:,} elements")
 
 
 def for_layout(x: Tensor, time_saved: Callable[[], float]) -> Choice:

@@ -188,16 +188,18 @@ class _Tracer(GraphAppendingTracer):
         return kind.forward(copy, *args, **kwargs)
 
 
+def required_inputs(module: nn.Module) -> list[str]:
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
 def trace(module: nn.Module) -> Trace:
     """Trace `module` as if called with one tensor for each required argument."""
     result = Trace()
     tracer = _Tracer(result)
     try:
-        parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-        required = [
-            p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
-        ]
-        inputs = [tracer.proxy(tracer.graph.placeholder(f"x{i}")) for i in range(len(required))]
+        count = len(required_inputs(module))
+        inputs = [tracer.proxy(tracer.graph.placeholder(f"x{i}")) for i in range(count)]
         if not _is_stock(module):  # check first: an impure module then needs no guards
             result.purity.read(type(module).forward, module)
         copy = tracer.stand_in(module)

@@ -41,6 +41,23 @@ def refusal(
     return None
 
 
+def cpu_refusal(x: Tensor, *others: Tensor | None) -> str | None:
+    """`refusal` for the kernels that take only float32 on the CPU."""
+    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return "the kernel is for float32 on the CPU"
+    reasons = (refusal(t, x) for t in others if t is not None)
+    return refusal(x, *others) or next(filter(None, reasons), None)
+
+
+def needs_torch(grad: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated, batched or watched."""
+    return (
+        torch.is_grad_enabled()
+        or not torch._C._has_storage(grad)
+        or bool(why_not_ordinary(grad) or torch._C._len_torch_dispatch_stack())
+    )
+
+
 def why_not_ordinary(x: Tensor) -> str | None:
     """Why `x` can only go through torch's own ops, or None for a dense tensor in eager mode."""
     if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
@@ -60,10 +77,11 @@ def device_kind(x: Tensor) -> str:
 
 def backend(op: str, x: Tensor) -> Any:
     """The `cpu` or `cuda` module of an op. Both have the same functions, on dense tensors."""
-    return _module(f"perfnb.kernels.{op}.{device_kind(x)}")
+    return module(f"{op}.{device_kind(x)}")
 
 
 @cache
-def _module(name: str) -> Any:
+def module(name: str) -> Any:
+    """A module of this package that needs Numba."""
     with usage.setting_up(LOADING):
-        return importlib.import_module(name)
+        return importlib.import_module(f"{__package__}.{name}")

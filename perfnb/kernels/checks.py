@@ -25,7 +25,7 @@ class Uses(list[usage.Use]):
 
     count: Any = list.append
 
-    def setting_up(self, activity: str) -> AbstractContextManager[None]:
+    def setting_up(self, activity: str, note: str = "") -> AbstractContextManager[None]:
         return nullcontext()
 
     @property

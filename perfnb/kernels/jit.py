@@ -1,29 +1,20 @@
-"""How CPU kernels are compiled and put on threads. Importing this loads Numba."""
+"""How CPU kernels are compiled. Importing this loads Numba."""
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 import numpy.typing as npt
-import torch
 from numba.core.compiler import Compiler
-from numba.extending import overload
+from numba.extending import overload, register_jitable
 
-from perfnb.kernels import backends, bfloat16, usage
-from perfnb.kernels.layouts import flat
+from perfnb.kernels import bfloat16, usage
 
 Array = npt.NDArray[Any]
 ZERO: Any = np.float32(0)
-
-_MAX_TASKS = 64
-_MIN_THREADED_ELEMENTS = 1 << 16
-_ready: set[tuple[Any, ...]] = set()
-usage.allow_threads()
 
 
 class _DistinctArrays(Compiler):
@@ -34,20 +25,24 @@ class _DistinctArrays(Compiler):
     """
 
     def define_pipelines(self) -> Any:
+        usage.before_compiling()
         self.state.flags.noalias = True
         return super().define_pipelines()
 
 
-def jit(parallel: bool = False, exact: bool = False) -> Callable[[Callable[..., Any]], Any]:
-    """Compile lazily, with a disk cache. `exact` keeps IEEE order, operation by operation."""
-    options = {
+def _options(exact: bool) -> dict[str, Any]:
+    return {
         "nogil": True,
-        "parallel": parallel,
-        "pipeline_class": _DistinctArrays,
         "error_model": "numpy",
+        "no_cfunc_wrapper": True,
         # These two let sums vectorise. The other fastmath flags would break NaN and infinity.
         "fastmath": False if exact else {"reassoc", "contract"},
     }
+
+
+def jit(parallel: bool = False, exact: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Compile lazily, with a disk cache. `exact` keeps IEEE order, operation by operation."""
+    options = {**_options(exact), "parallel": parallel, "pipeline_class": _DistinctArrays}
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
         try:
@@ -58,6 +53,15 @@ def jit(parallel: bool = False, exact: bool = False) -> Callable[[Callable[..., 
         return dispatcher
 
     return compile_lazily
+
+
+def helper(inline: bool = False, exact: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a function that only kernels call. Its code is cached as part of theirs.
+
+    Unlike a function under `jit`, it is not compiled again for each constant that it is given.
+    """
+    options = {**_options(exact), "forceinline": inline}
+    return register_jitable(**options)
 
 
 def load(array: Array, at: Any) -> Any:
@@ -77,45 +81,3 @@ def _compiled_load(array: Any, at: Any) -> Any:
 @overload(store, strict=False)
 def _compiled_store(array: Any, at: Any, value: Any) -> Any:
     return bfloat16.store if array.dtype == numba.uint16 else bfloat16.store_plain
-
-
-def task_count(rows: int) -> int:
-    """Split work by its size alone, so that sums do not depend on the number of threads."""
-    return max(1, min(rows, _MAX_TASKS))
-
-
-def launch(one: Any, threaded: Any, tasks: int, elements: int, *args: Any) -> None:
-    """Run `one(task, tasks, *args)` for every task, or `threaded(tasks, *args)` if that pays.
-
-    Tensors arrive as flat arrays. Only the main thread of the first process goes parallel: Numba's
-    pool kills a forked DataLoader worker, and one of its back ends aborts when two threads enter.
-    """
-    args = tuple(flat(a).numpy() if isinstance(a, torch.Tensor) else a for a in args)
-    threads = torch.get_num_threads()
-    if (
-        threads == 1
-        or elements < _MIN_THREADED_ELEMENTS
-        or os.getpid() != usage.threaded_pid
-        or threading.current_thread() is not threading.main_thread()
-    ):
-        _compile(one, 0, tasks, *args)
-        for task in range(tasks):
-            one(task, tasks, *args)
-        return
-    try:
-        _compile(threaded, tasks, *args)
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        threaded(tasks, *args)
-    finally:
-        # Numba shares torch's OpenMP pool, and resets its size when it starts.
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-
-
-def _compile(kernel: Any, *args: Any) -> None:
-    """Compile before the call, so that a run can record the time under `setup`."""
-    key = (kernel, *(a.dtype for a in args if isinstance(a, np.ndarray)))
-    if key not in _ready and not numba.config.DISABLE_JIT:
-        with usage.setting_up(backends.LOADING):
-            kernel.compile(tuple(map(numba.typeof, args)))
-        _ready.add(key)

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from perfnb.memory import heap
 from perfnb.memory.cache import new_tensor
+
+_LEAST_CACHED = 1 << 18
 
 
 def is_packed(x: Tensor) -> bool:
     """Whether torch would give a channels-last result for `x`."""
     return x.ndim == 4 and x.stride(1) < x.stride(3) and not x.is_contiguous()
+
+
+def is_dense(x: Tensor, packed: bool) -> bool:
+    return x.is_contiguous(memory_format=torch.channels_last if packed else torch.contiguous_format)
 
 
 def dense(x: Tensor, packed: bool) -> Tensor:
@@ -30,12 +38,15 @@ def new(
     shape: Sequence[int] | None = None,
     dtype: torch.dtype | None = None,
     packed: bool | None = None,
+    is_batch: bool = False,
 ) -> Tensor:
     """An uninitialised tensor on `like`'s device, by default with its shape, dtype and layout."""
     shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
     packed = is_packed(like) if packed is None else packed
-    # On CUDA torch's allocator is already a cache, and one that knows about streams.
-    if not (like.is_cpu and type(like) is Tensor):
+    # On CUDA torch's allocator is already a cache, and one that knows about streams. On the CPU,
+    # malloc hands out memory that was freed lately, and so is still in the processor's cache.
+    is_ordinary = like.is_cpu and type(like) is Tensor
+    if not (is_ordinary and (is_batch or math.prod(shape) >= _LEAST_CACHED and not heap.possible())):
         layout = torch.channels_last if packed else torch.contiguous_format
         return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
     out = new_tensor((shape[0], *shape[2:], shape[1]) if packed else shape, dtype)

@@ -1,4 +1,4 @@
-"""Hints for arrays that are too large for the cache.
+"""Stores for arrays that are too large for the cache.
 
 An ordinary store fetches its cache line before it overwrites it, which doubles the traffic of an
 output too large to stay in the cache. A non-temporal store does not, but LLVM's vectoriser never
@@ -11,10 +11,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types, uint64
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from perfnb.kernels.jit import Array, jit
+from perfnb.kernels.jit import Array, helper
 
 LARGE_BYTES = 16 << 20
 _LINE = 64
@@ -47,13 +46,18 @@ def fence(_: Any) -> Any:
     return types.none(), generate
 
 
-@jit()
+@helper(inline=True)
+def is_large(array: Array) -> bool:
+    return array.size * array.itemsize >= LARGE_BYTES
+
+
+@helper()
 def flush(buffer: Array, start: Any, count: Any, out: Array, at: Any) -> None:
     """out[at:at + count] = buffer[start:start + count]"""
     start = uint64(start)
     at, count, step = uint64(at), uint64(count), uint64(_LINE // out.itemsize)
     head = count
-    if out.size * out.itemsize >= LARGE_BYTES:
+    if is_large(out):
         misaligned = (uint64(out.ctypes.data) // uint64(out.itemsize) + at) % step
         head = min(count, (step - misaligned) % step)
     for i in range(head):
@@ -64,24 +68,3 @@ def flush(buffer: Array, start: Any, count: Any, out: Array, at: Any) -> None:
         done += step
     for i in range(done, count):
         out[at + i] = buffer[start + i]
-
-
-@intrinsic
-def _prefetch(_: Any, array: Any, at: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
-        number = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, number(0), number(2), number(1)])  # read, keep, data
-        return context.get_dummy_value()
-
-    return types.none(array, types.uint64), generate
-
-
-@jit()
-def fetch_ahead(array: Array, at: Any, count: Any) -> None:
-    """Prefetch the chunk after the next. A prefetch past the array's end is harmless."""
-    for i in range(0, min(count, 128), _LINE // array.itemsize):
-        _prefetch(array, uint64(at) + uint64(2 * count + i))

@@ -19,20 +19,41 @@ Use = tuple[str, str, str, str, str, str]
 
 class Observer(Protocol):
     def count(self, use: Use, /) -> None: ...
-    def setting_up(self, activity: str) -> AbstractContextManager[None]: ...
+    def setting_up(self, activity: str, note: str = "") -> AbstractContextManager[None]: ...
 
 
 _observer: ContextVar[Observer | None] = ContextVar("perfnb_kernel_observer", default=None)
 
-# `jit` keeps these two here, so that other modules can reach them without importing Numba.
+_may_compile = ContextVar("perfnb_may_compile", default=True)
+
+# `jit` and `tasks` keep these here, so that other modules can reach them without importing Numba.
 dispatchers: list[Any] = []
 threaded_pid = 0
+
+
+class NotCompiled(BaseException):
+    """A kernel is not in the disk cache. Numba would wrap an `Exception` in one of its own."""
 
 
 def allow_threads() -> None:
     """Let the CPU kernels run on several threads in this process, but not in its forks."""
     global threaded_pid
     threaded_pid = os.getpid()
+
+
+@contextmanager
+def without_compiling() -> Iterator[None]:
+    """In the block, a CPU kernel that would have to be compiled raises `NotCompiled`."""
+    token = _may_compile.set(False)
+    try:
+        yield
+    finally:
+        _may_compile.reset(token)
+
+
+def before_compiling() -> None:
+    if not _may_compile.get():
+        raise NotCompiled
 
 
 def compile_counts() -> tuple[int, int]:
@@ -63,8 +84,8 @@ class Tally:
         if self._outer is not None:
             self._outer.count(use)
 
-    def setting_up(self, activity: str) -> AbstractContextManager[None]:
-        return nullcontext() if self._outer is None else self._outer.setting_up(activity)
+    def setting_up(self, activity: str, note: str = "") -> AbstractContextManager[None]:
+        return nullcontext() if self._outer is None else self._outer.setting_up(activity, note)
 
 
 def repeat(uses: list[Use]) -> None:
@@ -79,6 +100,7 @@ def count(op: str, x: Tensor, ran: str, why: str) -> None:
         observer.count((op, x.device.type, str(x.dtype).removeprefix("torch."), layout, ran, why))
 
 
-def setting_up(activity: str) -> AbstractContextManager[None]:
+def setting_up(activity: str, note: str = "") -> AbstractContextManager[None]:
+    """`activity` is shown meanwhile, and `note` is a sentence for the report."""
     observer = _observer.get()
-    return nullcontext() if observer is None else observer.setting_up(activity)
+    return nullcontext() if observer is None else observer.setting_up(activity, note)

@@ -19,12 +19,13 @@ class KernelLog:
         self.count = recorder.count_kernel
         self._thread = threading.current_thread()
         self._counts_before = compile_counts()
-        self._added = ""
+        self._added = self._remark = ""
         self._seconds = 0.0
         self._depth = 0
 
     @contextmanager
-    def setting_up(self, activity: str) -> Iterator[None]:
+    def setting_up(self, activity: str, note: str = "") -> Iterator[None]:
+        self._remark = f" {note}" if note else self._remark
         if threading.current_thread() is not self._thread:  # training is not held up
             yield
             return
@@ -33,7 +34,8 @@ class KernelLog:
         recorder.timeline.switch("setup")
         self._depth += 1
         try:
-            recorder.announce(activity)
+            if activity and self._depth == 1:
+                recorder.announce(activity)
             yield
         finally:
             self._depth -= 1
@@ -54,5 +56,6 @@ class KernelLog:
             note += f" Setting up took {self._seconds:.1f} s; the compiled code is now cached."
         elif loaded:
             note += f" Loaded from the disk cache; setting up took {self._seconds:.1f} s."
+        note += self._remark
         self._added = note.removeprefix(report)
         self._recorder.note("kernels", note)

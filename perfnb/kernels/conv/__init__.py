@@ -1,1 +1,1 @@
-"""The weight gradient of a convolution, on the CPU. Only `accelerate` uses it."""
+"""Convolutions on the CPU, a file for each method. Only `accelerate` uses them."""

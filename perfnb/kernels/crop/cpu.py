@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
-from perfnb.kernels.jit import Array, jit, launch, load, store, task_count
+from perfnb.kernels.jit import Array, jit, load, store
+from perfnb.kernels.tasks import launch, task_count
 from perfnb.kernels.layouts import is_packed
 from perfnb.kernels.streaming import fence, flush
 
@@ -85,17 +86,9 @@ def _copy(source: Array, at: int, stride: int, line: Array, to: int, step: int, 
             line[uint64(to + step * i)] = load(source, uint64(at + stride * i))
 
 
-@jit(parallel=True)
-def _crop_threaded(
-    tasks: int, images: Array, shape: Array, boxes: Array, mean: Array, std: Array, out: Array
-) -> None:
-    for task in prange(tasks):
-        _crop(np.int64(task), tasks, images, shape, boxes, mean, std, out)
-
-
 def crop_into(out: Tensor, images: Tensor, boxes: Tensor, mean: Tensor, std: Tensor) -> None:
     shape = np.array([*images.shape[1:], *out.shape[2:], is_packed(images), is_packed(out)])
     along_row = np.tile if is_packed(out) else np.repeat
     rows = (along_row(values.numpy(), out.shape[3]) for values in (mean, std))
     args = images, shape, boxes.numpy(), *rows, out
-    launch(_crop, _crop_threaded, task_count(out.numel() >> 13), out.numel(), *args)
+    launch(_crop, task_count(out.numel() >> 13), out.numel(), *args)

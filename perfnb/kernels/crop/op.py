@@ -94,7 +94,7 @@ def _output(
     channels_last: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    return new(images, (len(boxes), images.shape[1], *size), dtype, channels_last)
+    return new(images, (len(boxes), images.shape[1], *size), dtype, channels_last, True)
 
 
 @torch.library.custom_op("perfnb::crop_flip_normalize", mutates_args=())

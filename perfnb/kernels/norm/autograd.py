@@ -126,15 +126,17 @@ def _remember(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.options = inputs[6:]
 
 
-def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    saved, needed = ctx.saved_tensors, ctx.needs_input_grad[:3]
+def gradients(grad: Tensor, saved: Any, needed: Any, *options: Any) -> list[Tensor | None]:
+    """Of the input, weight and bias. `saved` and `options` are the arguments of `normalize`."""
     if torch.is_grad_enabled():
-        found = _differentiable_gradients(grad, saved, needed, *ctx.options)
-    else:
-        run: Callable[..., Any] = _backward if _can_skip_dispatcher(grad) else backward
-        found = run(grad, *saved, *ctx.options, needed[0])
-    grads = (g if need else None for g, need in zip(found, needed, strict=True))
-    return (*grads, *[None] * 7)
+        return _differentiable_gradients(grad, saved, needed, *options)
+    run: Callable[..., Any] = _backward if _can_skip_dispatcher(grad) else backward
+    found = run(grad, *saved, *options, needed[0])
+    return [g if need else None for g, need in zip(found, needed, strict=True)]
+
+
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *gradients(grad, ctx.saved_tensors, ctx.needs_input_grad[:3], *ctx.options), *[None] * 7
 
 
 def _differentiable_gradients(
@@ -178,11 +180,11 @@ class _Normalize(torch.autograd.Function):
 
 
 def _can_skip_dispatcher(x: Tensor) -> bool:
-    """Whether nothing is tracing this CUDA call. The dispatcher's time would leave a GPU idle."""
+    """Whether nothing is tracing this call. The dispatcher takes as long as a small kernel."""
     return (
         not torch.compiler.is_compiling()
-        and backends.device_kind(x) == "cuda"
         and type(x) is Tensor
+        and torch._C._has_storage(x)
         and not torch._C._len_torch_dispatch_stack()
     )
 

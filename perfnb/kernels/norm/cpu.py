@@ -1,4 +1,4 @@
-"""The fused block on the CPU: passes over the input, and torch ops on the per-channel vectors.
+"""The fused block on the CPU: passes over the input, and arithmetic on per-channel vectors.
 
 `autograd` describes the three functions, which `cuda` also has.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from perfnb.kernels import backends
 from perfnb.kernels.layouts import is_packed
-from perfnb.kernels.norm import cpu_loops, running
+from perfnb.kernels.norm import cpu_loops, cpu_terms
 from perfnb.kernels.norm.formulas import SPREAD_ONLY
 from perfnb.kernels.pool.window import is_plain_2x2
 
@@ -18,18 +18,6 @@ from perfnb.kernels.pool.window import is_plain_2x2
 def _in_one_pass(x: Tensor, window: list[int]) -> bool:
     """Whether `norm_pool` has kernels for this case. They keep no places."""
     return is_packed(x) and is_plain_2x2(x.shape, window)
-
-
-def _terms(
-    stats: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    """The table of `cpu_loops`, with offset and slope 0, and 1 / deviation."""
-    mean, var = stats.float()
-    inv_std = (var + eps).rsqrt_()
-    zeros = torch.zeros_like(inv_std)
-    scale = inv_std if weight is None else inv_std * weight
-    shift = zeros if bias is None else bias.float()
-    return torch.stack([mean, scale, shift, zeros, zeros]), inv_std
 
 
 def measure(
@@ -41,20 +29,19 @@ def measure(
     window: list[int],
     training: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    stats, winners, places = None, x.new_empty(0), x.new_empty(0, dtype=torch.int32)
+    sums, winners, places = None, x.new_empty(0), x.new_empty(0, dtype=torch.int32)
     if window:
         sign = (
             x.new_ones(x.shape[1], dtype=torch.float32) if weight is None else weight.sign().float()
         )
         if _in_one_pass(x, window):
-            winners, stats = backends.backend("norm_pool", x).scan(x, sign)
+            winners, sums = backends.backend("norm_pool", x).scan(x, sign)
         else:
             winners, places = backends.backend("pool", x).winners(x, window, sign)
     if not training:
         return x.new_empty(0, dtype=torch.float32), winners, places
-    stats = cpu_loops.moments(x) if stats is None else stats
-    running.update(running_mean, running_var, momentum, x, stats[0], stats[1])
-    return stats, winners, places
+    sums = cpu_loops.moment_sums(x) if sums is None else sums
+    return cpu_terms.statistics(x, sums, running_mean, running_var, momentum), winners, places
 
 
 def normalize(
@@ -64,8 +51,10 @@ def normalize(
     stats: Tensor,
     eps: float,
     activation: int,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    return cpu_loops.normalize(source, _terms(stats, weight, bias, eps)[0], activation)
+    terms = cpu_terms.terms_for(source, stats, weight, bias, eps)
+    return cpu_loops.normalize(source, terms, activation, residual)
 
 
 def backward(
@@ -82,20 +71,16 @@ def backward(
     training: bool,
     need_dx: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    terms, inv_std = _terms(stats, weight, bias, eps)
-    total, moment = cpu_loops.gradient_sums(grad, source, terms, activation)
-    d_weight = moment * inv_std
-    d_affine = (
-        d_weight if weight is None else d_weight.to(weight.dtype),
-        total.clone() if bias is None else total.to(bias.dtype, copy=True),
-    )
-    if not need_dx:
-        return x.new_empty(0), *d_affine
-    general_pool = bool(window) and not _in_one_pass(x, window)
+    terms = cpu_terms.terms_for(source, stats, weight, bias, eps)
+    sums = cpu_loops.gradient_sums(grad, source, terms, activation)
+    general_pool = need_dx and bool(window) and not _in_one_pass(x, window)
     direct = cpu_loops.input_gradient(grad, source, terms, activation) if general_pool else None
-    if training:
-        share = terms[1] * (-x.shape[1] / x.numel())
-        terms[3], terms[4] = share * total, share * d_weight * inv_std
+    if window:  # a pooled map of one pixel counts as channels-last
+        terms = cpu_terms.terms_for(x, stats, weight, bias, eps)
+    found = zip(cpu_terms.gradients(x, sums, terms, training), (weight, bias), strict=True)
+    d_weight, d_bias = (g if t is None or t.dtype is g.dtype else g.to(t.dtype) for g, t in found)
+    if not need_dx:
+        return x.new_empty(0), d_weight, d_bias
     if direct is not None:
         dx = cpu_loops.input_gradient(x, x, terms, SPREAD_ONLY)
         backends.backend("pool", x).scatter(direct, places, window, dx, add=True)
@@ -103,4 +88,4 @@ def backward(
         dx = backends.backend("norm_pool", x).input_gradient(grad, x, terms, activation)
     else:
         dx = cpu_loops.input_gradient(grad, x, terms, activation)
-    return dx, *d_affine
+    return dx, d_weight, d_bias

@@ -1,11 +1,10 @@
 """CPU kernels of batch norm.
 
-`terms`, a float32 table with a column per channel, has the rows mean, scale (weight / deviation)
-and bias, and for the backward pass also offset and slope. `act` is an activation's code.
+`cpu_terms` describes `terms` and `sums`. `act` is an activation's code.
 
 Each has two loops. With `inner` above 1 (NCHW) a run of that many elements shares one channel's
-terms. With `inner` 1 (channels-last) the terms are repeated to over a hundred columns, so that the
-loop is long enough to vectorise with few channels. Offsets are unsigned, which spares the check for
+terms. With `inner` 1 (channels-last) a run is as long as a row of `terms`.
+Offsets are unsigned, which spares the check for
 negative indices. Sums are float32 over a short stretch, and float64 across stretches.
 A pass that follows a reduction takes its bands backwards, as the last read are still cached.
 """
@@ -15,26 +14,25 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
-from perfnb.kernels.jit import ZERO, Array, jit, launch, load, store, task_count
+from perfnb.kernels.jit import ZERO, Array, helper, jit, load, store
+from perfnb.kernels.tasks import Constant, launch, task_count
 from perfnb.kernels.layouts import inner_size, new
-from perfnb.kernels.norm import formulas
-from perfnb.kernels.streaming import fence, fetch_ahead, flush
+from perfnb.kernels.norm import cpu_terms, formulas
+from perfnb.kernels.simd import scalar_exp
+from perfnb.kernels.streaming import fence, flush, is_large
 
-_COLUMNS = 128
 _PIECE = 256
 _STRETCH = 2048
 _ROWS = 128
 
-activated = jit(exact=True)(formulas.activated)
-passed = jit(exact=True)(formulas.passed)
-spread = jit()(formulas.spread)
+activated, passed = map(helper(inline=True, exact=True), formulas.using(scalar_exp))
+spread = helper(inline=True)(formulas.spread)
 
 
-@jit()
+@helper()
 def _band(task: int, tasks: int, size: int, run: int) -> tuple[int, int]:
     """Return the range of contiguous runs that a task processes."""
     runs = (size + run - 1) // run
@@ -42,9 +40,9 @@ def _band(task: int, tasks: int, size: int, run: int) -> tuple[int, int]:
 
 
 @jit()
-def _moments(task: int, tasks: int, x: Array, inner: int, terms: Array, sums: Array) -> None:
-    """Sum (x - terms[0]) and its square, in chunks with local pivots to avoid cancellation."""
-    width = terms.shape[1]
+def _moments(task: int, tasks: int, x: Array, inner: int, channels: int, sums: Array) -> None:
+    """Sum (x - its channel's first element) and the square. Local pivots avoid cancellation."""
+    width = _cleared(sums, task)
     if inner > 1:
         first, last = _band(task, tasks, x.size, inner)
         for run in range(first, last):
@@ -55,7 +53,8 @@ def _moments(task: int, tasks: int, x: Array, inner: int, terms: Array, sums: Ar
                     d = load(x, at + i) - pivot
                     total += d
                     square += d * d
-                _recentre(sums, task, run % width, terms, pivot, total, square, count)
+                k = run % width
+                _recentre(sums, task, k, load(x, k * inner), pivot, total, square, count)
         return
     first, last = _band(task, tasks, x.size, width)
     for top in range(first, last, _ROWS):
@@ -66,56 +65,69 @@ def _moments(task: int, tasks: int, x: Array, inner: int, terms: Array, sums: Ar
             pivots[i] = load(x, top * width + i)
         for start in range(0, size, width):
             at = uint64(top * width + start)
-            fetch_ahead(x, at, width)
             for j in range(uint64(min(width, size - start))):
                 d = load(x, at + j) - pivots[j]
                 totals[j] += d
                 squares[j] += d * d
-        for i in range(min(width, size)):
-            count = size // width + (i < size % width)
-            _recentre(sums, task, i, terms, pivots[i], totals[i], squares[i], count)
+        rows, rest = divmod(size, width)
+        for start in range(0, min(width, size), channels):
+            for k in range(channels):
+                i = start + k
+                count = rows + (i < rest)
+                _recentre(sums, task, i, load(x, k), pivots[i], totals[i], squares[i], count)
 
 
-@jit()
+@helper()
+def _cleared(sums: Array, task: int) -> int:
+    """Zero a task's sums, and return their width."""
+    for k in range(sums.shape[2]):
+        sums[task, 0, k] = sums[task, 1, k] = 0
+    return int(sums.shape[2])
+
+
+@helper(inline=True)
 def _recentre(
-    sums: Array, task: int, k: int, terms: Array, pivot: Any, total: Any, square: Any, count: int
+    sums: Array, task: int, k: int, origin: Any, pivot: Any, total: Any, square: Any, count: int
 ) -> None:
-    shift = np.float64(pivot) - np.float64(terms[0, k])
+    shift = np.float64(pivot) - np.float64(origin)
     sums[task, 0, k] += total + count * shift
     sums[task, 1, k] += square + shift * (2.0 * total + count * shift)
 
 
 @jit()
 def _normalize(
-    task: int, tasks: int, x: Array, inner: int, terms: Array, act: int, out: Array
+    task: int, tasks: int, x: Array, inner: int, terms: Array, act: Constant, adds: Constant, residual: Array, out: Array
 ) -> None:
     width = terms.shape[1]
     length, piece = (inner, _PIECE) if inner > 1 else (width, width)
-    buffer = np.empty(piece, out.dtype)
+    buffer = np.empty(piece, out.dtype) if is_large(out) else out
     first, last = _band(tasks - 1 - task, tasks, x.size, length)
     for run in range(first, last):
         end, k = min((run + 1) * length, x.size), run % width
         for start in range(run * length, end, piece):
             at, count = uint64(start), uint64(min(piece, end - start))
+            to = uint64(0) if is_large(x) else at
             if inner > 1:
                 mean, scale, bias = terms[0, k], terms[1, k], terms[2, k]
                 for i in range(count):
-                    store(buffer, i, activated(load(x, at + i), mean, scale, bias, act))
+                    shift = bias + load(residual, at + i) if adds else bias
+                    store(buffer, to + i, activated(load(x, at + i), mean, scale, shift, act))
             else:
-                fetch_ahead(x, at, width)
                 for i in range(count):
-                    y = activated(load(x, at + i), terms[0, i], terms[1, i], terms[2, i], act)
-                    store(buffer, i, y)
-            flush(buffer, 0, count, out, at)
+                    shift = terms[2, i] + load(residual, at + i) if adds else terms[2, i]
+                    y = activated(load(x, at + i), terms[0, i], terms[1, i], shift, act)
+                    store(buffer, to + i, y)
+            if is_large(out):
+                flush(buffer, 0, count, out, at)
     fence()
 
 
 @jit()
 def _gradient_sums(
-    task: int, tasks: int, x: Array, inner: int, terms: Array, act: int, grad: Array, sums: Array
+    task: int, tasks: int, x: Array, inner: int, terms: Array, act: Constant, grad: Array, sums: Array
 ) -> None:
     """Sum g and g * (x - mean), where g is the gradient at the activation's input."""
-    width = terms.shape[1]
+    width = _cleared(sums, task)
     if inner > 1:
         first, last = _band(task, tasks, x.size, inner)
         for run in range(first, last):
@@ -136,8 +148,6 @@ def _gradient_sums(
         totals, moments = np.zeros(width, np.float32), np.zeros(width, np.float32)
         for run in range(top, min(top + _ROWS, last)):
             at = uint64(run * width)
-            fetch_ahead(x, at, width)
-            fetch_ahead(grad, at, width)
             for i in range(uint64(min(width, x.size - run * width))):
                 v = load(x, at + i)
                 g = passed(load(grad, at + i), v, terms[0, i], terms[1, i], terms[2, i], act)
@@ -150,112 +160,62 @@ def _gradient_sums(
 
 @jit()
 def _input_gradient(
-    task: int, tasks: int, x: Array, inner: int, terms: Array, act: int, grad: Array, dx: Array
+    task: int, tasks: int, x: Array, inner: int, terms: Array, act: Constant, grad: Array, dx: Array
 ) -> None:
     width = terms.shape[1]
     length, piece = (inner, _PIECE) if inner > 1 else (width, width)
-    buffer = np.empty(piece, dx.dtype)
+    buffer = np.empty(piece, dx.dtype) if is_large(dx) else dx
     first, last = _band(tasks - 1 - task, tasks, x.size, length)
     for run in range(first, last):
         end, k = min((run + 1) * length, x.size), run % width
         for start in range(run * length, end, piece):
             at, count = uint64(start), uint64(min(piece, end - start))
+            to = uint64(0) if is_large(x) else at
             if inner > 1:
                 mean, scale, bias = terms[0, k], terms[1, k], terms[2, k]
                 offset, slope = terms[3, k], terms[4, k]
                 for i in range(count):
                     v = load(x, at + i)
                     g = passed(load(grad, at + i), v, mean, scale, bias, act)
-                    store(buffer, i, g * scale + spread(v, mean, offset, slope))
+                    store(buffer, to + i, g * scale + spread(v, mean, offset, slope))
             else:
                 for i in range(count):
                     v, mean, scale = load(x, at + i), terms[0, i], terms[1, i]
                     g = passed(load(grad, at + i), v, mean, scale, terms[2, i], act)
-                    store(buffer, i, g * scale + spread(v, mean, terms[3, i], terms[4, i]))
-            flush(buffer, 0, count, dx, at)
+                    store(buffer, to + i, g * scale + spread(v, mean, terms[3, i], terms[4, i]))
+            if is_large(dx):
+                flush(buffer, 0, count, dx, at)
     fence()
 
 
-@jit(parallel=True)
-def _moments_threaded(tasks: int, x: Array, inner: int, terms: Array, sums: Array) -> None:
-    for task in prange(tasks):
-        _moments(np.int64(task), tasks, x, inner, terms, sums)
+def _plan(x: Tensor, width: int) -> tuple[int, int, Tensor, int]:
+    """The leading arguments of a launch: tasks, elements, x and inner."""
+    size = x.numel()
+    return task_count(size // max(1 << 15, 16 * width)), size, x, inner_size(x)
 
 
-@jit(parallel=True)
-def _normalize_threaded(
-    tasks: int, x: Array, inner: int, terms: Array, act: int, out: Array
-) -> None:
-    for task in prange(tasks):
-        _normalize(np.int64(task), tasks, x, inner, terms, act, out)
+def moment_sums(x: Tensor) -> Array:
+    width = cpu_terms.columns_for(x)
+    plan = _plan(x, width)
+    sums = np.empty((plan[0], 2, width))
+    launch(_moments, *plan, x.shape[1], sums)
+    return sums
 
 
-@jit(parallel=True)
-def _gradient_sums_threaded(
-    tasks: int, x: Array, inner: int, terms: Array, act: int, grad: Array, sums: Array
-) -> None:
-    for task in prange(tasks):
-        _gradient_sums(np.int64(task), tasks, x, inner, terms, act, grad, sums)
-
-
-@jit(parallel=True)
-def _input_gradient_threaded(
-    tasks: int, x: Array, inner: int, terms: Array, act: int, grad: Array, dx: Array
-) -> None:
-    for task in prange(tasks):
-        _input_gradient(np.int64(task), tasks, x, inner, terms, act, grad, dx)
-
-
-def _plan(x: Tensor, terms: Tensor) -> tuple[int, int, Tensor, int, Array]:
-    """The leading arguments of a launch: tasks, elements, x, inner, and the terms' table."""
-    inner, table = inner_size(x), terms.numpy()
-    if inner == 1:
-        table = np.tile(table, -(-_COLUMNS // x.shape[1]))
-    return task_count(x.numel() // (_ROWS * table.shape[1])), x.numel(), x, inner, table
-
-
-def _by_channel(sums: Array, channels: int) -> Array:
-    return sums.sum(0).reshape(2, -1, channels).sum(1)
-
-
-def first_values(x: Tensor) -> Tensor:
-    """Each channel's first element, as float32."""
-    return x.as_strided((x.shape[1],), (inner_size(x),)).float().contiguous()
-
-
-def statistics(x: Tensor, sums: Array) -> Tensor:
-    """Mean and variance, from each task's sums about `first_values`."""
-    channels = x.shape[1]
-    with np.errstate(all="ignore"):  # NaN and infinity pass through in silence, as in torch
-        shift, square = _by_channel(sums, channels) / (x.numel() // channels)
-        found = [first_values(x).numpy() + shift, np.maximum(square - shift * shift, 0)]
-        return torch.from_numpy(np.array(found, np.float32))
-
-
-def moments(x: Tensor) -> Tensor:
-    """Each channel's mean and biased variance, as two rows."""
-    plan = _plan(x, first_values(x)[None])
-    sums = np.zeros((plan[0], 2, plan[-1].shape[1]))
-    launch(_moments, _moments_threaded, *plan, sums)
-    return statistics(x, sums)
-
-
-def normalize(x: Tensor, terms: Tensor, act: int) -> Tensor:
-    out = new(x)
-    launch(_normalize, _normalize_threaded, *_plan(x, terms), act, out)
+def normalize(x: Tensor, terms: Array, act: int, residual: Tensor | None) -> Tensor:
+    out, added = new(x), (False, x) if residual is None else (True, residual)
+    launch(_normalize, *_plan(x, terms.shape[1]), terms, act, *added, out)
     return out
 
 
-def gradient_sums(grad: Tensor, x: Tensor, terms: Tensor, act: int) -> Tensor:
-    """Each channel's sums of g and of g * (x - mean), as two rows."""
-    plan = _plan(x, terms)
-    sums = np.zeros((plan[0], 2, plan[-1].shape[1]))
-    launch(_gradient_sums, _gradient_sums_threaded, *plan, act, grad, sums)
-    with np.errstate(all="ignore"):
-        return torch.from_numpy(_by_channel(sums, x.shape[1])).float()
+def gradient_sums(grad: Tensor, x: Tensor, terms: Array, act: int) -> Array:
+    plan = _plan(x, terms.shape[1])
+    sums = np.empty((plan[0], 2, terms.shape[1]))
+    launch(_gradient_sums, *plan, terms, act, grad, sums)
+    return sums
 
 
-def input_gradient(grad: Tensor, x: Tensor, terms: Tensor, act: int) -> Tensor:
+def input_gradient(grad: Tensor, x: Tensor, terms: Array, act: int) -> Tensor:
     dx = new(x)
-    launch(_input_gradient, _input_gradient_threaded, *_plan(x, terms), act, grad, dx)
+    launch(_input_gradient, *_plan(x, terms.shape[1]), terms, act, grad, dx)
     return dx

@@ -28,10 +28,9 @@ from perfnb.kernels.pool.cuda import winner
 from perfnb.kernels.pool.window import pooled_shape, taps
 
 _SHARED = 3 * MAX_THREADS
-_HAS_WEIGHT, _HAS_BIAS = 1, 2
+_HAS_WEIGHT, _HAS_BIAS, _HAS_RESIDUAL = 1, 2, 4
 
-activated = gpu.device_function(formulas.activated)
-passed = gpu.device_function(formulas.passed)
+activated, passed = map(gpu.device_function, formulas.using(math.exp))
 spread = gpu.device_function(formulas.spread)
 
 
@@ -169,7 +168,7 @@ def finish_statistics(
 
 
 def write_output(
-    x: Any, stats: Any, weight: Any, bias: Any, given: int, eps: Any, act: int, plan: Any, out: Any
+    x: Any, stats: Any, weight: Any, bias: Any, given: int, eps: Any, act: int, plan: Any, residual: Any, out: Any
 ) -> None:
     k, number, step = share_of(plan, cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x)
     mean, scale, shift, _ = _terms(stats, weight, bias, given, eps, plan[0], k)
@@ -177,7 +176,8 @@ def write_output(
         at = quad(plan, k, number)
         v = load_four(x, at)
         for i in range(4):
-            store(out, at[i], activated(v[i], mean, scale, shift, act))
+            added = shift + load(residual, at[i]) if given & _HAS_RESIDUAL else shift
+            store(out, at[i], activated(v[i], mean, scale, added, act))
         number = index(number + step)
 
 
@@ -304,10 +304,10 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
 
 
 def _layer(
-    stats: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, activation: int
+    stats: Tensor, weight: Any, bias: Any, eps: float, activation: int, adds: bool = False
 ) -> tuple[Any, ...]:
     """The arguments that kernels share. `stats` stands in for a vector that is not given."""
-    given = _HAS_WEIGHT * (weight is not None) + _HAS_BIAS * (bias is not None)
+    given = _HAS_WEIGHT * (weight is not None) + _HAS_BIAS * (bias is not None) + _HAS_RESIDUAL * adds
     weight, bias = stats if weight is None else weight, stats if bias is None else bias
     return stats, weight, bias, given, float(eps), activation
 
@@ -349,10 +349,12 @@ def normalize(
     stats: Tensor,
     eps: float,
     activation: int,
+    residual: Tensor | None = None,
 ) -> Tensor:
     plan, out = quads.plan_for(source), new(source)
-    layer = _layer(stats, weight, bias, eps, activation)
-    gpu.launch(write_output, plan.blocks, source, *layer, plan, out)
+    layer = _layer(stats, weight, bias, eps, activation, residual is not None)
+    added = source if residual is None else residual
+    gpu.launch(write_output, plan.blocks, source, *layer, plan, added, out)
     return out
 
 

@@ -13,6 +13,7 @@ from perfnb.kernels.layouts import dense, is_packed
 from perfnb.kernels.norm import channels_last, running
 from perfnb.kernels.norm.autograd import steps_for
 from perfnb.kernels.norm.formulas import ACTIVATIONS
+from perfnb.kernels.norm.residual import NormalizeAndAdd
 from perfnb.kernels.pool import op as pool_op
 from perfnb.kernels.pool.window import Pooling, window_for
 
@@ -69,8 +70,8 @@ def batch_norm_relu_pool(
     return _called_directly(input, norm, "relu", None if kernel_size is None else pooling)
 
 
-def name_of(activation: str, pooling: Pooling | None) -> str:
-    name = "batch_norm" if activation == "identity" else f"batch_norm_{activation}"
+def name_of(activation: str, pooling: Pooling | None, adds: bool = False) -> str:
+    name = "batch_norm" + "_add" * adds + f"_{activation}" * (activation != "identity")
     return name if pooling is None else f"{name}_pool"
 
 
@@ -86,8 +87,8 @@ def refusal(x: Tensor, norm: Norm, pooling: Pooling | None) -> str | None:
     vectors = norm[:4]
     if why := backends.refusal(x, *vectors):
         return why
-    # CUDA kernels take the vectors as bare pointers.
-    unreadable = backends.device_kind(x) == "cuda" and not all(
+    # The kernels take the vectors as bare pointers.
+    unreadable = not all(
         t is None or (type(t) in (Tensor, torch.nn.Parameter) and t.is_contiguous())
         for t in vectors
     )
@@ -108,8 +109,11 @@ def refusal(x: Tensor, norm: Norm, pooling: Pooling | None) -> str | None:
     return None if pooling is None else pool_op.refusal(x, pooling)
 
 
-def with_torch(x: Tensor, norm: Norm, activation: str, pooling: Pooling | None) -> Tensor:
-    return _activate_and_pool(F.batch_norm(x, *norm), activation, pooling)
+def with_torch(
+    x: Tensor, norm: Norm, activation: str, pooling: Pooling | None, residual: Tensor | None = None
+) -> Tensor:
+    out = F.batch_norm(x, *norm)
+    return _activate_and_pool(out if residual is None else out + residual, activation, pooling)
 
 
 def with_accurate_torch(x: Tensor, norm: Norm, activation: str, pooling: Pooling | None) -> Tensor:
@@ -130,7 +134,10 @@ def _activate_and_pool(out: Tensor, activation: str, pooling: Pooling | None) ->
     return out if pooling is None else F.max_pool2d(out, *pooling)
 
 
-def with_kernels(x: Tensor, norm: Norm, activation: str, pooling: Pooling | None) -> Tensor:
+def with_kernels(
+    x: Tensor, norm: Norm, activation: str, pooling: Pooling | None, residual: Tensor | None = None
+) -> Tensor:
+    """A `residual` is added before the activation. It must fit, and there must be no pool."""
     mean, var, weight, bias, training, momentum, eps = norm
     window, training = [] if pooling is None else window_for(pooling, x.shape), bool(training)
     x, gain = dense(x, is_packed(x)), None if weight is None else weight.detach()
@@ -139,4 +146,6 @@ def with_kernels(x: Tensor, norm: Norm, activation: str, pooling: Pooling | None
     stats, winners, places = measure(x.detach(), gain, *updated, momentum, window, training)
     if not training and mean is not None and var is not None:
         stats = torch.stack([mean, var])  # a copy, since they may change before the backward pass
+    if residual is not None:
+        return NormalizeAndAdd.apply(x, weight, bias, residual, stats, eps, activation, training)
     return normalize(x, weight, bias, stats, winners, places, eps, activation, window, training)

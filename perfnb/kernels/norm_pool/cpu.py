@@ -7,16 +7,17 @@ vectorise. A task is a band of row pairs.
 from __future__ import annotations
 
 import numpy as np
-import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
-from perfnb.kernels.jit import ZERO, Array, jit, launch, load, store, task_count
+from perfnb.kernels.jit import ZERO, Array, helper, jit, load, store
+from perfnb.kernels.tasks import Constant, launch, task_count
 from perfnb.kernels.layouts import new
-from perfnb.kernels.norm.cpu_loops import passed, spread, statistics
+from perfnb.kernels.norm.cpu_loops import passed, spread
+from perfnb.kernels.norm.cpu_terms import SCALE
 
 
-@jit()
+@helper()
 def _beats(value: float, best: float, sign: float) -> bool:
     """Compare as torch does: the first of equal values wins, and NaN beats every number."""
     return (value * sign > best * sign) | (value != value)
@@ -72,11 +73,11 @@ def _scan(
 
 @jit()
 def _input_gradient(
-    task: int, tasks: int, x: Array, h: int, w: int, grad: Array, terms: Array, act: int, dx: Array
+    task: int, tasks: int, x: Array, h: int, w: int, grad: Array, terms: Array, act: Constant, dx: Array
 ) -> None:
     """Find the maxima again, which is cheaper than storing their indices.
 
-    `terms` is the table of `norm.cpu_loops`, with the signs as a sixth row.
+    `terms` is the table of `norm.cpu_terms`, with the signs in its last row.
     """
     channels = terms.shape[1]
     c = uint64(channels)
@@ -118,33 +119,18 @@ def _input_gradient(
                     store(dx, at + k, spread(v, terms[0, k], terms[3, k], terms[4, k]))
 
 
-@jit(parallel=True)
-def _scan_threaded(
-    tasks: int, x: Array, h: int, w: int, sign: Array, winners: Array, sums: Array
-) -> None:
-    for task in prange(tasks):
-        _scan(np.int64(task), tasks, x, h, w, sign, winners, sums)
-
-
-@jit(parallel=True)
-def _input_gradient_threaded(
-    tasks: int, x: Array, h: int, w: int, grad: Array, terms: Array, act: int, dx: Array
-) -> None:
-    for task in prange(tasks):
-        _input_gradient(np.int64(task), tasks, x, h, w, grad, terms, act, dx)
-
-
-def scan(x: Tensor, sign: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each window's maximum, and each channel's mean and variance."""
+def scan(x: Tensor, sign: Tensor) -> tuple[Tensor, Array]:
+    """Return each window's maximum, and the sums for `cpu_terms.statistics`."""
     n, c, h, w = x.shape
     winners, tasks = new(x, (n, c, h // 2, w // 2)), task_count(x.numel() >> 13)
     sums = np.zeros((tasks, 2, c))
-    launch(_scan, _scan_threaded, tasks, x.numel(), x, h, w, sign, winners, sums)
-    return winners, statistics(x, sums)
+    launch(_scan, tasks, x.numel(), x, h, w, sign, winners, sums)
+    return winners, sums
 
 
-def input_gradient(grad: Tensor, x: Tensor, terms: Tensor, activation: int) -> Tensor:
-    dx, table = new(x), torch.cat([terms, terms[1:2].sign()]).numpy()
+def input_gradient(grad: Tensor, x: Tensor, terms: Array, activation: int) -> Tensor:
+    dx, table = new(x), terms[:, : x.shape[1]].copy()
+    table[-1] = np.sign(table[SCALE])
     args = x, *x.shape[2:], grad, table, activation, dx
-    launch(_input_gradient, _input_gradient_threaded, task_count(x.numel() >> 13), x.numel(), *args)
+    launch(_input_gradient, task_count(x.numel() >> 13), x.numel(), *args)
     return dx

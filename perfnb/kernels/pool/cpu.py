@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
-from perfnb.kernels.jit import Array, jit, launch, load, store, task_count
+from perfnb.kernels.jit import Array, jit, load, store
+from perfnb.kernels.tasks import launch, task_count
 from perfnb.kernels.layouts import new
 from perfnb.kernels.pool.window import geometry, pooled_shape
 
@@ -203,28 +204,6 @@ def _add_each(
         k = uint64(0) if k + uint64(1) == depth else k + uint64(1)
 
 
-@jit(parallel=True)
-def _maxima_threaded(tasks: int, x: Array, shape: Any, out: Array) -> None:
-    for task in prange(tasks):
-        _maxima(np.int64(task), tasks, x, shape, out)
-
-
-@jit(parallel=True)
-def _winners_threaded(
-    tasks: int, x: Array, shape: Any, sign: Array, out: Array, places: Array
-) -> None:
-    for task in prange(tasks):
-        _winners(np.int64(task), tasks, x, shape, sign, out, places)
-
-
-@jit(parallel=True)
-def _scatter_threaded(
-    tasks: int, grad: Array, places: Array, shape: Any, add: bool, dx: Array
-) -> None:
-    for task in prange(tasks):
-        _scatter(np.int64(task), tasks, grad, places, shape, add, dx)
-
-
 def _tasks(x: Tensor, most: int) -> int:
     return task_count(min(most, x.numel() >> 13))
 
@@ -232,7 +211,7 @@ def _tasks(x: Tensor, most: int) -> int:
 def maxima(x: Tensor, window: Sequence[int]) -> Tensor:
     out = new(x, pooled_shape(x.shape, window))
     tasks = _tasks(x, out.numel())
-    launch(_maxima, _maxima_threaded, tasks, x.numel(), x, geometry(x, window), out)
+    launch(_maxima, tasks, x.numel(), x, geometry(x, window), out)
     return out
 
 
@@ -242,7 +221,7 @@ def winners(x: Tensor, window: Sequence[int], sign: Tensor | None = None) -> tup
     sign = x.new_ones(x.shape[1], dtype=torch.float32) if sign is None else sign
     out, places = new(x, shape), new(x, shape, torch.int32)
     args = x, geometry(x, window), sign, out, places
-    launch(_winners, _winners_threaded, _tasks(x, out.numel()), x.numel(), *args)
+    launch(_winners, _tasks(x, out.numel()), x.numel(), *args)
     return out, places
 
 
@@ -252,4 +231,4 @@ def scatter(
     """Add `grad` to `dx` at `places`, on top of its values or of zeros."""
     shape = geometry(dx, window)
     tasks = _tasks(dx, dx.shape[0] * dx.shape[1] // shape[2])
-    launch(_scatter, _scatter_threaded, tasks, dx.numel(), grad, places, shape, add, dx)
+    launch(_scatter, tasks, dx.numel(), grad, places, shape, add, dx)

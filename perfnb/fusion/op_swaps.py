@@ -1,0 +1,180 @@
+"""Puts kernels in place of single ops while a model's forward runs, with no tracing.
+
+A torch function mode sees each call, however the model spells it. A swapped op gives its result in
+the layout that torch would, so nothing around it can tell. Each function below returns None to
+leave the call to torch, which also raises any error about its arguments.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn, overrides
+
+from perfnb.fusion import agreement, channels_last, choosing, purity, rules
+from perfnb.kernels.attention import op as attention_op
+from perfnb.kernels.conv import op as conv_op
+from perfnb.kernels.dropout import op as dropout_op
+from perfnb.kernels.layouts import is_packed
+
+NAMES = frozenset({"dropout", "attention", *(f"conv2d_{method}" for method in conv_op.METHODS)})
+"""The swapped ops, as a run reports them."""
+REPLAYED = "it ran under activation checkpointing or offloading"
+WATCHED = "a tool such as a FLOP counter is watching torch's ops"
+
+
+def _convolution(
+    mode: Swapping,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    geometry = conv_op.geometry_of(weight, stride, padding, dilation, groups)
+    method = geometry and conv_op.method_for(weight.shape, geometry)
+    if method and mode.decide(
+        f"conv2d_{method}",
+        input,
+        conv_op.refusal(input, weight, bias, geometry),
+        lambda: rules.for_convolution(method, input, weight.shape, geometry),
+        (agreement.convolution, method),
+    ):
+        return conv_op.with_kernels(input, weight, bias, geometry, method)
+    if input.layout == torch.strided and is_packed(input):
+        weight = channels_last.with_plain_gradient(weight)
+    return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+
+def _drops_some(p: Any) -> bool:
+    return isinstance(p, float) and 0 < p < 1
+
+
+def _dropout(
+    mode: Swapping, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor | None:
+    if training is not True or not _drops_some(p):
+        return None
+    refusal = "it works in place" if inplace else dropout_op.refusal(input)
+    use = mode.decide(
+        "dropout", input, refusal, lambda: rules.for_dropout(input.numel()), (agreement.dropout,)
+    )
+    return dropout_op.with_kernels(input, p) if use else None
+
+
+def _attention(
+    mode: Swapping,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if not _drops_some(dropout_p):  # torch then has a flash kernel
+        return None
+    if enable_gqa and query.ndim == key.ndim == value.ndim == 4 and not query.is_nested:
+        repeats = (max(1, query.shape[1] // max(1, t.shape[1])) for t in (key, value))
+        key, value = (t.repeat_interleave(n, 1) for t, n in zip((key, value), repeats, strict=True))
+    use = mode.decide(
+        "attention",
+        query,
+        attention_op.refusal(query, key, value, attn_mask, is_causal),
+        lambda: rules.for_dropout(query.shape[:3].numel() * key.shape[2]),
+        (agreement.attention,),
+    )
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale
+    return attention_op.with_kernels(*arguments) if use else None
+
+
+@cache
+def _transparent(function: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not hand itself to the mode."""
+    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _multi_head_attention(mode: Swapping, *args: Any, **kwargs: Any) -> Any:
+    """A mode is off while it handles a call, and would miss the ops inside this one."""
+    with mode:
+        return _transparent(F.multi_head_attention_forward)(*args, **kwargs)
+
+
+_SWAPS: dict[Any, Callable[..., Any]] = {
+    torch.conv2d: _convolution,
+    F.dropout: _dropout,
+    torch.dropout: lambda mode, input, p, train: _dropout(mode, input, p, train),
+    F.scaled_dot_product_attention: _attention,
+    F.multi_head_attention_forward: _multi_head_attention,
+}
+
+
+class Swapping(overrides.TorchFunctionMode):
+    def __init__(self, forced: bool) -> None:
+        super().__init__()
+        self._forced = forced
+
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and func in _SWAPS and set(kinds) <= {Tensor}:
+            found = _SWAPS[func](self, *args, **kwargs)
+            if found is not None:
+                return found
+        return func(*args, **kwargs)
+
+    def decide(self, name: str, x: Tensor, refusal: str | None, rule: Any, check: Any) -> bool:
+        if not refusal and choosing.saves_through_hooks():
+            # The repeat would run in the backward pass, outside this mode.
+            refusal = REPLAYED
+        if not refusal and torch._C._len_torch_dispatch_stack():
+            refusal = WATCHED
+        # Only the check can tell whether this build of torch draws its masks as the kernel does.
+        draws = check[0] is not agreement.convolution
+        return choosing.decide(name, x, refusal, self._forced, rule, lambda: check, draws)
+
+
+def is_active() -> bool:
+    return any(isinstance(mode, Swapping) for mode in overrides._get_current_function_mode_stack())
+
+
+def paused() -> AbstractContextManager[Any]:
+    """For perfnb's own code, which the mode would slow down."""
+    is_on_top = isinstance(overrides._get_current_function_mode(), Swapping)
+    return overrides._pop_mode_temporarily() if is_on_top else nullcontext()
+
+
+def is_on_cpu(model: nn.Module) -> bool:
+    first = next(model.parameters(), None)
+    return first is None or first.is_cpu
+
+
+def found_in(model: nn.Module) -> list[str]:
+    """Name the kinds of op that `model` seems to have. Only running it shows which it calls."""
+    found: set[str] = set()
+    names_of = cache(lambda kind: purity.names_in(kind.forward))
+    for module in model.modules() if is_on_cpu(model) else ():
+        names = set() if purity.is_from_torch(type(module)) else names_of(type(module))
+        if isinstance(module, nn.Conv2d) or "conv2d" in names:
+            found.add("convolution")
+        if (isinstance(module, nn.Dropout) and module.p) or (
+            "dropout" in names and not isinstance(getattr(module, "dropout", None), nn.Module)
+        ):
+            found.add("dropout")
+        if (isinstance(module, nn.MultiheadAttention) and module.dropout) or (
+            "scaled_dot_product_attention" in names or getattr(module, "attention_dropout", None)
+        ):
+            found.add("attention")
+    return sorted(found)

@@ -1,0 +1,1 @@
+"""Dropout on the CPU, with the masks that torch would draw."""

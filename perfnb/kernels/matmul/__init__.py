@@ -1,0 +1,1 @@
+"""Matrix products on the CPU. Convolutions and attention are built from `blocks`."""
