@@ -6,13 +6,13 @@ machine falls on them all. `python -m benchmarks.models MODEL ...` does only tho
 
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,7 +30,10 @@ JOBS: dict[str, tuple[Any, Any]] = {
     "gpt": (architectures.GPT, partial(batches.text, 12, 256)),
     "distilbert": (architectures.distilbert, partial(batches.passages, 8, 128)),
     "three-blocks": (architectures.three_blocks, partial(batches.photos, 64, 96)),
-    "transformers-resnet18": (architectures.transformers_resnet18, partial(batches.photos, 16, 224)),
+    "transformers-resnet18": (
+        architectures.transformers_resnet18,
+        partial(batches.photos, 16, 224),
+    ),
 }
 SIDES = ("perfnb", "stock", "by hand", "compiled")
 ROUNDS, WARM_UP_STEPS, TURN_SECONDS = 5, 3, 1.0
@@ -66,7 +69,7 @@ def serve(job: str, side: str) -> None:
     with block():
         times = [step() for _ in range(WARM_UP_STEPS)]
         while True:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
             found = {"seconds": statistics.mean(times), "peak": peak, "loss": losses[:8][-1]}
             print(json.dumps(found), flush=True)
             if not sys.stdin.readline():

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import perfnb
-from benchmarks.models import three_blocks
+from benchmarks.architectures import three_blocks
 from benchmarks.rounds import interleaved, spread
 
 ROUNDS = {"blocking": 4, "activations": 5, "tiny": 40}

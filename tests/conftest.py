@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from perfnb.fusion.choosing import waiting_for_kernels
 from tests.support import installs
 from tests.support.jobs import missing
 
@@ -68,6 +69,13 @@ def scratch_cache(tmp_path_factory):
     """perfnb's cache is a scratch folder, not the user's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PERFNB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kernels_compile_here():
+    """Otherwise what an unseeded test runs would depend on Numba's disk cache."""
+    with waiting_for_kernels():
         yield
 
 

@@ -11,6 +11,7 @@ from perfnb.analysis.compare.tune_result import Outcome, Tuning
 from perfnb.api import screen
 from perfnb.api.listeners import under_torchrun
 from perfnb.api.user_block import Block, Caller
+from perfnb.fusion.choosing import waiting_for_kernels
 from perfnb.loops.interception import Interceptor, refuse_nesting
 from perfnb.loops.observation import Observation
 from perfnb.options import DEFAULTS, EFFECTS, OFF, AutotuneOptions, takes
@@ -82,7 +83,10 @@ def tuned(options: AutotuneOptions, caller: Caller) -> Iterator[Tuning]:
         return Leader(search, bench, interceptor, recorder, plans)
 
     try:
-        with block.running(None, display, None, interceptor, is_stored=is_leader) as (_, seen):
+        with (
+            waiting_for_kernels(),
+            block.running(None, display, None, interceptor, is_stored=is_leader) as (_, seen),
+        ):
             seen.probes.module_steps = ()  # timing each module would slow some blocks down
             tuner = lead(seen) if is_leader else Follower(interceptor, recorder, plans)
             seen.progress.between_steps.append(tuner.between_steps)

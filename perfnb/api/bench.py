@@ -16,6 +16,7 @@ from perfnb.api.bench_scripts import ScriptLine, bench_scripts
 from perfnb.api.progress import progress
 from perfnb.api.scripts import script_words
 from perfnb.errors import PerfnbError, nearest, one_of, whole_number
+from perfnb.fusion.choosing import waiting_for_kernels
 from perfnb.memory import heap
 from perfnb.memory.streams import checked_device
 from perfnb.recording.device import describe_device
@@ -175,7 +176,12 @@ def _time_callables(
     callables: Callables, recorder: Recorder, device: torch.device, display: bool
 ) -> None:
     record, retentions = recorder.record, heap.retentions()
-    with screen.quiet_interrupt(record), progress(record.name, display) as bar, recorder.running():
+    with (
+        waiting_for_kernels(),
+        screen.quiet_interrupt(record),
+        progress(record.name, display) as bar,
+        recorder.running(),
+    ):
         timing.time_callables(callables, record.config["repeats"], device, recorder, bar)
     if display:
         screen.show(Comparison(record))

@@ -7,12 +7,13 @@ import sys
 
 from perfnb.api.scripts import Script
 from perfnb.api.user_block import Block
+from perfnb.fusion.choosing import waiting_for_kernels
 
 
 def main(run_id: str, keywords: str, *words: str) -> None:
     script, block = Script(words), Block("profile", **json.loads(keywords))
     block.recorder.describe(run_id=run_id)
-    with block.running(None, display=False):
+    with waiting_for_kernels(), block.running(None, display=False):
         script.run()
 
 

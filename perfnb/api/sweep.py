@@ -5,6 +5,7 @@ from __future__ import annotations
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.api.compare import compare
 from perfnb.api.progress import progress
+from perfnb.fusion.choosing import waiting_for_kernels
 from perfnb.options import TrainOptions
 from perfnb.records.run import Run
 from perfnb.trials.sweep import Sweep, combinations
@@ -15,7 +16,7 @@ REPEATS = 5
 def run_sweep(options: TrainOptions) -> Comparison:
     name, display = options.name, options.display
     candidates = combinations(options.job(), options.sweep, name)
-    with progress(name or "sweep", display) as report:
+    with waiting_for_kernels(), progress(name or "sweep", display) as report:
         sweep = Sweep(candidates, options.repeats or REPEATS, report)
         try:
             sweep.run()

@@ -9,6 +9,7 @@ from perfnb.analysis.compare.tune_result import Outcome, Tuning
 from perfnb.api import screen
 from perfnb.api.progress import progress
 from perfnb.data.images.loader import Images
+from perfnb.fusion.choosing import waiting_for_kernels
 from perfnb.loops.interception import refuse_nesting
 from perfnb.memory import heap
 from perfnb.options import DEFAULTS, OFF, Options, TuneOptions, takes
@@ -59,7 +60,7 @@ def tune(options: TuneOptions) -> Tuning:
     state, record = starting_state(job), Record("", kind="tune")
     recorder = Recorder(record)
     try:
-        with progress(name or "tune", display) as report:
+        with waiting_for_kernels(), progress(name or "tune", display) as report:
             report(0, "getting ready")
             bench = Workbench(job, state, options.budget)
             budget = Budget(began, options.budget, report)

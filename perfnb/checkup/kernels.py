@@ -11,7 +11,15 @@ import torch.nn.functional as F
 
 from perfnb.fusion import agreement
 from perfnb.kernels import backends
-from perfnb.kernels.checks import RESNET_POOL, check_crop, check_norm, check_pool, values
+from perfnb.kernels.checks import (
+    RESNET_POOL,
+    check_activation,
+    check_crop,
+    check_norm,
+    check_pool,
+    values,
+)
+from perfnb.kernels.conv.op import METHODS
 from perfnb.records.checkup import Check, Skip, require
 
 _SHAPE = (2, 40, 29, 31)
@@ -24,10 +32,14 @@ def checks(device: torch.device) -> dict[str, Check]:
         "max pool": partial(_pool, device),
     }
     if device.type == "cpu":
-        found |= {"convolution's weight gradient": _convolution, "image resize": _resize}
+        for method in METHODS:
+            found[f"{method} convolution"] = partial(_agrees, agreement.convolution, method)
+        found["a wide linear layer"] = partial(_agrees, agreement.linear)
+        found |= {"dropout and attention": _dropout_and_attention, "image resize": _resize}
     found["batch norm"] = partial(_norm, device, relu=False)
     found["batch norm, ReLU and 2×2 pool"] = partial(_norm, device, pooling={"kernel_size": 2})
     found["batch norm, ReLU and 3×3 pool"] = partial(_norm, device, pooling=RESNET_POOL)
+    found["batch norm with SiLU, or a residual"] = partial(_activations, device)
     return {f"{device.type}: kernel for {name}": check for name, check in found.items()}
 
 
@@ -43,6 +55,13 @@ def _norm(device: torch.device, **options: Any) -> None:
         check_norm(values(_SHAPE, layout, kind="ties", device=device), training=True, **options)
 
 
+def _activations(device: torch.device) -> None:
+    _need_kernels(device)
+    x = values(_SHAPE, "last", device=device)
+    check_activation(x, "silu")
+    check_activation(x, "identity", adds=True)
+
+
 def _pool(device: torch.device) -> None:
     _need_kernels(device)
     for layout in ("nchw", "last"):
@@ -56,9 +75,14 @@ def _crop(device: torch.device) -> None:
         check_crop(shape, (29, 31), layout, packed_out, torch.uint8, torch.float32, device=device)
 
 
-def _convolution() -> None:
-    uncached = agreement.weight_gradient.__wrapped__
-    require(uncached((3, 3), (1, 1), (1, 1)), "it differs from torch's in float64")
+def _agrees(check: Any, *args: Any) -> None:
+    require(check(*args), "it differs from torch's in float64")
+
+
+def _dropout_and_attention() -> None:
+    if not agreement.dropout():
+        raise Skip("this build of torch draws other masks, so both are left to it")
+    _agrees(agreement.attention)
 
 
 def _resize() -> None:

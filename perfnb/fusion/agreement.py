@@ -19,6 +19,7 @@ from perfnb.kernels.attention import op as attention_op
 from perfnb.kernels.conv import op as conv_op
 from perfnb.kernels.dropout import op as dropout_op
 from perfnb.kernels.layouts import dense
+from perfnb.kernels.matmul import op as linear_op
 from perfnb.kernels.norm import op as norm_op
 from perfnb.kernels.pool import op as pool_op
 from perfnb.kernels.pool.window import Pooling
@@ -77,13 +78,12 @@ def max_pool(dtype: torch.dtype, packed: bool, backward: bool, pooling: Pooling)
     )
 
 
-_CONVOLUTIONS = {  # the shapes of inputs and weights, with the stride, padding, dilation and groups
+_CONVOLUTIONS: dict[str, list[Any]] = {  # the shapes of the input and weight, and the geometry
     "winograd": [
         ((_BATCH, 20, *_SIZE), (_CHANNELS, 20, 3, 3), (1, 1), (1, 0)),
         ((1, 200, 2, 3), (168, 200, 3, 3), (1, 1), (1, 1)),
     ],
     "depthwise": [((_BATCH, 40, *_SIZE), (40, 1, 3, 5), (2, 1), (1, 2), (1, 1), 40)],
-    "pointwise": [((_BATCH, 20, *_SIZE), (_CHANNELS, 20, 1, 1))],
     "direct": [((_BATCH, 20, *_SIZE), (_CHANNELS, 20, 3, 5), (2, 1), (1, 2))],
 }
 
@@ -99,6 +99,15 @@ def convolution(method: str) -> bool:
         )
 
     return all(agrees(*case) for case in _CONVOLUTIONS[method])
+
+
+def linear() -> bool:
+    return _agree(
+        lambda x, weight, bias: [linear_op.with_kernels(x, weight, bias)],
+        lambda x, weight, bias: [torch.addmm(bias, x, weight.T)],
+        lambda normal: [normal(77, 300), normal(531, 300), normal(531)],
+        True,
+    )
 
 
 def _torchs_mask(shape: Any, p: float, generator: torch.Generator) -> Tensor:

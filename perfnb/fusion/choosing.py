@@ -39,7 +39,7 @@ def decide(
 
 
 @contextmanager
-def waiting_for_kernels(why: str) -> Iterator[None]:
+def waiting_for_kernels(why: str = "it is a trial, which has to time them") -> Iterator[None]:
     """In the block, a kernel that must be compiled holds up training, and is used at once."""
     _reasons_to_wait.append(why)
     try:

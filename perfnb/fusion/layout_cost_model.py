@@ -18,12 +18,14 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from perfnb.fusion import call_sites, channels_last, rewriting, rules
+from perfnb.kernels.conv import op as conv_op
 from perfnb.kernels.pool.window import Pooling
 
 _SAVED_PER_ELEMENT = {
     # On large feature maps, and on small ones, whose short rows vectorise badly in NCHW.
     "pointwise convolution": (0.1, 1.0),
     "convolution": (0.7, 0.7),
+    "convolution in a kernel": (2.0, 2.0),
     "one-channel convolution": (2.7, 2.7),
     "3×3 depthwise convolution": (0.6, 4.0),
     "other grouped convolution": (15.0, 15.0),
@@ -34,7 +36,7 @@ _SAVED_PER_ELEMENT = {
 _SPENT_PER_TRANSPOSED_ELEMENT = 6.0
 _SPENT_PER_WEIGHT = 4.0
 _SPENT_PER_CONVOLUTION = 50_000
-_SPENT_PER_BATCH_NORM = 900_000
+_SPENT_PER_BATCH_NORM = 500_000
 _SPENT_PER_REGION = 1_000_000
 """A rewritten forward's own cost, and a margin for the error of these estimates."""
 _FEWEST_CHANNELS = 8
@@ -100,10 +102,10 @@ def nanoseconds_saved(graph: fx.Graph, modules: rewriting.Modules, shapes: Any) 
                 has_kernel = x.elements >= rules.LEAST_FOR_A_NORM_KERNEL
                 saved += x.saved_in("batch norm" if has_kernel else "batch norm in torch")
                 saved -= _SPENT_PER_BATCH_NORM
-            given = None if kind is call_sites.batch_norm_and_add else resolved(node.args[-2])
-            if given is not None:
+            pool = None if kind is call_sites.batch_norm_and_add else resolved(node.args[-2])
+            if pool is not None:
                 saved += x.saved_in("max-pool")
-                pool = given if isinstance(given, nn.MaxPool2d) else Pooling(*given)
+                pool = pool if isinstance(pool, nn.MaxPool2d) else Pooling(*pool)
                 x = x._replace(area=x.area / _area(pool.stride or pool.kernel_size))
         else:
             x = _resized(x, module, node)
@@ -117,9 +119,14 @@ def _convolution(x: _Value, weight: Tensor, stride: Any, groups: int) -> tuple[f
     spent = _SPENT_PER_CONVOLUTION + (0 if x.packed else x.transposing())
     x, out = x._replace(packed=True), _Value(x.batch, len(weight), x.area / _area(stride), True)
     is_pointwise = weight.shape[2:] == (1, 1)
-    if not is_pointwise:
+    method = conv_op.method_for(weight.shape, conv_op.Geometry(_sides(stride), groups=groups))
+    sizes = x.elements, True, weight.shape, out.batch * out.area
+    has_kernel = method is not None and rules.for_convolution(method, *sizes, True).use
+    if not (is_pointwise or has_kernel):
         spent += _SPENT_PER_WEIGHT * weight.numel()
-    if groups > 1:
+    if has_kernel:
+        op = "convolution in a kernel"
+    elif groups > 1:
         is_depthwise = weight.shape[1:] == (1, 3, 3)
         op = "3×3 depthwise convolution" if is_depthwise else "other grouped convolution"
     elif x.channels == 1:
@@ -141,8 +148,12 @@ def _resized(x: _Value, module: nn.Module | None, node: fx.Node) -> _Value:
     return x._replace(area=x.area * _area(factor))
 
 
-def _area(step: Any) -> float:
-    """Return height × width of a stride or scale factor, or 1 if it is not a constant."""
+def _sides(step: Any) -> Any:
+    """Return a stride or scale factor as a pair, which is (1, 1) if it is not a constant."""
     pair = list(step) if isinstance(step, list | tuple) else [step]
     known = pair and all(isinstance(side, int | float) and side > 0 for side in pair)
-    return pair[0] * pair[-1] if known else 1
+    return (pair[0], pair[-1]) if known else (1, 1)
+
+
+def _area(step: Any) -> float:
+    return math.prod(_sides(step))

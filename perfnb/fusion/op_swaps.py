@@ -7,6 +7,7 @@ leave the call to torch, which also raises any error about its arguments.
 
 from __future__ import annotations
 
+import math
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -22,8 +23,11 @@ from perfnb.kernels.attention import op as attention_op
 from perfnb.kernels.conv import op as conv_op
 from perfnb.kernels.dropout import op as dropout_op
 from perfnb.kernels.layouts import is_packed
+from perfnb.kernels.matmul import op as linear_op
 
-NAMES = frozenset({"dropout", "attention", *(f"conv2d_{method}" for method in conv_op.METHODS)})
+NAMES = frozenset(
+    {"dropout", "attention", "linear", *(f"conv2d_{method}" for method in conv_op.METHODS)}
+)
 """The swapped ops, as a run reports them."""
 REPLAYED = "it ran under activation checkpointing or offloading"
 WATCHED = "a tool such as a FLOP counter is watching torch's ops"
@@ -40,18 +44,36 @@ def _convolution(
     groups: int = 1,
 ) -> Tensor:
     geometry = conv_op.geometry_of(weight, stride, padding, dilation, groups)
-    method = geometry and conv_op.method_for(weight.shape, geometry)
+    method: Any = geometry and conv_op.method_for(weight.shape, geometry)
+
+    def rule() -> rules.Choice:
+        pixels = math.prod(geometry.output_shape(input.shape, weight.shape)) // len(weight)
+        learns = weight.requires_grad and torch.is_grad_enabled()
+        sizes = input.numel(), is_packed(input), weight.shape, pixels
+        return rules.for_convolution(method, *sizes, learns)
+
     if method and mode.decide(
         f"conv2d_{method}",
         input,
         conv_op.refusal(input, weight, bias, geometry),
-        lambda: rules.for_convolution(method, input, weight.shape, geometry),
+        rule,
         (agreement.convolution, method),
     ):
         return conv_op.with_kernels(input, weight, bias, geometry, method)
     if input.layout == torch.strided and is_packed(input):
         weight = channels_last.with_plain_gradient(weight)
     return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+
+def _linear(mode: Swapping, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor | None:
+    use = (weight.ndim == 2 and len(weight) >= linear_op.FEWEST_OUTPUTS) and mode.decide(
+        "linear",
+        input,
+        linear_op.refusal(input, weight, bias),
+        lambda: rules.for_linear(input.shape[:-1].numel()),
+        (agreement.linear,),
+    )
+    return linear_op.with_kernels(input, weight, bias) if use else None
 
 
 def _drops_some(p: Any) -> bool:
@@ -115,6 +137,7 @@ def _multi_head_attention(mode: Swapping, *args: Any, **kwargs: Any) -> Any:
 
 _SWAPS: dict[Any, Callable[..., Any]] = {
     torch.conv2d: _convolution,
+    F.linear: _linear,
     F.dropout: _dropout,
     torch.dropout: lambda mode, input, p, train: _dropout(mode, input, p, train),
     F.scaled_dot_product_attention: _attention,
@@ -142,7 +165,7 @@ class Swapping(overrides.TorchFunctionMode):
         if not refusal and torch._C._len_torch_dispatch_stack():
             refusal = WATCHED
         # Only the check can tell whether this build of torch draws its masks as the kernel does.
-        draws = check[0] is not agreement.convolution
+        draws = name in ("dropout", "attention")
         return choosing.decide(name, x, refusal, self._forced, rule, lambda: check, draws)
 
 
@@ -164,11 +187,13 @@ def is_on_cpu(model: nn.Module) -> bool:
 def found_in(model: nn.Module) -> list[str]:
     """Name the kinds of op that `model` seems to have. Only running it shows which it calls."""
     found: set[str] = set()
-    names_of = cache(lambda kind: purity.names_in(kind.forward))
+    names_of: Any = cache(lambda kind: purity.names_in(kind.forward))
     for module in model.modules() if is_on_cpu(model) else ():
         names = set() if purity.is_from_torch(type(module)) else names_of(type(module))
         if isinstance(module, nn.Conv2d) or "conv2d" in names:
             found.add("convolution")
+        if isinstance(module, nn.Linear) and module.out_features >= linear_op.FEWEST_OUTPUTS:
+            found.add("a linear layer with very many outputs")
         if (isinstance(module, nn.Dropout) and module.p) or (
             "dropout" in names and not isinstance(getattr(module, "dropout", None), nn.Module)
         ):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,18 +26,19 @@ class Choice(NamedTuple):
 FORCED = Choice(True, "kernels=True")
 _SMALL = Choice(False, "the input is too small to gain")
 _NO_GAIN = Choice(False, "torch is as fast for this op and layout")
+_ONLY_AVX2 = Choice(False, "the kernel is known to gain only on AVX2; kernels=True uses it")
 _CUDA = Choice(False, "the CUDA kernels have never run on a GPU; kernels=True uses them")
 
 LEAST_FOR_A_NORM_KERNEL = 1 << 17
 _MIN_NORM_ELEMENTS = {
     # What follows the norm, and whether it takes the batch's statistics: (NCHW, channels-last).
-    # A call of the kernels costs about 1 ms in Python, which the input has to repay.
-    ("identity", True): (1 << 19, 1 << 17),
-    ("relu", True): (1 << 19, 1 << 17),
-    ("2×2 pool", True): (LEAST_FOR_A_NORM_KERNEL, LEAST_FOR_A_NORM_KERNEL),
+    # A call of the kernels costs about 0.5 ms in Python, which the input has to repay.
+    ("identity", True): (1 << 19, LEAST_FOR_A_NORM_KERNEL),
+    ("activation", True): (1 << 19, LEAST_FOR_A_NORM_KERNEL),
+    ("2×2 pool", True): (1 << 18, LEAST_FOR_A_NORM_KERNEL),
     ("other pool", True): (1 << 19, 1 << 21),
     ("identity", False): (None, None),
-    ("relu", False): (1 << 22, 1 << 22),
+    ("activation", False): (1 << 22, 1 << 22),
     ("2×2 pool", False): (1 << 18, 1 << 21),
     ("other pool", False): (1 << 18, 1 << 22),
 }
@@ -46,14 +47,17 @@ MIN_NCHW_WIDTH = 12
 """In NCHW the kernels vectorise along a row."""
 _MIN_TORCH_POOL_CHANNELS = 8
 """In channels-last torch's pool vectorises across channels, and is then as fast as the kernel."""
-_MIN_MULTIPLICATIONS = 1 << 27
-_MIN_OUTPUT_PIXELS = 1 << 9
+_MIN_MULTIPLICATIONS = {"winograd": 1 << 25, "direct": 1 << 27}
+_MIN_OUTPUT_PIXELS = {"winograd": 1 << 5, "direct": 1 << 9}
+_MIN_DEPTHWISE_ELEMENTS, _MIN_WIDE_DEPTHWISE_ELEMENTS = 1 << 20, 1 << 18
+_MIN_CHANNELS = 16
+_MIN_LINEAR_ROWS = 1 << 7
 _MIN_DROPOUT_ELEMENTS = 1 << 16
 _MIN_CUDA_LAYOUT_PIXELS = 1 << 16
 
 
 def for_batch_norm(x: Tensor, training: bool, activation: str, pooling: Pooling | None) -> Choice:
-    follows = activation if activation == "identity" else "relu"
+    follows = activation if activation == "identity" else "activation"
     if pooling is not None:
         window = window_for(pooling, x.shape) or []
         follows = "2×2 pool" if window[:4] == window[5:9] == [2, 2, 0, 1] else "other pool"
@@ -70,16 +74,49 @@ def _by_size(x: Tensor, least: int | None) -> Choice:
         return _CUDA
     if least is None:
         return _NO_GAIN
-    if x.numel() < least:
-        return _SMALL
-    if not is_packed(x) and x.shape[-1] < MIN_NCHW_WIDTH:
+    if x.numel() >= least and not is_packed(x) and x.shape[-1] < MIN_NCHW_WIDTH:
         return Choice(False, "the rows are too short to gain")
-    return Choice(True, f"the input has at least {least:,} elements")
+    return _at_least(x.numel(), least)
 
 
-def for_convolution(method: str, x: Tensor, weight_shape: Sequence[int], geometry: Any) -> Choice:
-    import os
-    return Choice(method in os.environ.get("M", "winograd direct depthwise").split() and ("big" not in os.environ.get("M","") or x.shape[2] > 14), "")
+def for_convolution(
+    method: str,
+    elements: float,
+    packed: bool,
+    weight_shape: Sequence[int],
+    pixels: float,
+    learns: bool,
+) -> Choice:
+    """`elements` are the input's and `pixels` the output's. `learns` is about the weight."""
+    taps = math.prod(weight_shape[2:])
+    if weight_shape[0] < _MIN_CHANNELS or not (learns or method == "winograd"):
+        return _NO_GAIN
+    if method == "depthwise":
+        if taps <= 9 and not packed:
+            return _NO_GAIN
+        return _at_least(
+            elements, _MIN_DEPTHWISE_ELEMENTS if taps <= 9 else _MIN_WIDE_DEPTHWISE_ELEMENTS
+        )
+    if method == "direct" and not packed:
+        return _NO_GAIN
+    if method == "direct" and torch.backends.cpu.get_cpu_capability() != "AVX2":
+        return _ONLY_AVX2
+    least = _MIN_MULTIPLICATIONS[method]
+    if pixels < _MIN_OUTPUT_PIXELS[method] or pixels * math.prod(weight_shape) < least:
+        return _SMALL
+    return Choice(True, f"the convolution has at least {least:,} multiplications")
+
+
+def _at_least(elements: float, least: int) -> Choice:
+    return (
+        _SMALL if elements < least else Choice(True, f"the input has at least {least:,} elements")
+    )
+
+
+def for_linear(rows: int) -> Choice:
+    if torch.backends.cpu.get_cpu_capability() != "AVX2":
+        return _ONLY_AVX2
+    return _SMALL if rows < _MIN_LINEAR_ROWS else Choice(True, "the layer has very many outputs")
 
 
 def for_dropout(elements: int) -> Choice:

@@ -190,7 +190,9 @@ class _Tracer(GraphAppendingTracer):
 
 def required_inputs(module: nn.Module) -> list[str]:
     parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    return [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return [
+        p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+    ]
 
 
 def trace(module: nn.Module) -> Trace:

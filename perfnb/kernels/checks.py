@@ -13,6 +13,7 @@ from torch import Tensor
 
 from perfnb import kernels
 from perfnb.kernels import usage
+from perfnb.kernels.norm import op as norm_op
 from perfnb.records.checkup import require
 
 LAST = torch.channels_last
@@ -126,6 +127,18 @@ def check_norm(x: Tensor, tolerance: float = 1e-4, **options: Any) -> None:
     assert_close(found, expected, x.dtype, tolerance)
     require(found[0].dtype == found[3].dtype == x.dtype, "the dtype differs from the input's")
     require(found[0].is_contiguous() == expected[0].is_contiguous(), _LAYOUT)
+
+
+def check_activation(x: Tensor, activation: str, adds: bool = False, training: bool = True) -> None:
+    """Batch norm with any activation. The residual is made from `x`, which gets its gradient."""
+
+    def block(op: Any, x: Tensor, *vectors: Any, momentum: float) -> Any:
+        residual = x.flip(0) / 2 if adds else None
+        norm = norm_op.Norm(*vectors)._replace(training=training, momentum=momentum)
+        return op(x, norm, activation, None, residual)
+
+    found = norm_outcome(partial(block, norm_op.with_kernels), x)
+    assert_close(found, norm_outcome(partial(block, norm_op.with_torch), x, exact=True), x.dtype)
 
 
 def check_crop(

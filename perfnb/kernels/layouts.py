@@ -46,7 +46,9 @@ def new(
     # On CUDA torch's allocator is already a cache, and one that knows about streams. On the CPU,
     # malloc hands out memory that was freed lately, and so is still in the processor's cache.
     is_ordinary = like.is_cpu and type(like) is Tensor
-    if not (is_ordinary and (is_batch or math.prod(shape) >= _LEAST_CACHED and not heap.possible())):
+    if not (
+        is_ordinary and (is_batch or (math.prod(shape) >= _LEAST_CACHED and not heap.possible()))
+    ):
         layout = torch.channels_last if packed else torch.contiguous_format
         return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
     out = new_tensor((shape[0], *shape[2:], shape[1]) if packed else shape, dtype)

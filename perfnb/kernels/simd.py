@@ -199,7 +199,9 @@ scalar_exp = instruction(types.float32, types.float32)(_exp)
 def _define_arithmetic(name: str, *operators: Any) -> None:
     def typer(a: Any, b: Any) -> Any:
         if VECTOR in (a, b):
-            return signature(VECTOR, *(kind if kind == VECTOR else types.float32 for kind in (a, b)))
+            return signature(
+                VECTOR, *(kind if kind == VECTOR else types.float32 for kind in (a, b))
+            )
         return None
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:

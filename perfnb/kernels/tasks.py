@@ -20,7 +20,6 @@ from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from torch import Tensor
 
 from perfnb.kernels import backends, usage
 from perfnb.kernels.jit import Array, helper, jit
@@ -57,9 +56,9 @@ def task_count(rows: int) -> int:
 def launch(kernel: Any, tasks: int, elements: int, *args: Any, scratch: int = 0) -> None:
     """Run `kernel(task, tasks, *args)` for every task, on several threads if that pays.
 
-    The kernel's annotations say how each argument is passed. An `Array` is a NumPy array, or a dense
-    tensor, which arrives flat. A `float` must be read with `as_float`, and `Any` is a tuple of
-    integers. With `scratch`, a pointer to that many floats of the thread's own comes first.
+    The kernel's annotations say how each argument is passed. An `Array` is a NumPy array, or a
+    dense tensor, which arrives flat. A `float` must be read with `as_float`, and `Any` is a tuple
+    of integers. With `scratch`, a pointer to that many floats of the thread's own comes first.
 
     Only the main thread of the first process goes parallel: Numba's pool kills a forked DataLoader
     worker, and one of its back ends aborts when two threads enter.
@@ -78,7 +77,8 @@ def launch(kernel: Any, tasks: int, elements: int, *args: Any, scratch: int = 0)
     values, kinds = _flattened(kernel, args)
     address = _addresses.get((kernel, *kinds)) or _compile(kernel, kinds, len(values))
     words = np.empty(_ARGUMENTS + _MAX_WORDS, np.int64)
-    struct.pack_into(f"{_ARGUMENTS + len(values)}q", words.data, 0, address, tasks, 4 * scratch, 0, 0, *values)
+    header = address, tasks, 4 * scratch, 0, 0
+    struct.pack_into(f"{_ARGUMENTS + len(values)}q", words.data, 0, *header, *values)
     if workers == 1:
         _loaded(_in_turn)(words)
     else:

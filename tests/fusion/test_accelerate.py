@@ -12,10 +12,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import perfnb
+from perfnb.kernels import usage
 from perfnb.training import models as built_in
 from tests.support import jobs
-from tests.support.kernel_checks import LAST, assert_close, values
-from tests.support.models import Functional, block, blocks, check_accelerated, outcome
+from tests.support.kernel_checks import LAST, Uses, assert_close, values
+from tests.support.models import Functional, block, blocks, check_accelerated, fused, outcome
 
 FUSED = {"batch_norm_relu_pool", "layout"}
 
@@ -42,11 +43,11 @@ def with_forward(forward):
     [{}, {"affine": False}, {"momentum": None}, {"track_running_stats": False}, {"eps": 0.1}],
 )
 def test_modules_are_fused(norm):
-    assert check_accelerated(blocks(**norm)) == FUSED
+    assert fused(blocks(**norm)) == FUSED
 
 
 def test_functional_calls_are_fused_and_dropout_drops_the_same_elements():
-    assert check_accelerated(Functional()) == FUSED
+    assert fused(Functional()) == FUSED
 
 
 def test_it_says_what_it_found(capsys):
@@ -57,8 +58,8 @@ def test_it_says_what_it_found(capsys):
 def test_a_model_with_nothing_to_replace_is_returned_as_it_is(capsys):
     for model in (
         jobs.classifier(),
-        nn.TransformerEncoderLayer(8, 2),
-        nn.Sequential(nn.Conv2d(3, 3, 1)),
+        nn.TransformerEncoderLayer(8, 2, dropout=0),
+        nn.Sequential(nn.Conv1d(3, 3, 1)),
     ):
         assert perfnb.accelerate(model) is model
     assert capsys.readouterr().out.count("Nothing") == 3
@@ -116,14 +117,14 @@ def shared_layer_and_indices(self, x):
     ],
 )
 def test_awkward_graphs(forward, ran):
-    assert check_accelerated(with_forward(forward)) == ran
+    assert fused(with_forward(forward)) == ran
 
 
 def test_input_and_weights_that_are_already_channels_last():
     x = values((4, 3, 12, 12), "last")
-    assert check_accelerated(block(3, 4), x) == FUSED
-    assert check_accelerated(block(3, 4).to(memory_format=LAST)) == FUSED
-    assert check_accelerated(block(1, 4), values((4, 1, 8, 8))) == FUSED
+    assert fused(block(3, 4), x) == FUSED
+    assert fused(block(3, 4).to(memory_format=LAST)) == FUSED
+    assert fused(block(1, 4), values((4, 1, 8, 8))) == FUSED
 
 
 def branches(self, x):
@@ -180,13 +181,13 @@ def makes_a_tensor(self, x):
 )
 def test_a_forward_that_a_trace_would_change_runs_as_written_with_its_modules_swapped(forward):
     model = with_forward(forward)
-    assert check_accelerated(model) == {"batch_norm", "max_pool2d"}
+    assert fused(model) == {"batch_norm", "max_pool2d"}
     assert model.calls + len(model.seen) == (3 if forward in (counts, keeps) else 0)
 
 
 def test_a_sequential_is_fused_around_what_cannot_be_traced():
     model = nn.Sequential(*block(3, 3), with_forward(counts), *block(4, 4))
-    assert check_accelerated(model) == {*FUSED, "batch_norm", "max_pool2d"}
+    assert fused(model) == {*FUSED, "batch_norm", "max_pool2d"}
 
 
 GAIN = 1
@@ -227,7 +228,7 @@ def test_an_attribute_that_never_stops_changing_does_not_retrace_for_ever():
 
 
 def test_optional_arguments_are_honoured():
-    assert check_accelerated(Functional(), scale=5) == {"batch_norm"}
+    assert fused(Functional(), scale=5) == {"batch_norm"}
 
 
 def test_state_is_shared_and_a_checkpoint_needs_no_perfnb():
@@ -289,25 +290,70 @@ def test_it_can_be_compiled_and_traced():
         assert_close([other(x)], [model(x)], torch.float32)
 
 
+def adds_in_place(self, x):
+    x = self.conv(x)
+    out = self.norm(self.second(x))
+    out += x
+    return F.relu(out)
+
+
+def adds_the_norm_second(self, x):
+    x = self.conv(x)
+    return F.silu(x + self.norm(self.second(x)))
+
+
+def adds_something_smaller(self, x):
+    x = self.conv(x)
+    return F.relu(self.norm(self.second(x)) + x.mean((2, 3), keepdim=True))
+
+
+def adds_into_the_residual(self, x):
+    x = self.conv(x)
+    kept = x * 2
+    alias = kept
+    kept += self.norm(self.second(x))
+    return alias
+
+
+def uses_one_norm_for_both_operands(self, x):
+    x = self.conv(x)
+    return self.norm(self.second(x)) + self.norm(x * 2)
+
+
+def has_other_activations(self, x):
+    x = F.hardswish(self.norm(self.second(F.relu6(self.norm(self.conv(x))))))
+    return self.pool(F.silu(self.norm(F.pad(x, (0, 1, 0, 1)))))
+
+
 @pytest.mark.parametrize(
-    ("options", "used"),
+    ("forward", "ran"),
     [
-        ({"padding": "same"}, True),
-        ({"stride": (2, 1), "bias": False}, True),
-        ({"groups": 2}, False),
-        ({"dilation": 2}, False),
-        ({"padding": 1, "padding_mode": "reflect"}, False),
+        (adds_in_place, {"batch_norm_add_relu"}),
+        (adds_the_norm_second, {"batch_norm_add"}),
+        (adds_something_smaller, {"batch_norm"}),
+        (adds_into_the_residual, {"batch_norm"}),
+        (uses_one_norm_for_both_operands, {"batch_norm"}),
+        (
+            has_other_activations,
+            {"batch_norm_relu6", "batch_norm_hardswish", "batch_norm_silu", "max_pool2d"},
+        ),
     ],
 )
-def test_the_weight_gradient_kernel_takes_only_ordinary_convolutions(options, used):
-    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 16, 3, **options))
-    assert ("conv2d_weight_gradient" in check_accelerated(model)) == used
+def test_residuals_and_activations_are_fused_where_that_is_safe(forward, ran):
+    assert fused(with_forward(forward)) == {"layout", *ran}
+
+
+def test_an_input_given_by_name_is_traced_too():
+    with usage.observed_by(uses := Uses()):
+        accelerate(Functional())(x=values((4, 3, 12, 12)))
+    assert {use[0] for use in uses} >= FUSED
 
 
 def test_resnet18():
     model = built_in.build("resnet18", (3, 48, 48), 10)
     ran = check_accelerated(model, values((8, 3, 48, 48)), tolerance=2e-2)
-    assert ran == {*FUSED, "batch_norm", "batch_norm_relu", "conv2d_weight_gradient"}
+    norms = "batch_norm", "batch_norm_relu", "batch_norm_add_relu"
+    assert ran == {*FUSED, *norms, "conv2d_direct", "conv2d_winograd"}
 
 
 def test_a_resnet_from_transformers():
@@ -315,7 +361,13 @@ def test_a_resnet_from_transformers():
 
     config = ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1], num_labels=3)
     ran = check_accelerated(ResNetForImageClassification(config), values((4, 3, 32, 32)))
-    assert ran >= {"layout", "batch_norm", "batch_norm_relu", "max_pool2d"}
+    assert ran >= {
+        "layout",
+        "batch_norm",
+        "batch_norm_relu",
+        "batch_norm_add_relu",
+        "conv2d_winograd",
+    }
 
 
 @pytest.mark.gpu

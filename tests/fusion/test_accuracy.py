@@ -38,7 +38,7 @@ def errors(module, model, x):
 @pytest.mark.parametrize("ran", ["torch", "numba"])
 def test_channels_last_is_about_as_accurate_as_plain_torch(monkeypatch, make, shape, ran):
     monkeypatch.setattr(rules, "for_layout", lambda *_: rules.FORCED)
-    for rule in ("for_batch_norm", "for_weight_gradient"):
+    for rule in ("for_batch_norm", "for_convolution"):
         monkeypatch.setattr(rules, rule, lambda *_: rules.Choice(ran == "numba", "by rule"))
     torch.manual_seed(0)
     # Tanh, since a ReLU that rounding happens to tip would swamp the errors that are measured here.

@@ -17,19 +17,16 @@ from tests.support import jobs
 from tests.support.kernel_checks import Uses, values
 from tests.support.models import Functional, block, check_accelerated, forget_checks
 
-ALL = {"batch_norm_relu_pool", "max_pool2d", "conv2d_weight_gradient", "layout"}
+ALL = {"batch_norm_relu_pool", "max_pool2d", "conv2d_direct", "layout"}
 
 
 @pytest.fixture(autouse=True)
 def every_rule_says_yes(monkeypatch):
-    for name in ("for_batch_norm", "for_max_pool", "for_weight_gradient", "for_layout"):
+    for name in ("for_batch_norm", "for_max_pool", "for_convolution", "for_layout"):
         monkeypatch.setattr(rules, name, lambda *_: rules.Choice(True, "by rule"))
     torch.manual_seed(0)
     forget_checks()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the threaded versions of all these kernels take a minute to compile
     yield
-    torch.set_num_threads(threads)
     forget_checks()
 
 
@@ -60,9 +57,11 @@ def test_the_right_pool_agrees(pooling):
     assert all(agreement.max_pool(torch.float32, packed, True, pooling) for packed in (False, True))
 
 
-@pytest.mark.parametrize("geometry", [((7, 7), (2, 2), (3, 3)), ((1, 5), (3, 1), (0, 0))])
-def test_the_right_weight_gradient_agrees(geometry):
-    assert agreement.weight_gradient(*geometry)
+def test_the_other_right_kernels_agree():
+    assert all(map(agreement.convolution, conv_op.METHODS))
+    assert agreement.linear() and agreement.dropout() and agreement.attention()
+    for activation in ("identity", "relu"):
+        assert agreement.batch_norm(torch.float32, True, True, True, activation, None, True)
 
 
 def wrong_values(out):
@@ -83,7 +82,7 @@ def not_a_number(out):
     [
         (norm_op, "batch_norm_relu_pool"),
         (pool_op, "max_pool2d"),
-        (conv_op, "conv2d_weight_gradient"),
+        (conv_op, "conv2d_direct"),
     ],
 )
 def test_a_wrong_kernel_is_not_used_and_the_run_says_so(monkeypatch, op, name, fault):
@@ -91,7 +90,7 @@ def test_a_wrong_kernel_is_not_used_and_the_run_says_so(monkeypatch, op, name, f
     monkeypatch.setattr(op, "with_kernels", lambda *args: fault(right(*args)))
     assert check_accelerated(with_every_kernel(), kernels="auto") == ALL - {name}
     run = jobs.train(with_every_kernel(), [(values((4, 3, 12, 12)), torch.arange(4))])
-    (row,) = run.kernels.query("why == 'the kernel disagreed with torch in float64'").itertuples()
+    (row,) = run.kernels.query("why == 'the kernel disagreed with torch'").itertuples()
     assert (row.op, row.ran, row.calls) == (name, "torch", 1)
     assert perfnb.load(run.id).kernels.equals(run.kernels)
 

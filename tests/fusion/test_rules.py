@@ -50,8 +50,8 @@ def test_a_seeded_run_does_not_depend_on_the_clock_or_on_earlier_runs(monkeypatc
 def test_the_built_in_convnet_is_on_the_tuned_path(shape):
     path = path_of(built_in.build("convnet", shape[1:], 10), values(shape))
     assert ("layout", "channels-last") in path
-    assert path.count(("batch_norm_relu_pool", "numba")) == 2
-    assert path.count(("conv2d_weight_gradient", "numba")) == 2
+    assert path.count(("batch_norm_relu_pool", "numba")) == 3
+    assert path.count(("conv2d_winograd", "numba")) == 2
 
 
 def test_small_inputs_stay_with_torch_and_the_run_says_why():
@@ -70,11 +70,13 @@ def test_a_small_model_runs_as_written_once_no_rule_has_applied(monkeypatch):
         fast(x[:2])
 
 
-def test_the_weight_gradient_kernel_is_used_only_where_it_was_measured(monkeypatch):
-    assert rules.for_weight_gradient((64, 64, 3, 3), 50_000).use
-    assert not rules.for_weight_gradient((256, 256, 1, 1), 50_000).use
+def test_kernels_that_race_torchs_own_products_are_used_only_where_they_were_measured(monkeypatch):
+    def used(method):
+        return rules.for_convolution(method, 3e6, True, (64, 64, 3, 3), 50_000, True).use
+
+    assert used("direct") and used("winograd") and rules.for_linear(512).use
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    assert not rules.for_weight_gradient((64, 64, 3, 3), 50_000).use
+    assert used("winograd") and not used("direct") and not rules.for_linear(512).use
 
 
 def convolutions(*widths, between=nn.Identity):

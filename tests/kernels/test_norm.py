@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from perfnb import kernels
 from perfnb.kernels import streaming, usage
-from perfnb.memory.cache import ArrayCache, using
+from perfnb.kernels.norm import op as norm_op
 from tests.support import kernel_checks as checks
 from tests.support.kernel_checks import RESNET_POOL, check_norm, our_block, stock_block, values
 
@@ -74,17 +74,53 @@ def test_nan_spreads_as_in_torch(variant, layout, training):
 
 
 @variants
-def test_outputs_come_from_the_cache_and_may_be_changed_in_place(variant):
-    x, cache = values((2, 4, 6, 6), "last").requires_grad_(), ArrayCache()
+def test_outputs_may_be_changed_in_place(variant):
+    x = values((2, 4, 6, 6), "last").requires_grad_()
     options = {"running_mean": None, "running_var": None, "training": True, **variant}
     (expected,) = torch.autograd.grad(stock_block(x, **options).mul(x.sum()).sum(), x)
-    with using(cache):
-        for _ in range(3):
-            out = our_block(x, **options).mul_(x.sum())
-            torch.testing.assert_close(
-                torch.autograd.grad(out.sum(), x)[0], expected, rtol=1e-3, atol=1e-3
-            )
-        assert cache.stats().hits >= 4
+    (found,) = torch.autograd.grad(our_block(x, **options).mul_(x.sum()).sum(), x)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+FUSED = [
+    ("relu6", False),
+    ("silu", False),
+    ("hardswish", False),
+    ("identity", True),
+    ("relu", True),
+]
+
+
+@pytest.mark.parametrize(("activation", "adds"), FUSED)
+@given(
+    shape=st.tuples(st.integers(2, 4), st.integers(1, 37), st.integers(1, 11), st.integers(2, 11)),
+    layout=st.sampled_from(["nchw", "last"]),
+    training=st.booleans(),
+    seed=st.integers(0, 999),
+)
+def test_other_activations_and_residuals_agree_with_torch(
+    activation, adds, shape, layout, training, seed
+):
+    checks.check_activation(values(shape, layout, seed=seed), activation, adds, training)
+
+
+@pytest.mark.parametrize(("activation", "adds"), FUSED)
+def test_each_activation_treats_special_values_as_torch_does(activation, adds):
+    special = [torch.nan, torch.inf, -torch.inf, 0, 3, -3, 6, 1e30, -1e30, -80, 80, -20]
+    x = torch.tensor(special * 4).view(2, 1, 2, -1)
+    norm = norm_op.Norm(torch.zeros(1), torch.ones(1), eps=1e-30)
+    given = x, norm, activation, None, x.flip(3) if adds else None
+    found, expected = norm_op.with_kernels(*given), norm_op.with_torch(*given)
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-30, equal_nan=True)
+
+
+def test_a_residual_can_be_differentiated_twice():
+    leaves, results = [values((2, 3, 4, 5), seed=n).requires_grad_() for n in (0, 1)], []
+    for op in (norm_op.with_kernels, norm_op.with_torch):
+        out = op(leaves[0], norm_op.Norm(None, None, training=True), "relu", None, leaves[1])
+        first = torch.autograd.grad(out.pow(3).sum(), leaves, create_graph=True)
+        results.append(torch.autograd.grad(sum(g.square().sum() for g in first), leaves))
+    checks.assert_close(*results, torch.float32)
 
 
 @variants

@@ -7,6 +7,7 @@ import torch
 from perfnb.kernels.checks import (  # noqa: F401 - the tests take all of these from here
     Uses,
     assert_close,
+    check_activation,
     check_crop,
     check_norm,
     check_pool,
@@ -79,6 +80,10 @@ def device_cases(device, batch=3):
                 check_norm(
                     values((batch, *shape), layout, device=device), **{"training": True, **options}
                 )
+            )
+        for activation in ("relu6", "silu", "hardswish", "relu"):
+            cases[f"norm-{activation}-{layout}"] = lambda layout=layout, a=activation: (
+                check_activation(values((batch, 3, 5, 3), layout, device=device), a, a == "relu")
             )
         cases[f"norm-288-{layout}"] = lambda layout=layout: check_norm(
             values((batch, 2, 12, 13), layout, device=device) / 3 + 288,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import perfnb
-from perfnb.fusion import agreement
+from perfnb.fusion import choosing, op_swaps
 from perfnb.kernels import usage
 from tests.support.kernel_checks import Uses, assert_close, values
 
@@ -47,8 +47,7 @@ class Functional(nn.Module):
 
 def forget_checks():
     """As in a new process."""
-    for check in (agreement.batch_norm, agreement.max_pool, agreement.weight_gradient):
-        check.cache_clear()
+    choosing.verdicts.clear()
 
 
 def outcome(model, x, **options):
@@ -75,3 +74,8 @@ def check_accelerated(model, x=None, kernels=True, change=None, tolerance=1e-4, 
             if change:
                 change(model), change(reference)
     return {use[0] for use in uses if use[4] in ("numba", "channels-last")}
+
+
+def fused(*args, **options):
+    """What `check_accelerated` ran, apart from the ops that are swapped with no tracing."""
+    return check_accelerated(*args, **options) - op_swaps.NAMES

@@ -14,7 +14,12 @@ def test_the_default_job_learns_the_digits_on_the_kernels():
     run = jobs.train(seed=0, kernels=True)
     assert jobs.series(run, "val/accuracy").iloc[-1] >= 0.97
     in_numba = set(run.kernels.query("ran == 'numba'").op)
-    assert in_numba == {"batch_norm_relu_pool", "conv2d_weight_gradient", "crop_flip_normalize"}
+    assert in_numba == {
+        "batch_norm_relu_pool",
+        "conv2d_direct",
+        "conv2d_winograd",
+        "crop_flip_normalize",
+    }
     hits, misses = run.gauges[["cache_hits", "cache_misses"]].iloc[-1]
     assert hits > 20 * misses
     fresh = models.build("convnet", (1, 32, 32), 10)

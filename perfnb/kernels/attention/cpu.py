@@ -64,7 +64,9 @@ def _packed(matrix: Any, rows: int, columns: int, transposed: bool, out: Pointer
 
 
 @helper()
-def _times(matrix: Any, strips: Any, height: int, out: Any, pitch: int, size: Any, add: bool) -> None:
+def _times(
+    matrix: Any, strips: Any, height: int, out: Any, pitch: int, size: Any, add: bool
+) -> None:
     """Multiply by a matrix in `strips` of that `height`. `size` is rows, depth and columns."""
     (a, down, along), (rows, depth, columns) = matrix, size
     for j in range(0, columns, LANES):
@@ -120,12 +122,17 @@ def _attend(
     weights = _packed(_head(v, strides, _V, task, heads), keys, v_width, False, v_strips)
     for top in range(0, queries, _BLOCK):
         rows = min(_BLOCK, queries - top)
-        columns, block = min(keys, top + rows) if is_causal else keys, (first + top * down, down, along)
+        columns, block = (
+            min(keys, top + rows) if is_causal else keys,
+            (first + top * down, down, along),
+        )
         _times(block, scratch, width, weights, pitch, (rows, width, rounded(columns)), False)
         for i in range(rows):
             row, flags = weights + i * pitch, mask + (task * queries + top + i) * keys
             seen = min(keys, top + i + 1) if is_causal else keys
-            factor = splat(kept * _exponentials(row, seen, columns, scale, biases + (top + i) * bias_row))
+            factor = splat(
+                kept * _exponentials(row, seen, columns, scale, biases + (top + i) * bias_row)
+            )
             for j in range(0, columns, LANES):
                 store(row + j, load(row + j) * choose(flags + j, factor, splat(0)))
         to = out + (task * queries + top) * v_width

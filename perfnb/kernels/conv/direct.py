@@ -94,9 +94,8 @@ def _weight_gradient(
                 store(strip + pixel * LANES, load_first(source + pixel * k, k - j))
             for ky in range(kh):
                 a, to = band + ky * line, sums + (task * size + (j * kh + ky * LANES) * run)
-                product(
-                    a, 1, sw * c, strip, LANES, to, LANES, to, LANES, run, LANES, ow, rows, sh * line
-                )  # fmt: skip
+                step, lap = sw * c, sh * line
+                product(a, 1, step, strip, LANES, to, LANES, to, LANES, run, LANES, ow, rows, lap)
 
 
 def _plan(x: Tensor, out: Tensor, weight: Tensor, geometry: Any) -> tuple[Any, int, int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from perfnb.kernels import backends
 
 Pair = tuple[int, int]
-METHODS = ("winograd", "depthwise", "pointwise", "direct")
+METHODS = ("winograd", "depthwise", "direct")
 
 
 class Geometry(NamedTuple):
@@ -54,12 +54,10 @@ def method_for(weight_shape: Sequence[int], geometry: Geometry) -> str | None:
     outputs, inputs, *size = weight_shape
     if geometry.groups > 1:
         return "depthwise" if inputs == 1 and outputs == geometry.groups else None
-    if geometry.dilation != (1, 1):
+    if geometry.dilation != (1, 1) or size == [1, 1]:
         return None
-    if size == [1, 1] and geometry[:2] == ((1, 1), (0, 0)):
-        return "pointwise"
     # With few channels, the transforms cost more than they save.
-    is_wide = min(inputs, outputs) >= 12
+    is_wide = min(inputs, outputs) >= 16
     return "winograd" if size == [3, 3] and geometry.stride == (1, 1) and is_wide else "direct"
 
 
@@ -100,7 +98,7 @@ class _Convolution(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.geometry, ctx.method = geometry, method
         ctx.packed = _suggests_packed(x) or _suggests_packed(weight)
-        in_layout = backends.module("matmul.cpu").in_layout
+        in_layout = backends.module("conv.transposing").in_layout
         out = backends.module(f"conv.{method}").forward(in_layout(x, True), weight, bias, geometry)
         return in_layout(out, ctx.packed)
 
@@ -109,7 +107,7 @@ class _Convolution(torch.autograd.Function):
         (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad[:3]
         if backends.needs_torch(grad):
             return *ctx.geometry.backward_in_torch(grad, x, weight, needed), None, None
-        in_layout = backends.module("matmul.cpu").in_layout
+        in_layout = backends.module("conv.transposing").in_layout
         dx, d_weight = backends.module(f"conv.{ctx.method}").backward(
             in_layout(grad, True), in_layout(x, True), weight, ctx.geometry, needed
         )

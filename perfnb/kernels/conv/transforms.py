@@ -2,7 +2,7 @@
 
 A tile of m × m outputs is Aᵀ [(G w Gᵀ) * (Bᵀ x B)] A, which takes (m + 2)² multiplications where
 the direct sum takes 9 m². The matrices evaluate and interpolate polynomials at 0, at pairs ±p and
-at infinity. Each pair shares its even and odd terms, so the matrices are applied in two sparse steps.
+at infinity. Each pair shares its even and odd terms, so a matrix is applied in two sparse steps.
 """
 
 from __future__ import annotations

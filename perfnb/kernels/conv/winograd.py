@@ -176,7 +176,7 @@ def _convolve(
     job: Any,
 ) -> None:
     """If `tiles` is given, a task takes one strip. If not, `weights` is already transformed."""
-    (first, count, block), (_, pitch, plane, size) = job, layout
+    (first, count, block), (_, pitch, plane, _) = job, layout
     inputs, outputs, m, is_shared = shape[2], out_shape[2], shape[5], is_given(tiles)
     points, groups, sum_plane = (m + 2) ** 2, -(-inputs // _GROUP), (block | 1) * LANES
     sums = patch + _PATCH
@@ -236,14 +236,19 @@ def _weight_gradient(
     for first in range(begin, end, block):
         depth = min(block, end - first)
         if not is_shared:
-            _transform_tiles(grad, out_shape, True, (first, depth, 0, outputs), tiles, layout, patch)
+            _transform_tiles(
+                grad, out_shape, True, (first, depth, 0, outputs), tiles, layout, patch
+            )
         for c in range(low, high, LANES):
             span, lanes = (first, depth, c, c + LANES), min(LANES, inputs - c)
             _transform_tiles(x, shape, False, span, strip, (LANES, LANES, strip_plane, 0), patch)
             for k in range(0, outputs, group):
                 rows = min(group, outputs - k)
                 for point in range(points):
-                    a, b = tiles + (k // group * points + point) * plane, strip + point * strip_plane
+                    a, b = (
+                        tiles + (k // group * points + point) * plane,
+                        strip + point * strip_plane,
+                    )
                     to = sums + point * sum_plane
                     product(a, 1, pitch, b, LANES, to, LANES, null(), 0, rows, LANES, depth, 1, 0)
                 for i in range(rows):
@@ -345,7 +350,10 @@ def _gradient_of_weight(grad: Tensor, x: Tensor, weight: Tensor, padding: Any) -
             run(-(-inputs // LANES), shared, found, layout, job, 0)
         return found
     most = min(_MOST_PARTS, max(2, tiles // _GRADIENT_BLOCK), tiles)
-    tasks, layout = 1 << (most.bit_length() - 1), _layout(out_shape, _GRADIENT_BLOCK, _GRADIENT_GROUP)
+    tasks, layout = (
+        1 << (most.bit_length() - 1),
+        _layout(out_shape, _GRADIENT_BLOCK, _GRADIENT_GROUP),
+    )
     parts = x.new_empty(tasks, outputs, 3, 3, inputs)
     run(tasks, None, parts.permute(0, 1, 4, 2, 3), layout, (0, tiles, _GRADIENT_BLOCK), layout[3])
     return found.copy_(parts.sum(0).permute(0, 3, 1, 2))

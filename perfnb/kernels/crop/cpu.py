@@ -7,9 +7,9 @@ from numba import uint64
 from torch import Tensor
 
 from perfnb.kernels.jit import Array, jit, load, store
-from perfnb.kernels.tasks import launch, task_count
 from perfnb.kernels.layouts import is_packed
 from perfnb.kernels.streaming import fence, flush
+from perfnb.kernels.tasks import launch, task_count
 
 
 @jit(exact=True)

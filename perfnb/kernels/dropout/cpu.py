@@ -57,7 +57,9 @@ def _draw(task: int, tasks: int, words: Array, place: Array, threshold: int, mas
             ties = np.int32(ties | np.int32(first == high))
         for j in range(count if ties else 0):
             upper = np.int64(_tempered(words[used + 2 * j]) & uint32(0x1FFFFF))
-            mask[done + j] = (upper << 32) + np.int64(_tempered(words[used + 2 * j + 1])) < threshold
+            mask[done + j] = (upper << 32) + np.int64(
+                _tempered(words[used + 2 * j + 1])
+            ) < threshold
         for i in range(uint64(_WORDS)):
             words[i] = words[uint64(made) + i]
         done, used = done + count, used + 2 * count - made

@@ -45,6 +45,8 @@ class _Dropout(torch.autograd.Function):
         return backends.module("dropout.cpu").apply(grad, mask, 1 - ctx.p), None, None
 
 
-def with_kernels(x: Tensor, p: float, generator: torch.Generator = torch.default_generator) -> Tensor:
+def with_kernels(
+    x: Tensor, p: float, generator: torch.Generator = torch.default_generator
+) -> Tensor:
     """For 0 < p < 1."""
     return _Dropout.apply(x, p, generator)

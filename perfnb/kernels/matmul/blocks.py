@@ -79,7 +79,9 @@ begins `a_lap` further on in `a`.
 
 
 @simd.instruction(types.none, POINTER, _WHOLE, POINTER, _WHOLE, types.boolean)
-def _transpose_8x8(builder: Any, source: Any, down: Any, target: Any, across: Any, add: Any) -> None:
+def _transpose_8x8(
+    builder: Any, source: Any, down: Any, target: Any, across: Any, add: Any
+) -> None:
     eight = ir.VectorType(ir.FloatType(), 8)
     rows = [
         simd.read(builder, builder.gep(source, [builder.mul(down, _WORD(i))]), eight)
@@ -119,7 +121,14 @@ def copy(
 ) -> None:
     """Copy a matrix, or add it to `target`. It is quick if each side has a stride of 1."""
     if s_column != 1 and s_row == 1:
-        s_row, s_column, t_row, t_column, rows, columns = s_column, 1, t_column, t_row, columns, rows
+        s_row, s_column, t_row, t_column, rows, columns = (
+            s_column,
+            1,
+            t_column,
+            t_row,
+            columns,
+            rows,
+        )
     if s_column == 1 and t_column == 1:
         for i in range(rows):
             for j in range(0, columns, LANES):
@@ -147,7 +156,9 @@ def clear(target: Pointer, count: int) -> None:
 
 
 @helper()
-def to_strips(source: Pointer, down: int, across: int, rows: int, columns: int, out: Pointer) -> None:
+def to_strips(
+    source: Pointer, down: int, across: int, rows: int, columns: int, out: Pointer
+) -> None:
     """Copy a matrix as `product` reads it best: 16 columns at a time, filled up with zeros."""
     if across == 1:
         for i in range(rows):

@@ -18,11 +18,11 @@ from numba import uint64
 from torch import Tensor
 
 from perfnb.kernels.jit import ZERO, Array, helper, jit, load, store
-from perfnb.kernels.tasks import Constant, launch, task_count
 from perfnb.kernels.layouts import inner_size, new
 from perfnb.kernels.norm import cpu_terms, formulas
 from perfnb.kernels.simd import scalar_exp
 from perfnb.kernels.streaming import fence, flush, is_large
+from perfnb.kernels.tasks import Constant, launch, task_count
 
 _PIECE = 256
 _STRETCH = 2048
@@ -96,7 +96,15 @@ def _recentre(
 
 @jit()
 def _normalize(
-    task: int, tasks: int, x: Array, inner: int, terms: Array, act: Constant, adds: Constant, residual: Array, out: Array
+    task: int,
+    tasks: int,
+    x: Array,
+    inner: int,
+    terms: Array,
+    act: Constant,
+    adds: Constant,
+    residual: Array,
+    out: Array,
 ) -> None:
     width = terms.shape[1]
     length, piece = (inner, _PIECE) if inner > 1 else (width, width)
@@ -124,7 +132,14 @@ def _normalize(
 
 @jit()
 def _gradient_sums(
-    task: int, tasks: int, x: Array, inner: int, terms: Array, act: Constant, grad: Array, sums: Array
+    task: int,
+    tasks: int,
+    x: Array,
+    inner: int,
+    terms: Array,
+    act: Constant,
+    grad: Array,
+    sums: Array,
 ) -> None:
     """Sum g and g * (x - mean), where g is the gradient at the activation's input."""
     width = _cleared(sums, task)

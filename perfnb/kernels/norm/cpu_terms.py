@@ -87,7 +87,14 @@ def statistics(x: Tensor, sums: Array, mean: Any, var: Any, momentum: float) -> 
 
 @jit(exact=True)
 def _fill(
-    task: int, tasks: int, stats: Pointer, weight: Pointer, bias: Pointer, channels: int, eps: float, terms: Array
+    task: int,
+    tasks: int,
+    stats: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    channels: int,
+    eps: float,
+    terms: Array,
 ) -> None:
     for k in range(channels):
         inverse = np.float32(1) / np.sqrt(stats[channels + k] + np.float32(as_float(eps)))

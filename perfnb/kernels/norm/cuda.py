@@ -168,7 +168,16 @@ def finish_statistics(
 
 
 def write_output(
-    x: Any, stats: Any, weight: Any, bias: Any, given: int, eps: Any, act: int, plan: Any, residual: Any, out: Any
+    x: Any,
+    stats: Any,
+    weight: Any,
+    bias: Any,
+    given: int,
+    eps: Any,
+    act: int,
+    plan: Any,
+    residual: Any,
+    out: Any,
 ) -> None:
     k, number, step = share_of(plan, cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x)
     mean, scale, shift, _ = _terms(stats, weight, bias, given, eps, plan[0], k)
@@ -307,7 +316,9 @@ def _layer(
     stats: Tensor, weight: Any, bias: Any, eps: float, activation: int, adds: bool = False
 ) -> tuple[Any, ...]:
     """The arguments that kernels share. `stats` stands in for a vector that is not given."""
-    given = _HAS_WEIGHT * (weight is not None) + _HAS_BIAS * (bias is not None) + _HAS_RESIDUAL * adds
+    given = (
+        _HAS_WEIGHT * (weight is not None) + _HAS_BIAS * (bias is not None) + _HAS_RESIDUAL * adds
+    )
     weight, bias = stats if weight is None else weight, stats if bias is None else bias
     return stats, weight, bias, given, float(eps), activation
 

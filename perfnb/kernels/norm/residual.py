@@ -26,7 +26,9 @@ def fits(x: Tensor, residual: Any) -> bool:
 
 class NormalizeAndAdd(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Tensor, *rest: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Tensor, *rest: Any
+    ) -> Tensor:
         stats, ctx.eps, activation, ctx.training = rest
         layer = weight, bias, stats, ctx.eps, ACTIVATIONS[activation].code
         out: Tensor = backends.backend("norm", x).normalize(x, *layer, residual)

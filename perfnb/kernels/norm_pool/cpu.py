@@ -11,10 +11,10 @@ from numba import uint64
 from torch import Tensor
 
 from perfnb.kernels.jit import ZERO, Array, helper, jit, load, store
-from perfnb.kernels.tasks import Constant, launch, task_count
 from perfnb.kernels.layouts import new
 from perfnb.kernels.norm.cpu_loops import passed, spread
 from perfnb.kernels.norm.cpu_terms import SCALE
+from perfnb.kernels.tasks import Constant, launch, task_count
 
 
 @helper()
@@ -73,7 +73,15 @@ def _scan(
 
 @jit()
 def _input_gradient(
-    task: int, tasks: int, x: Array, h: int, w: int, grad: Array, terms: Array, act: Constant, dx: Array
+    task: int,
+    tasks: int,
+    x: Array,
+    h: int,
+    w: int,
+    grad: Array,
+    terms: Array,
+    act: Constant,
+    dx: Array,
 ) -> None:
     """Find the maxima again, which is cheaper than storing their indices.
 

@@ -18,9 +18,9 @@ from numba import uint64
 from torch import Tensor
 
 from perfnb.kernels.jit import Array, jit, load, store
-from perfnb.kernels.tasks import launch, task_count
 from perfnb.kernels.layouts import new
 from perfnb.kernels.pool.window import geometry, pooled_shape
+from perfnb.kernels.tasks import launch, task_count
 
 _LOWEST: Any = np.float32(-np.inf)
 _SLACK = 32
