@@ -44,7 +44,7 @@ def main(*names: str) -> None:
     os.sched_setaffinity(0, {max(cores)})
     try:
         for path in sorted(FOLDER.glob("*.ipynb")):
-            if path.stem in names or not names:
+            if path.stem in names or not (names or path.stem == "gpu"):
                 print(measure(path), flush=True)
     finally:
         os.sched_setaffinity(0, cores)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 from nbclient import NotebookClient
 
 import perfnb
@@ -30,6 +31,8 @@ def test_it_is_clean_public_and_linked(path):
 
 @each_notebook
 def test_it_runs_and_ends_in_a_measured_speed_up(path, tmp_path, monkeypatch):
+    if path.stem == "gpu" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     content = nbformat.read(path, as_version=4)
     NotebookClient(content, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()

@@ -17,6 +17,7 @@ from perfnb.data.array_files import Array, Examples, read_examples
 from perfnb.data.array_labels import encoded, only_in_validation
 from perfnb.data.user_messages import warn
 from perfnb.errors import PerfnbError
+from perfnb.fusion import agreement, choosing
 from perfnb.kernels.crop.op import crop_boxes
 from perfnb.kernels.crop.reference import crop_with_torch
 from perfnb.memory.cache import new_tensor
@@ -74,7 +75,8 @@ class ArrayBatches:
             out = new_tensor((len(boxes), self.inputs.shape[1]))
             return torch.sub(self.inputs[boxes[:, 0]], mean, out=out).div_(std)
         size = self.inputs.shape[2], self.inputs.shape[3]
-        crop = crop_boxes if self.use_kernel else crop_with_torch
+        is_ready = self.use_kernel and choosing.verdict((agreement.crop, self.inputs.dtype))
+        crop = crop_boxes if is_ready else crop_with_torch
         return crop(self.inputs, size, boxes, mean, std)
 
 

@@ -17,6 +17,8 @@ from torch import Tensor
 from perfnb.kernels import usage
 from perfnb.kernels.attention import op as attention_op
 from perfnb.kernels.conv import op as conv_op
+from perfnb.kernels.crop.op import crop_boxes
+from perfnb.kernels.crop.reference import crop_with_torch
 from perfnb.kernels.dropout import op as dropout_op
 from perfnb.kernels.layouts import dense
 from perfnb.kernels.matmul import op as linear_op
@@ -29,6 +31,7 @@ Normal = Callable[..., Tensor]
 
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 """The largest error allowed in a result, as a share of its largest value."""
+_CHECKING = "Checking kernels against torch"
 _BATCH, _CHANNELS, _SIZE = 2, 40, (29, 31)
 """Odd sizes, large enough to run on threads."""
 
@@ -110,6 +113,15 @@ def linear() -> bool:
     )
 
 
+def crop(dtype: torch.dtype) -> bool:
+    with usage.setting_up(_CHECKING), usage.observed_by(None):
+        normal = partial(_normal, torch.Generator().manual_seed(0))
+        images = (normal(_BATCH, 3, *_SIZE).abs() * 40).to(dtype)
+        boxes = torch.tensor([[1, -2, 3, 0], [0, 4, -1, 1]], device="cpu")
+        given = images, _SIZE, boxes, normal(3), normal(3).abs() + 1
+        return torch.equal(crop_boxes(*given), crop_with_torch(*given))
+
+
 def _torchs_mask(shape: Any, p: float, generator: torch.Generator) -> Tensor:
     """As torch's dropout draws it. That takes no generator, and the global one is the user's."""
     noise = torch.empty(shape, dtype=torch.float32, device="cpu")
@@ -150,7 +162,7 @@ def attention() -> bool:
 
 def _agree(ours: Op, theirs: Op, make: Callable[[Normal], list[Tensor]], backward: bool) -> bool:
     with (
-        usage.setting_up("Checking kernels against torch"),
+        usage.setting_up(_CHECKING),
         # The caller may be in any mode, or inside activation checkpointing or offloading.
         torch.inference_mode(False),
         torch.set_grad_enabled(backward),

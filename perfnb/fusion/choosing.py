@@ -32,7 +32,7 @@ def decide(
 ) -> bool:
     choice = Choice(False, refusal) if refusal else rules.FORCED if forced else rule()
     if choice.use and (always_checked or not forced):
-        agrees = _verdict(check(), "kernels=True" if forced else None)
+        agrees = verdict(check(), "kernels=True" if forced else None)
         choice = COMPILING if agrees is None else choice if agrees else DISAGREED
     usage.count(name, x, "numba" if choice.use else "torch", choice.why)
     return choice.use
@@ -67,7 +67,7 @@ def _reason_to_wait() -> str | None:
     return next(iter(_reasons_to_wait), None)
 
 
-def _verdict(check: Check, why_wait: str | None) -> bool | None:
+def verdict(check: Check, why_wait: str | None = None) -> bool | None:
     """Whether the kernel agrees with torch, or None while it is being compiled."""
     if check in verdicts:
         return verdicts[check]

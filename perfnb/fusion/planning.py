@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from perfnb.fusion import module_alias, op_swaps, purity, tracing
@@ -101,6 +102,7 @@ class Plan:
         if (
             self._forced == LAYOUT_ONLY
             or op_swaps.is_active()
+            or torch.jit.is_tracing()
             or not op_swaps.is_on_cpu(self.original)
             or not all(getattr(layer(), "training", True) for layer in self._attention)
         ):

@@ -40,7 +40,8 @@ class Untraceable(Exception):
 @cache
 def _torch_functions() -> frozenset[Any]:
     overridable = torch.overrides.get_overridable_functions()
-    return frozenset(f for space in (torch, nn.functional) for f in overridable[space])
+    unlisted = (getattr(nn.functional, n) for n in "hardsigmoid hardswish sigmoid tanh".split())
+    return frozenset([*overridable[torch], *overridable[nn.functional], *unlisted])
 
 
 def is_constant(value: Any) -> bool:

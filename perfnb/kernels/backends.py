@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,7 @@ MAX_ELEMENTS = 2**31 - 1
 LOADING = "Compiling kernels, or loading them from the disk cache"
 
 _HAS_NUMBA_CUDA = importlib.util.find_spec("numba_cuda") is not None
+_IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") != "0"
 
 
 def refusal(
@@ -29,6 +31,8 @@ def refusal(
             return "CUDA kernels need an NVIDIA device and the `cuda12` or `cuda13` extra"
     elif not x.is_cpu:
         return f"there is no kernel for {x.device.type} devices"
+    elif _IS_JIT_DISABLED:
+        return "NUMBA_DISABLE_JIT is set"
     if why := why_not_ordinary(x):
         return why
     if not 0 < x.numel() <= MAX_ELEMENTS:

@@ -49,7 +49,8 @@ def jit(parallel: bool = False, exact: bool = False) -> Callable[[Callable[..., 
             dispatcher = numba.njit(cache=True, **options)(function)
         except RuntimeError:  # neither the package's folder nor the user's cache can be written
             dispatcher = numba.njit(**options)(function)
-        usage.dispatchers.append(dispatcher)
+        if not numba.config.DISABLE_JIT:
+            usage.dispatchers.append(dispatcher)
         return dispatcher
 
     return compile_lazily

@@ -58,8 +58,8 @@ def before_compiling() -> None:
 
 def compile_counts() -> tuple[int, int]:
     """How many kernels this process has (compiled, loaded from the disk cache)."""
-    stats = [d.stats for d in dispatchers if hasattr(d, "stats")]  # none if the JIT is disabled
-    return sum(s.cache_misses.total() for s in stats), sum(s.cache_hits.total() for s in stats)
+    loaded = sum(d.stats.cache_hits.total() for d in dispatchers)
+    return sum(len(d.overloads) for d in dispatchers) - loaded, loaded
 
 
 @contextmanager

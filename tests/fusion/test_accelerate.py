@@ -366,7 +366,7 @@ def test_a_resnet_from_transformers():
         "batch_norm",
         "batch_norm_relu",
         "batch_norm_add_relu",
-        "conv2d_winograd",
+        "conv2d_direct",
     }
 
 

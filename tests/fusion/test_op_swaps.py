@@ -51,13 +51,13 @@ class Untraceable(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        x = conv2d(weight=self.weight, input=x, padding=[1]).view(2, 4, -1, 8)
+        x = conv2d(weight=self.weight, input=x, padding=[1]).relu_().view(2, 4, -1, 8)
         x = F.dropout(training=self.training, input=x, p=0.25)
         p, shared = 0.5 * self.training, x[:, ::2]
         x = F.scaled_dot_product_attention(
             x, value=shared, key=shared, dropout_p=p, enable_gqa=True
         )
-        return torch.dropout(x, 0.1, self.training).relu_()
+        return torch.dropout(x, 0.1, self.training)
 
 
 def test_keyword_and_functional_calls_are_swapped():

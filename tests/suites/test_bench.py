@@ -18,12 +18,23 @@ from tests.support.jobs import FakeClock
 from tests.support.kernel_checks import values
 
 
+def shrunk(case):
+    def cut(shape):
+        return tuple(side if side < 17 else side // 16 + 3 for side in shape)
+
+    operands = tuple(map(cut, case.operands))
+    if "depthwise" in case.label:  # its groups are fixed
+        return dataclasses.replace(case, shape=(1, case.shape[1], 5, 5))
+    return dataclasses.replace(case, shape=cut(case.shape), operands=operands)
+
+
 @pytest.fixture
 def small(monkeypatch):
     cases = [
         dataclasses.replace(c, shape=(2, 3, 16 + i, 16 + i)) for i, c in enumerate(kernels.CASES)
     ]
-    monkeypatch.setattr(kernels, "CASES", cases)
+    monkeypatch.setattr(kernels, "CASES", tuple(cases))
+    monkeypatch.setattr(kernels, "FLOAT32_CPU_CASES", tuple(map(shrunk, kernels.FLOAT32_CPU_CASES)))
     monkeypatch.setattr(memory, "SIZES", (4096, 1 << 20))
     monkeypatch.setattr(timing, "_ROUND_SECONDS", 1e-4)
 
@@ -85,7 +96,14 @@ def test_both_sides_of_a_case_compute_the_same(case):
     assert found.stride() == expected.stride()
 
 
-@pytest.mark.parametrize(("suite", "rows"), [("kernels", 8 * 5), ("memory", 2 * 4)])
+@pytest.mark.parametrize("case", kernels.FLOAT32_CPU_CASES, ids=lambda case: case.label)
+def test_both_sides_of_a_float32_case_compute_the_same(case):
+    case = shrunk(case)
+    inputs = [values(shape) / 3 for shape in (case.shape, *case.operands)]
+    torch.testing.assert_close(case.ours(*inputs), case.theirs(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("suite", "rows"), [("kernels", 15 * 5 + 3 * 3), ("memory", 2 * 4)])
 def test_a_suite_is_shown_and_stored(small, suite, rows, capsys):
     state = torch.get_rng_state()
     result = perfnb.bench(suite, repeats=2, device="cpu", name="<b>")
@@ -103,7 +121,7 @@ def test_an_interrupted_suite_keeps_its_finished_cases(small, monkeypatch):
         raise KeyboardInterrupt
 
     first, second, *_ = kernels.CASES
-    monkeypatch.setattr(kernels, "CASES", [first, dataclasses.replace(second, ours=stop)])
+    monkeypatch.setattr(kernels, "CASES", (first, dataclasses.replace(second, ours=stop)))
     assert main(["bench", "kernels", "--repeats", "2", "--device", "cpu"]) == 130
     run = perfnb.load("last")
     assert run.status == "interrupted" and Comparison(run._record).cases.case.nunique() == 1

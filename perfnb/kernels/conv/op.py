@@ -106,7 +106,9 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad[:3]
         if backends.needs_torch(grad):
-            return *ctx.geometry.backward_in_torch(grad, x, weight, needed), None, None
+            dx, d_weight, d_bias = ctx.geometry.backward_in_torch(grad, x, weight, needed)
+            is_plain = needed[1] and weight.is_contiguous()
+            return dx, d_weight.contiguous() if is_plain else d_weight, d_bias, None, None
         in_layout = backends.module("conv.transposing").in_layout
         dx, d_weight = backends.module(f"conv.{ctx.method}").backward(
             in_layout(grad, True), in_layout(x, True), weight, ctx.geometry, needed

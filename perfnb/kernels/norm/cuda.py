@@ -364,7 +364,7 @@ def normalize(
 ) -> Tensor:
     plan, out = quads.plan_for(source), new(source)
     layer = _layer(stats, weight, bias, eps, activation, residual is not None)
-    added = source if residual is None else residual
+    added = stats if residual is None else residual
     gpu.launch(write_output, plan.blocks, source, *layer, plan, added, out)
     return out
 

@@ -87,10 +87,10 @@ def refusal(x: Tensor, norm: Norm, pooling: Pooling | None) -> str | None:
     vectors = norm[:4]
     if why := backends.refusal(x, *vectors):
         return why
-    # The kernels take the vectors as bare pointers.
+    # The kernels take these as bare pointers.
     unreadable = not all(
         t is None or (type(t) in (Tensor, torch.nn.Parameter) and t.is_contiguous())
-        for t in vectors
+        for t in (vectors if backends.device_kind(x) == "cuda" else vectors[:2])
     )
     if unreadable or (x.ndim > 4 and not x.is_contiguous()):
         return "there is no kernel for this layout"
