@@ -25,6 +25,8 @@ Check = tuple[Any, ...]
 _GATHERING_SECONDS = 1.0
 """One process then serves all the kernels of a step, and a shorter run compiles nothing."""
 _PATIENT_SECONDS = 20.0
+_LONGEST_STEP = 5.0
+"""A longer gap is a pause, as between a notebook's cells, and does not count as waiting."""
 _PROGRAM = """
 import pickle, sys
 sys.path[:] = pickle.loads(bytes.fromhex(sys.argv[1]))
@@ -40,7 +42,7 @@ tasks.compile_threaded_loop()
 def _start(checks: list[Check], is_urgent: bool) -> Any:
     arguments = (pickle.dumps(value).hex() for value in (sys.path, checks))
     nowhere: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    process = psutil.Popen([sys.executable, "-I", "-c", _PROGRAM, *arguments], **nowhere)
+    process = psutil.Popen([sys.executable, "-P", "-c", _PROGRAM, *arguments], **nowhere)
     if not is_urgent:
         with suppress(psutil.Error):
             process.nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
@@ -56,7 +58,7 @@ class Compiler:
         self._waiting: list[Check] = []
         self._running: list[Check] = []
         self._process: Any = None
-        self._since, self._is_urgent = 0.0, False
+        self._asked_at, self._waited, self._is_urgent = 0.0, 0.0, False
 
     def accepts(self, check: Check) -> bool:
         """Take on a check, unless that has been tried."""
@@ -64,7 +66,7 @@ class Compiler:
             if check in self._seen:
                 return False
             if not (self._waiting or self._running):
-                self._since, self._is_urgent = self._clock(), False
+                self._asked_at, self._waited, self._is_urgent = self._clock(), 0.0, False
             self._seen.add(check)
             self._waiting.append(check)
             return True
@@ -72,7 +74,8 @@ class Compiler:
     def is_working_on(self, check: Check) -> bool:
         """Each call also moves the work on, so it needs no thread."""
         with self._lock:
-            waited = self._clock() - self._since
+            before, self._asked_at = self._asked_at, self._clock()
+            waited = self._waited = self._waited + min(self._asked_at - before, _LONGEST_STEP)
             if self._running and self._process.poll() is not None:
                 self._running = []
             if self._running and waited > _PATIENT_SECONDS and not self._is_urgent:

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from perfnb.fusion import agreement, channels_last, op_swaps, rules
 from perfnb.fusion.choosing import decide
+from perfnb.kernels.backends import needs_gradient
 from perfnb.kernels.layouts import is_dense, is_packed
 from perfnb.kernels.norm import op as norm_op
 from perfnb.kernels.norm import residual as residual_op
 from perfnb.kernels.norm.formulas import ACTIVATIONS
 from perfnb.kernels.norm.op import Norm
 from perfnb.kernels.pool import op as pool_op
-from perfnb.kernels.pool.window import Pooling
+from perfnb.kernels.pool.window import Pooling, hashable
 
 
 def norm_of(module: nn.BatchNorm2d, x: Tensor) -> Norm:
@@ -42,7 +42,7 @@ def batch_norm(
     with op_swaps.paused():
         norm = norm_of(norm, x) if isinstance(norm, nn.BatchNorm2d) else Norm(*norm)
         pooling, adds = None if pooling is None else _pooling(pooling), residual is not None
-        kind = _needs_gradient(x, norm.weight, norm.bias), norm.training, activation, pooling, adds
+        kind = needs_gradient(x, norm.weight, norm.bias), norm.training, activation, pooling, adds
         if decide(
             norm_op.name_of(activation, pooling, adds),
             x,
@@ -85,7 +85,7 @@ def max_pool(x: Tensor, pooling: Any, forced: bool) -> Tensor:
             pool_op.refusal(x, pooling),
             forced,
             lambda: rules.for_max_pool(x),
-            lambda: (agreement.max_pool, x.dtype, is_packed(x), _needs_gradient(x), pooling),
+            lambda: (agreement.max_pool, x.dtype, is_packed(x), needs_gradient(x), pooling),
         )
         return (pool_op.with_kernels if use else pool_op.with_torch)(x, pooling)
 
@@ -103,8 +103,4 @@ def convolution(x: Tensor, layer: nn.Conv2d | nn.ConvTranspose2d) -> Tensor:
 
 def _pooling(given: Any) -> Pooling:
     arguments = attrgetter(*Pooling._fields)(given) if isinstance(given, nn.MaxPool2d) else given
-    return Pooling._make(tuple(v) if isinstance(v, list | tuple) else v for v in arguments)
-
-
-def _needs_gradient(*inputs: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    return hashable(arguments)

@@ -85,6 +85,8 @@ def _alias_class(kind: Any) -> Any:
         uses = [use for use in tally.uses if not (is_inner and use[0] in op_swaps.NAMES)]
         if not any(why in _PASSING for *_, why in uses):
             is_all_torch = all(ran not in ("numba", "channels-last") for *_, ran, _ in uses)
+            # Inside another module, the ops will report themselves as they are swapped.
+            uses = [use for use in uses if not (is_inner and use[4] == "torch")]
             plan.all_in_torch[key] = uses if is_all_torch else None
         return output
 

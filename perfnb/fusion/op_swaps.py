@@ -20,15 +20,19 @@ from torch import Tensor, nn, overrides
 
 from perfnb.fusion import agreement, channels_last, choosing, purity, rules
 from perfnb.kernels.attention import op as attention_op
+from perfnb.kernels.backends import needs_gradient
 from perfnb.kernels.conv import op as conv_op
 from perfnb.kernels.dropout import op as dropout_op
 from perfnb.kernels.layouts import is_packed
 from perfnb.kernels.matmul import op as linear_op
+from perfnb.kernels.norm import op as norm_op
+from perfnb.kernels.pool import op as pool_op
+from perfnb.kernels.pool.window import Pooling, hashable
 
 NAMES = frozenset(
     {"dropout", "attention", "linear", *(f"conv2d_{method}" for method in conv_op.METHODS)}
 )
-"""The swapped ops, as a run reports them."""
+"""The ops that tracing never replaces, as a run reports them."""
 REPLAYED = "it ran under activation checkpointing or offloading"
 WATCHED = "a tool such as a FLOP counter is watching torch's ops"
 
@@ -48,7 +52,7 @@ def _convolution(
 
     def rule() -> rules.Choice:
         pixels = math.prod(geometry.output_shape(input.shape, weight.shape)) // len(weight)
-        learns = weight.requires_grad and torch.is_grad_enabled()
+        learns = needs_gradient(weight)
         sizes = input.numel(), is_packed(input), weight.shape, pixels
         return rules.for_convolution(method, *sizes, learns)
 
@@ -74,6 +78,38 @@ def _linear(mode: Swapping, input: Tensor, weight: Tensor, bias: Any = None) -> 
         (agreement.linear,),
     )
     return linear_op.with_kernels(input, weight, bias) if use else None
+
+
+def _batch_norm(mode: Swapping, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """For a functional call in code that is not traced. So is `_max_pool`."""
+    norm = norm_op.Norm(*args, **kwargs)
+    if input.ndim != 4 or input.is_nested or input.layout != torch.strided:
+        return None
+    kind = needs_gradient(input, norm.weight, norm.bias), norm.training, "identity", None, False
+    use = mode.decide(
+        "batch_norm",
+        input,
+        norm_op.refusal(input, norm, None),
+        lambda: rules.for_batch_norm(input, norm.training, "identity", None),
+        (agreement.batch_norm, input.dtype, is_packed(input), *kind),
+    )
+    return norm_op.with_kernels(input, norm, "identity", None) if use else None
+
+
+def _max_pool(
+    mode: Swapping, input: Tensor, *args: Any, return_indices: bool = False, **kwargs: Any
+) -> Tensor | None:
+    if return_indices or input.ndim != 4 or input.is_nested or input.layout != torch.strided:
+        return None
+    pooling = hashable(Pooling(*args, **kwargs))
+    use = mode.decide(
+        "max_pool2d",
+        input,
+        pool_op.refusal(input, pooling),
+        lambda: rules.for_max_pool(input),
+        (agreement.max_pool, input.dtype, is_packed(input), needs_gradient(input), pooling),
+    )
+    return pool_op.with_kernels(input, pooling) if use else None
 
 
 def _drops_some(p: Any) -> bool:
@@ -138,6 +174,8 @@ def _multi_head_attention(mode: Swapping, *args: Any, **kwargs: Any) -> Any:
 _SWAPS: dict[Any, Callable[..., Any]] = {
     torch.conv2d: _convolution,
     F.linear: _linear,
+    F.batch_norm: _batch_norm,
+    F.max_pool2d: _max_pool,
     F.dropout: _dropout,
     torch.dropout: lambda mode, input, p, train: _dropout(mode, input, p, train),
     F.scaled_dot_product_attention: _attention,

@@ -37,7 +37,12 @@ def _swaps_in(model: nn.Module) -> list[str]:
     """Torch's scripted, compiled and parallel wrappers are left as they are."""
     home = type(model).__module__
     is_wrapper = purity.is_from_torch(type(model)) and not home.startswith("torch.nn.modules.")
-    return [] if is_wrapper else op_swaps.found_in(model)
+    return [] if is_wrapper or any(map(_is_compiled, model.modules())) else op_swaps.found_in(model)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    """Such a part would be compiled again whenever swapping is switched on or off."""
+    return "_orig_mod" in module._modules or bool(vars(module).get("_compiled_call_impl"))
 
 
 def _could_fuse(module: nn.Module) -> bool:
@@ -71,6 +76,7 @@ class Plan:
         self.all_in_torch: dict[Any, list[usage.Use] | None] = {}
         """By kind of call: the ops' choices if all were torch, and else None."""
         self.is_traced = _could_fuse(original) and type(original) is not nn.Conv2d
+        self._may_swap = forced != LAYOUT_ONLY and not any(map(_is_compiled, original.modules()))
         self._attention = [
             weakref.ref(m) for m in original.modules() if isinstance(m, nn.MultiheadAttention)
         ]
@@ -100,7 +106,7 @@ class Plan:
     def swapping(self) -> AbstractContextManager[Any]:
         """Under any mode, torch's attention layers leave the fast path that they have for eval."""
         if (
-            self._forced == LAYOUT_ONLY
+            not self._may_swap
             or op_swaps.is_active()
             or torch.jit.is_tracing()
             or not op_swaps.is_on_cpu(self.original)

@@ -20,7 +20,23 @@ from typing import Any
 import torch
 from torch import nn
 
-_BUILTINS = (abs, dict, enumerate, len, list, max, min, range, reversed, sum, super, tuple, zip)
+_GUARDS = torch._assert, torch.jit.is_scripting
+_BUILTINS = (
+    abs,
+    dict,
+    enumerate,
+    float,
+    len,
+    list,
+    max,
+    min,
+    range,
+    reversed,
+    sum,
+    super,
+    tuple,
+    zip,
+)
 _EFFECTS = re.compile(
     r"(STORE|DELETE)_(ATTR|GLOBAL|SUBSCR|SLICE)|IMPORT_NAME|.*_WITH|WITH_.*|PUSH_EXC_INFO"
 )
@@ -41,7 +57,7 @@ class Untraceable(Exception):
 def _torch_functions() -> frozenset[Any]:
     overridable = torch.overrides.get_overridable_functions()
     unlisted = (getattr(nn.functional, n) for n in "hardsigmoid hardswish sigmoid tanh".split())
-    return frozenset([*overridable[torch], *overridable[nn.functional], *unlisted])
+    return frozenset([*overridable[torch], *overridable[nn.functional], *unlisted, *_GUARDS])
 
 
 def is_constant(value: Any) -> bool:

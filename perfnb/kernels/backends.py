@@ -53,6 +53,10 @@ def cpu_refusal(x: Tensor, *others: Tensor | None) -> str | None:
     return refusal(x, *others) or next(filter(None, reasons), None)
 
 
+def needs_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+
+
 def needs_torch(grad: Tensor) -> bool:
     """Whether this backward pass is itself differentiated, batched or watched."""
     return (

@@ -150,6 +150,9 @@ def _compile(kernel: Any, kinds: list[Any], words: int) -> int:
     signature = (types.int64, types.int64, *map(_numba_type, _annotations(kernel), kinds))
     with usage.setting_up(backends.LOADING):
         kernel.compile(signature)
+        if signature not in kernel.overloads:  # two processes cached variants in the same file
+            kernel._cache.flush()
+            kernel.compile(signature)
     compiled = kernel.overloads[signature]
     passed = compiled.target_context.get_arg_packer(signature).argument_types
     is_words = all(kind == _WORD or kind.is_pointer for kind in passed)

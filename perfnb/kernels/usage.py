@@ -96,7 +96,8 @@ def repeat(uses: list[Use]) -> None:
 
 def count(op: str, x: Tensor, ran: str, why: str) -> None:
     if not torch.compiler.is_compiling() and (observer := _observer.get()) is not None:
-        layout = "channels-last" if x.layout == torch.strided and is_packed(x) else "NCHW"
+        has_strides = x.layout == torch.strided and not x.is_nested
+        layout = "channels-last" if has_strides and is_packed(x) else "NCHW"
         observer.count((op, x.device.type, str(x.dtype).removeprefix("torch."), layout, ran, why))
 
 

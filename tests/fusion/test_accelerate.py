@@ -228,7 +228,7 @@ def test_an_attribute_that_never_stops_changing_does_not_retrace_for_ever():
 
 
 def test_optional_arguments_are_honoured():
-    assert fused(Functional(), scale=5) == {"batch_norm"}
+    assert fused(Functional(), scale=5) == {"batch_norm", "max_pool2d"}
 
 
 def test_state_is_shared_and_a_checkpoint_needs_no_perfnb():
@@ -341,6 +341,18 @@ def has_other_activations(self, x):
 )
 def test_residuals_and_activations_are_fused_where_that_is_safe(forward, ran):
     assert fused(with_forward(forward)) == {"layout", *ran}
+
+
+def guarded(self, x):
+    torch._assert(x.ndim == 4, "give images")
+    return x if torch.jit.is_scripting() else self.pool(F.relu(self.norm(self.conv(x))))
+
+
+def test_guards_that_libraries_add_for_torchscript_are_traced():
+    model = with_forward(guarded)
+    assert fused(model) == FUSED
+    with pytest.raises(AssertionError, match="give images"):
+        accelerate(model)(values((3, 12, 12)))
 
 
 def test_an_input_given_by_name_is_traced_too():

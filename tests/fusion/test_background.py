@@ -56,7 +56,10 @@ def test_training_goes_on_in_torch_and_takes_the_kernel_once_it_is_ready(cold):
     assert [ran(), ran()] == ["torch"] * 2 and not cold.started  # too short to pay, so far
     cold.clock.advance(2)
     assert [ran(), ran()] == ["torch"] * 2 and cold.started == [False]
-    cold.clock.advance(30)
+    cold.clock.advance(3600)  # a pause between cells
+    assert ran() == "torch" and cold.started == [False]
+    for _ in range(20):
+        ran(), cold.clock.advance(1)
     assert [ran(), ran()] == ["torch"] * 2 and cold.started == [False, True]
     cold.is_cached, cold.exit_code = True, 0
     assert ran() == "numba"

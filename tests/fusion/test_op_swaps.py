@@ -140,9 +140,10 @@ def test_each_call_is_reported_once_whether_or_not_it_takes_the_short_way():
     assert reports == [["batch_norm", "conv2d_direct", "dropout", "layout"]] * 3
 
 
-def test_a_compiled_part_still_runs():
+def test_a_part_that_is_compiled_later_still_runs():
     model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(), nn.Linear(16, 16), nn.Dropout())
     expected = outcome(copy.deepcopy(model), values(TOKENS))
-    model[3].compile(backend="eager")
     fast = perfnb.accelerate(model, kernels=True, display=False)
+    model[3].compile(backend="eager")
     assert_close(outcome(fast, values(TOKENS)), expected, torch.float32)
+    assert perfnb.accelerate(model, display=False) is model

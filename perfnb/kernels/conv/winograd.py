@@ -40,7 +40,7 @@ _PATCH = 9 * _GROUP * LANES
 """Room for one tile at an image's edge, or for a group's weights."""
 _SMALL_WEIGHTS = 128 * 256
 _BLOCK, _GRADIENT_BLOCK, _CHUNK = 24, 64, 264
-_MOST_PARTS = 8
+_MOST_PARTS = 32
 
 
 def _layout(shape: Any, tiles: int, group: int) -> tuple[int, int, int, int]:
@@ -349,7 +349,7 @@ def _gradient_of_weight(grad: Tensor, x: Tensor, weight: Tensor, padding: Any) -
         for shared, layout, job in _chunks(grad, out_shape, tiles, True):
             run(-(-inputs // LANES), shared, found, layout, job, 0)
         return found
-    most = min(_MOST_PARTS, max(2, tiles // _GRADIENT_BLOCK), tiles)
+    most = min(_MOST_PARTS, max(2, tiles // (2 * _GRADIENT_BLOCK)), tiles)
     tasks, layout = (
         1 << (most.bit_length() - 1),
         _layout(out_shape, _GRADIENT_BLOCK, _GRADIENT_GROUP),

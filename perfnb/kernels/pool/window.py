@@ -64,6 +64,10 @@ def taps(window: Sequence[int]) -> tuple[int, ...]:
     return (*window[:4], *window[5:9])
 
 
+def hashable(arguments: Any) -> Pooling:
+    return Pooling._make(tuple(v) if isinstance(v, list | tuple) else v for v in arguments)
+
+
 def geometry(x: Tensor, window: Sequence[int]) -> tuple[int, ...]:
     """Return height, width, depth and the window. Depth is 1 in NCHW, and C in channels-last."""
     return (x.shape[2], x.shape[3], x.shape[1] if is_packed(x) else 1, *window)
