@@ -71,6 +71,8 @@ def _alias_class(kind: Any) -> Any:
         plan = self._perfnb_plan
         if torch.compiler.is_compiling():
             return kind.__call__(self, *args, **kwargs)
+        if choosing.saves_through_hooks():  # checkpointing must save the same tensors both times
+            return run(self, args, kwargs)
         # Where every op was left to torch, a rewritten forward only costs a small model 5 to 10%.
         is_inner = op_swaps.is_active()
         with op_swaps.paused():

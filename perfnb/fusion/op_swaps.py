@@ -20,7 +20,7 @@ from torch import Tensor, nn, overrides
 
 from perfnb.fusion import agreement, channels_last, choosing, purity, rules
 from perfnb.kernels.attention import op as attention_op
-from perfnb.kernels.backends import needs_gradient
+from perfnb.kernels.backends import needs_gradient, why_not_ordinary
 from perfnb.kernels.conv import op as conv_op
 from perfnb.kernels.dropout import op as dropout_op
 from perfnb.kernels.layouts import is_packed
@@ -64,7 +64,7 @@ def _convolution(
         (agreement.convolution, method),
     ):
         return conv_op.with_kernels(input, weight, bias, geometry, method)
-    if input.layout == torch.strided and is_packed(input):
+    if not (why_not_ordinary(input) or why_not_ordinary(weight)) and is_packed(input):
         weight = channels_last.with_plain_gradient(weight)
     return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
@@ -191,7 +191,7 @@ class Swapping(overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling() and func in _SWAPS and set(kinds) <= {Tensor}:
-            found = _SWAPS[func](self, *args, **kwargs)
+            found = None if "out" in kwargs else _SWAPS[func](self, *args, **kwargs)
             if found is not None:
                 return found
         return func(*args, **kwargs)

@@ -59,10 +59,15 @@ def needs_gradient(*inputs: Tensor | None) -> bool:
 
 def needs_torch(grad: Tensor) -> bool:
     """Whether this backward pass is itself differentiated, batched or watched."""
+    return torch.is_grad_enabled() or needs_dispatcher(grad) or bool(why_not_ordinary(grad))
+
+
+def needs_dispatcher(x: Tensor) -> bool:
+    """Whether something is watching the ops, or `x` has no memory, like some zero gradients."""
     return (
-        torch.is_grad_enabled()
-        or not torch._C._has_storage(grad)
-        or bool(why_not_ordinary(grad) or torch._C._len_torch_dispatch_stack())
+        bool(torch._C._len_torch_dispatch_stack())
+        or not torch._C._has_storage(x)
+        or x._is_zerotensor()
     )
 
 

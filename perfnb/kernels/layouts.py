@@ -14,9 +14,20 @@ from perfnb.memory.cache import new_tensor
 _LEAST_CACHED = 1 << 18
 
 
+def suggests_packed(x: Tensor) -> bool:
+    """Whether torch takes these images for channels-last, by its own rule for odd strides."""
+    strides, shape = x.stride(), x.shape
+    least = strides[1]
+    for axis in (1, 3, 2, 0):
+        if not least or strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
+
+
 def is_packed(x: Tensor) -> bool:
-    """Whether torch would give a channels-last result for `x`."""
-    return x.ndim == 4 and x.stride(1) < x.stride(3) and not x.is_contiguous()
+    """Whether torch would give a channels-last result for `x`, and that differs from NCHW."""
+    return x.ndim == 4 and not x.is_contiguous() and (is_dense(x, True) or suggests_packed(x))
 
 
 def is_dense(x: Tensor, packed: bool) -> bool:

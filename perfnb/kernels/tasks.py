@@ -111,7 +111,7 @@ def _flattened(kernel: Any, args: tuple[Any, ...]) -> tuple[list[int], list[Any]
     kinds: list[Any] = []
     for annotation, a in zip(_annotations(kernel), args, strict=True):
         if annotation == "Pointer":
-            words.append(0 if a is None else a.data_ptr())
+            words.append(0 if a is None else a.data_ptr() or _no_memory(a))
             kinds.append(torch.float32 if a is None else a.dtype)
         elif annotation in ("int", "bool", "Constant"):
             words.append(a)
@@ -127,9 +127,15 @@ def _flattened(kernel: Any, args: tuple[Any, ...]) -> tuple[list[int], list[Any]
             kinds.append((a.dtype, a.ndim, "C" if a.flags.c_contiguous else "A"))
         else:
             size, dtype = a.numel(), a.dtype
-            words += 0, 0, size, dtype.itemsize, a.data_ptr(), size, dtype.itemsize
+            words += 0, 0, size, dtype.itemsize, a.data_ptr() or _no_memory(a), size, dtype.itemsize
             kinds.append(dtype)
     return words, kinds
+
+
+def _no_memory(tensor: torch.Tensor) -> int:
+    if tensor.numel():
+        raise RuntimeError("A perfnb kernel was given a tensor with no memory; use kernels=False.")
+    return 0
 
 
 def _numba_type(annotation: str, kind: Any) -> Any:

@@ -36,12 +36,16 @@ def _fits(mask: Tensor, shape: tuple[int, ...]) -> bool:
     return is_plain and all(given in (1, wanted) for given, wanted in pairs)
 
 
+def _copy(t: Tensor) -> Tensor:
+    return t.clone(memory_format=torch.contiguous_format)
+
+
 def _additive(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The mask as floats to add, with contiguous rows. What it repeats is stored once."""
     mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]
     if mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=torch.float32).masked_fill_(~mask, -math.inf)
-    return (mask if mask.stride(-1) == 1 else mask.contiguous()).expand(shape)
+    return _copy(mask).expand(shape)
 
 
 def with_given_mask(saved: Any, p: float, is_causal: bool, scale: float) -> Tensor:
@@ -91,4 +95,5 @@ def with_kernels(
     bias = None if mask is None else _additive(mask.detach(), shape)
     kept = backends.module("dropout.cpu").draw(math.prod(shape), 1 - p, generator).view(shape)
     options = p, bool(is_causal), q.shape[3] ** -0.5 if scale is None else scale
-    return _Attention.apply(options, q, k, v, bias, kept)
+    # torch saves copies too, so the caller is free to change these before the backward pass.
+    return _Attention.apply(options, _copy(q), _copy(k), v.contiguous(), bias, kept)

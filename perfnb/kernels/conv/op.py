@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from perfnb.kernels import backends
+from perfnb.kernels.layouts import suggests_packed
 
 Pair = tuple[int, int]
 METHODS = ("winograd", "depthwise", "direct")
@@ -78,16 +79,6 @@ def with_torch(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometr
     return torch.conv2d(x, weight, bias, *geometry)
 
 
-def _suggests_packed(t: Tensor) -> bool:
-    """Whether torch takes `t` for channels-last, by its own rule for ambiguous strides."""
-    least = t.stride(1)
-    for axis in (1, 3, 2, 0):
-        if not least or t.stride(axis) < least or (axis == 0 and least == t.stride(1)):
-            return False
-        least = t.stride(axis) * t.shape[axis]
-    return True
-
-
 class _Convolution(torch.autograd.Function):
     """The kernels take channels-last. Other inputs are copied, and the results copied back."""
 
@@ -97,7 +88,7 @@ class _Convolution(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.geometry, ctx.method = geometry, method
-        ctx.packed = _suggests_packed(x) or _suggests_packed(weight)
+        ctx.packed = suggests_packed(x) or suggests_packed(weight)
         in_layout = backends.module("conv.transposing").in_layout
         out = backends.module(f"conv.{method}").forward(in_layout(x, True), weight, bias, geometry)
         return in_layout(out, ctx.packed)

@@ -25,7 +25,8 @@ def refusal(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        needed = ctx.needs_input_grad
+        ctx.save_for_backward(x if needed[1] else None, weight if needed[0] else None)
         return backends.module("matmul.cpu").linear(x, weight, bias)
 
     @staticmethod

@@ -128,6 +128,8 @@ def _remember(ctx: Any, inputs: Any, output: Any) -> None:
 
 def gradients(grad: Tensor, saved: Any, needed: Any, *options: Any) -> list[Tensor | None]:
     """Of the input, weight and bias. `saved` and `options` are the arguments of `normalize`."""
+    if not any(needed):
+        return [None] * 3
     if torch.is_grad_enabled():
         return _differentiable_gradients(grad, saved, needed, *options)
     run: Callable[..., Any] = _backward if _can_skip_dispatcher(grad) else backward
@@ -149,7 +151,9 @@ def _differentiable_gradients(
     training: bool,
 ) -> list[Any]:
     """For double backward: run the op again in torch, which can differentiate its gradient."""
-    x, weight, bias, stats = saved[:4]
+    # Views, since the input may itself depend on the weight, if a layer is used twice.
+    leaves: list[Any] = [None if t is None else t.view_as(t) for t in saved[:3]]
+    (x, weight, bias), stats = leaves, saved[3]
     usage.count("batch_norm backward", x, "torch", "double backward")
     gain, shift = (None if t is None else t.float() for t in (weight, bias))
     mean, var = (None, None) if training else stats.float()
@@ -158,7 +162,7 @@ def _differentiable_gradients(
     if window:  # ceil_mode can only add windows at the far edges, which the slice drops again
         kernel, stride, padding, dilation, size = zip(window[:5], window[5:], strict=True)
         out = F.max_pool2d(out, kernel, stride, padding, dilation, True)[..., : size[0], : size[1]]
-    inputs = [t for t, need in zip(saved[:3], needed, strict=True) if need]
+    inputs = [t for t, need in zip(leaves, needed, strict=True) if need]
     found = iter(torch.autograd.grad(out, inputs, grad.float(), create_graph=True))
     return [next(found) if need else None for need in needed]
 
@@ -181,12 +185,8 @@ class _Normalize(torch.autograd.Function):
 
 def _can_skip_dispatcher(x: Tensor) -> bool:
     """Whether nothing is tracing this call. The dispatcher takes as long as a small kernel."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and torch._C._has_storage(x)
-        and not torch._C._len_torch_dispatch_stack()
-    )
+    is_eager = not torch.compiler.is_compiling() and type(x) is Tensor
+    return is_eager and not backends.needs_dispatcher(x)
 
 
 def steps_for(x: Tensor) -> tuple[Callable[..., Any], Callable[..., Tensor]]:
