@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from perfnb.analysis.compare.bench_times import is_benchmark
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.analysis.compare.tune_result import Tuning
+from perfnb.api.dead_workers import forget_persistent_workers
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
@@ -46,6 +47,7 @@ def quiet_interrupt(record: Record) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as interrupt:
+        forget_persistent_workers()
         line = f"Interrupted; perfnb.load({record.id!r}) opens the run so far."
         interrupt._render_traceback_ = lambda: [line]  # type: ignore[attr-defined]
         raise

@@ -200,9 +200,9 @@ def reclaim(source: Any) -> None:
     for entry in list(_abandoned):
         held, stage = entry
         # Ctrl-C kills persistent workers. Their loader raises only once, on the abandoned thread,
-        # and hangs on the next pass, so that error is raised here.
+        # and would hang on the next pass, so it is made to start new ones.
         persistent = getattr(held, "persistent_workers", False)
         if stage.stop(wait=None if held is source else 0) and (held is source or not persistent):
             _abandoned[:] = [other for other in _abandoned if other is not entry]
             if persistent and isinstance(stage._end, RuntimeError):
-                raise stage._end
+                held._iterator = None
