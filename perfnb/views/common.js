@@ -59,8 +59,12 @@ function bar(...children) {
   return make("div", { style }, ...children);
 }
 
-function launch(start, data, library) {
-  const root = document.currentScript.parentElement;
+// Notebook 6 and VS Code run a copy of the script elsewhere, so the original is found by its mark.
+function launch(start, data, library, mark) {
+  const marked = [...document.querySelectorAll(`script[data-perfnb="${mark}"]`)];
+  const own = document.currentScript;
+  const script = marked.includes(own) ? own : marked.find((one) => !one.ran);
+  const root = Object.assign(script, { ran: true }).parentElement;
   const part = (name) => root.querySelector(`[data-part="${name}"]`);
   gunzip(fromBase64(data))
     .then((json) => start(root, part, JSON.parse(json), library))

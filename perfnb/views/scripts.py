@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import gzip
 import json
+import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,9 @@ def script(path: str, data: Any, library: bytes = b"") -> str:
 
     `library` is gzipped code. The data is in base64, so the user's text cannot end the script.
     """
-    packed = gzip.compress(json.dumps(data, allow_nan=False).encode(), 4)
-    given = ", ".join(f'"{base64.b64encode(part).decode()}"' for part in (packed, library))
-    code = source("common.js", path)
-    return f"<script>(() => {{\n{code}\nlaunch(start, {given});\n}})();</script>"
+    text = json.dumps(data, allow_nan=False).encode()
+    parts = (base64.b64encode(part).decode() for part in (gzip.compress(text, 4), library))
+    given = ", ".join(f'"{part}"' for part in parts)
+    code, mark = source("common.js", path), zlib.crc32(path.encode() + text)
+    call = f"launch(start, {given}, {mark});"
+    return f'<script data-perfnb="{mark}">(() => {{\n{code}\n{call}\n}})();</script>'

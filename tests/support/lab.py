@@ -1,4 +1,4 @@
-"""A JupyterLab of our own on the loopback address, with a headless Chromium looking at it."""
+"""A Jupyter server of our own on the loopback address, with a headless Chromium looking at it."""
 
 import json
 import os
@@ -28,6 +28,14 @@ def notebook(*sources):
 
 
 class Lab:
+    COMMAND = (
+        "jupyterlab",
+        "--expose-app-in-browser",
+        "--LabApp.news_url=None",
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    )
+
     def __init__(self, root, workspaces, url, token, browser):
         self.root, self.workspaces, self._url, self._token = root, workspaces, url, token
         self.page = browser.new_page(viewport={"width": 1280, "height": 1100})
@@ -96,8 +104,65 @@ class Lab:
         self.page.evaluate(f"{PANEL}.context.save()")
         return nbformat.read(self.root / name, as_version=4)
 
+    def reload(self):
+        """Does not wait for the kernel, which may be busy."""
+        self.page.reload()
+        self.page.wait_for_function(f"window.jupyterapp && {PANEL}?.context?.isReady")
+
+    def wait_for_widgets(self):
+        """Returns once the page has had the kernel's widgets back, and has run their code."""
+        self.page.wait_for_function("globalThis.perfnbSlots")
+
+    def reopen(self, name):
+        """Closes the notebook's tab inside the page, and opens it again."""
+        self.page.evaluate(f"{PANEL}.dispose()")
+        self.page.evaluate(
+            "path => jupyterapp.commands.execute('docmanager:open', {path}).then(() => null)", name
+        )
+
+    def restart_kernel(self):
+        self.page.evaluate(f"{PANEL}.sessionContext.restartKernel()")
+
     def shut_down_kernel(self):
         self.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
+
+
+class Classic(Lab):
+    """Notebook 6, which only the environment of `make test-colab` has."""
+
+    COMMAND = ("notebook", "--NotebookApp.enable_mathjax=False")
+    _IDLE = "window.Jupyter?.notebook?.kernel?.info_reply?.status && !Jupyter.notebook.kernel_busy"
+
+    def _on_error(self, error):
+        # ipywidgets 7 throws these for any widget: the first when it is cleared before it is drawn,
+        # and the second when it is closed while displayed.
+        stack = error.stack or str(error)
+        is_known = "Host is not attached" in stack or "AnyView.remove" in stack
+        if not (is_known and "jupyter-js-widgets" in stack.splitlines()[1]):
+            self.errors.append(stack)
+
+    def open(self, name, content):
+        nbformat.write(content, self.root / name)
+        self.page.goto(f"{self._url}notebooks/{name}?token={self._token}")
+        self.page.wait_for_function(f"{self._IDLE} && Jupyter.notebook.kernel.widget_manager")
+
+    def run_all(self):
+        self.page.evaluate("Jupyter.notebook.execute_all_cells()")
+
+    def wait(self, seconds=120):
+        done = "Jupyter.notebook.get_cells().every((cell) => cell.input_prompt_number !== '*')"
+        self.page.wait_for_function(done, timeout=seconds * 1000, polling=1000)
+
+    def save(self, name):
+        self.page.evaluate("Jupyter.notebook.save_notebook().then(() => null)")
+        return nbformat.read(self.root / name, as_version=4)
+
+    def reload(self):
+        self.page.reload()
+        self.page.wait_for_function("window.Jupyter?.notebook?._fully_loaded")
+
+    def restart_kernel(self):
+        self.page.evaluate("Jupyter.notebook.restart_kernel({ confirm: false }).then(() => null)")
 
 
 def _free_port():
@@ -114,12 +179,12 @@ def _is_listening(port):
 def _server_address(runtime, server, log):
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline and server.poll() is None:
-        for file in runtime.glob("jpserver-*.json"):
+        for file in runtime.glob("*server-*.json"):
             text = file.read_text()
             if text.rstrip().endswith("}") and _is_listening(json.loads(text)["port"]):
                 return json.loads(text)["url"]
         time.sleep(0.1)
-    raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
+    raise RuntimeError(f"Jupyter did not start:\n{log.read_text()}")
 
 
 def _register_kernel(data, python):
@@ -130,10 +195,27 @@ def _register_kernel(data, python):
 
 
 @contextmanager
-def running_lab(folder: Path, server_python=sys.executable, kernel_python=None):
-    """The server and the kernels may come from environments other than the tests' own."""
+def chromium():
     from playwright.sync_api import sync_playwright
 
+    flags = [
+        "--disable-gpu",
+        "--disable-quic",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
+    ]
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=find_browser(), args=flags)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+@contextmanager
+def running_lab(folder: Path, server_python=sys.executable, kernel_python=None, front_end=Lab):
+    """The server and the kernels may come from environments other than the tests' own."""
     root, state, token = folder / "work", folder / "state", secrets.token_hex(16)
     root.mkdir()
     state.mkdir()
@@ -149,20 +231,11 @@ def running_lab(folder: Path, server_python=sys.executable, kernel_python=None):
     if kernel_python is not None:
         _register_kernel(state / "JUPYTER_DATA_DIR", kernel_python)
         environment["JUPYTER_PREFER_ENV_PATH"] = "0"
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--expose-app-in-browser",
-        "--ip=127.0.0.1",
-        f"--port={_free_port()}",
-        "--LabApp.news_url=None",
-        "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-    ]
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={_free_port()}"]
     log = state / "server.log"
     with ExitStack() as stack:
         server = subprocess.Popen(
-            [server_python, "-m", "jupyterlab", *options],
+            [server_python, "-m", *front_end.COMMAND, *options],
             cwd=root,
             env={**environment, "JUPYTER_TOKEN": token},
             stdout=stack.enter_context(log.open("w")),
@@ -171,15 +244,5 @@ def running_lab(folder: Path, server_python=sys.executable, kernel_python=None):
         stack.callback(server.wait, 60)
         stack.callback(server.terminate)
         url = _server_address(state / "JUPYTER_RUNTIME_DIR", server, log)
-        browser = stack.enter_context(sync_playwright()).chromium.launch(
-            executable_path=find_browser(),
-            args=[
-                "--disable-gpu",
-                "--disable-quic",
-                "--disable-background-networking",
-                "--disable-component-update",
-                "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
-            ],
-        )
-        stack.callback(browser.close)
-        yield Lab(root, state / "JUPYTERLAB_WORKSPACES_DIR", url, token, browser)
+        browser = stack.enter_context(chromium())
+        yield front_end(root, state / "JUPYTERLAB_WORKSPACES_DIR", url, token, browser)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import perfnb
-from tests.support import jobs
+from tests.support import mishaps
 from tests.support.lab import notebook, running_lab
 
 pytestmark = pytest.mark.browser
@@ -41,14 +41,7 @@ def test_the_plots_move_stop_interrupts_and_the_report_stays(tmp_path, installed
         lab.open("live.ipynb", notebook(SETUP, TRAIN, "print('after')"))
         lab.run_all()
         for chart in ("loss", "phases"):
-            canvas, pictures = page.locator(f'[data-chart="{chart}"] canvas').first, set()
-
-            def three_pictures(canvas=canvas, pictures=pictures):
-                pictures.add(canvas.evaluate("canvas => canvas.toDataURL()"))
-                page.wait_for_timeout(200)
-                return len(pictures) >= 3
-
-            jobs.eventually(three_pictures, 60)
+            mishaps.wait_for_the_plots_to_move(page, chart)
         assert perfnb.load("last").status == "running"
 
         page.get_by_role("button", name="Stop", exact=True).click()

@@ -16,13 +16,14 @@ def fail(model, batch): raise ValueError("mine")
 """
 
 CENSUS = """
-import comm, gc, json, signal, threading
+import gc, json, signal, threading
 def census():
     gc.collect()
     hooks = torch.nn.modules.module
     return {
         "threads": sorted(thread.name for thread in threading.enumerate()),
-        "comms": len(comm.get_comm_manager().comms),
+        "comms": len(get_ipython().kernel.comm_manager.comms),
+        "session": list(vars(get_ipython().kernel.session)),
         "hooks": [len(net._forward_hooks), len(hooks._global_forward_pre_hooks), len(gc.callbacks)],
         "events": {name: len(found) for name, found in get_ipython().events.callbacks.items()},
         "interrupt": repr(signal.getsignal(signal.SIGINT)),
@@ -64,7 +65,8 @@ def test_a_run_is_displayed_once_and_survives_nbconvert(tmp_path):
     }
     done = execute(notebook(SETUP, *expected), tmp_path)
     assert {cell.source: reports(cell) for cell in done.cells[1:]} == expected
-    assert [len(cell.outputs) for cell in done.cells[1:]] == list(expected.values())
+    shown = [[o for o in cell.outputs if o.data != {"text/plain": ""}] for cell in done.cells[1:]]
+    assert list(map(len, shown)) == list(expected.values())
     page, _ = HTMLExporter().from_notebook_node(done)
     assert page.count('class="perfnb-report') == 8 and "widget-view+json" not in json.dumps(
         done.cells

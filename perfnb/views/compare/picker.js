@@ -13,7 +13,6 @@ const COLUMNS = {
 };
 const TEXT_COLUMNS = 5;
 const MOST_ROWS = 200;
-const NO_KERNEL = "No kernel follows this table now; run the cell again, or this command.";
 
 // Runs of one name are one group, unless that would leave nothing to compare.
 function sidesOf(runs, baseline, together) {
@@ -38,10 +37,15 @@ function command(sides, runs) {
   return `%perfnb compare ${words.join(" ")}`;
 }
 
-function start(root, part, { slot, runs, sides: first }) {
+// Only the page that ran the cell gets its new outputs. On any other, the table would not change
+// the view below it, so there is none.
+function picker(model) {
+  if (!model.get("is_new")) return null;
+  const root = make("div", { innerHTML: model.get("frame") });
+  const [runs, first] = [model.get("runs"), model.get("sides")];
   const ticked = new Set(first.flat());
   let baseline = first[0][0];
-  let [turn, timer, link] = [0, 0, null];
+  let [turn, timer, note] = [0, 0, undefined];
 
   const filter = make("input", { type: "search", placeholder: "Filter runs", ariaLabel: "Filter" });
   filter.style.cssText = `${FIELD}width:200px`;
@@ -97,22 +101,13 @@ function start(root, part, { slot, runs, sides: first }) {
     mark();
   }
 
-  // After a reload the kernel may still answer, but can no longer reach the output below.
-  const shown = () => root.closest(".jp-OutputArea")?.lastChild.querySelector("[class^=perfnb-]");
-
   function send() {
-    const model = globalThis.perfnbPickers?.get(slot);
-    if (!model) return void (status.textContent = NO_KERNEL);
-    const [mine, before] = [++turn, shown()];
-    link?.off("msg:custom");
-    (link = model).on("msg:custom", (reply) => {
-      if (reply.turn !== mine) return;
-      status.textContent = reply.error ?? "";
-      const stale = () => turn === mine && !reply.error && before && shown() === before;
-      setTimeout(() => stale() && (status.textContent = NO_KERNEL), 2000);
-    });
     status.textContent = "Waiting for the kernel…";
-    model.send({ turn: mine, sides: sides().map((side) => side.map((run) => run.id)) });
+    model.send({ turn: ++turn, sides: sides().map((side) => side.map((run) => run.id)) });
+  }
+
+  function onReply(reply) {
+    if (reply.turn === turn) status.textContent = reply.error ?? "";
   }
 
   function changed() {
@@ -129,7 +124,7 @@ function start(root, part, { slot, runs, sides: first }) {
   const headings = row("th", titles, `color:${GREY};font-weight:normal`);
   const style = "width:100%;margin:0;border-collapse:collapse;table-layout:auto;font-size:12px";
   const table = make("table", { style }, make("tbody", {}, headings), body);
-  part("table").replaceWith(
+  root.firstElementChild.append(
     bar(
       filter,
       button("Tick all shown", tickShown),
@@ -141,4 +136,22 @@ function start(root, part, { slot, runs, sides: first }) {
     bar(line, status),
   );
   list();
+  model.on("msg:custom", onReply);
+
+  function end() {
+    clearTimeout(timer);
+    root.replaceChildren();
+    if (note) note.hidden = false;
+  }
+
+  function placed(found) {
+    note ??= found;
+    // A second note means that the outputs were built anew, as when the cell is moved.
+    if (found && found !== note) end();
+    else if (note && root.hasChildNodes()) note.hidden = true;
+  }
+
+  return { root, placed, end, follow() {} };
 }
+
+export default inSlot(picker);

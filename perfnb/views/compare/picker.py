@@ -1,17 +1,11 @@
-"""The table of stored runs, from which a notebook's user picks what to compare.
-
-The table is plain HTML, and a hidden widget connects it to the kernel, so a saved notebook
-shows no dead widget.
-"""
+"""The table of stored runs, from which a notebook's user picks what to compare."""
 
 from __future__ import annotations
 
-import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import anywidget
 import traitlets
 from IPython.display import display
 
@@ -20,27 +14,23 @@ from perfnb.errors import PerfnbError
 from perfnb.records import store
 from perfnb.views import listing, markup, scripts
 from perfnb.views.compare import html
+from perfnb.views.live.slot import Slot, SlotWidget
 
 _LIVE_TABLES = 5
-"""Older tables are disconnected to free their runs, and then only show the command."""
-_HINT = "Trust this notebook, or run this cell again, to pick runs."
+"""Older tables are closed, to free their runs."""
+_NOTE = "The table of runs is inactive. Run this cell again to pick others."
 
 
-class _Link(anywidget.AnyWidget):
-    _esm = """
-    export default {
-      initialize({ model }) {
-        const links = (globalThis.perfnbPickers ??= new Map());
-        const slot = model.get("slot");
-        links.set(slot, model);
-        return () => links.delete(slot);
-      },
-    };
-    """
-    slot = traitlets.Unicode().tag(sync=True)
+class _Table(SlotWidget):
+    _esm = scripts.source("common.js", "live/slot.js", "compare/picker.js")
+    frame = traitlets.Unicode(markup.frame("picker")).tag(sync=True)
+    runs: Any = traitlets.List().tag(sync=True)
+    sides: Any = traitlets.List().tag(sync=True)
+    is_new = traitlets.Bool().tag(sync=True, to_json=lambda _, table: table.comm is None)
+    """True in the message that opens the widget, and false for a page that asks for it later."""
 
 
-_links: deque[_Link] = deque()
+_tables: deque[_Table] = deque()
 
 
 def show(
@@ -50,30 +40,24 @@ def show(
     read: Callable[[list[list[str]]], Any],
 ) -> None:
     """Show the table with `sides` ticked, and under it `result`, which follows the ticks."""
-    slot = secrets.token_hex(8)
-    link = _Link(slot=slot)
-    _links.append(link)
-    if len(_links) > _LIVE_TABLES:
-        oldest = _links.popleft()
-        oldest.layout.close()
-        oldest.close()
-
-    data = {"slot": slot, "sides": sides, "runs": [_row(header) for header in headers]}
-    hint = f'<div data-part="table" style="{markup.MUTED}">{_HINT}</div>'
-    table = markup.frame("picker", hint, scripts.script("compare/picker.js", data))
-    display({"text/html": table, "text/plain": "A table of runs to pick from."}, raw=True)
-    view = display(html.bundle(result, slot), raw=True, display_id=True)
+    slot = Slot()
+    table = _Table(slot=slot.key, sides=list(sides), runs=[_row(header) for header in headers])
+    _tables.append(table)
+    if len(_tables) > _LIVE_TABLES:
+        _tables.popleft().discard()
+    slot.show(table, _NOTE)
+    view = display(html.bundle(result, slot.key), raw=True, display_id=True)
 
     def on_pick(_: Any, message: dict[str, Any], __: Any) -> None:
         reply = {"turn": message["turn"]}
         try:
             result._source = read(message["sides"])
-            view.update(html.bundle(result, slot), raw=True)
+            view.update(html.bundle(result, slot.key), raw=True)
         except PerfnbError as error:
             reply["error"] = str(error)
-        link.send(reply)
+        table.send(reply)
 
-    link.on_msg(on_pick)
+    table.on_msg(on_pick)
 
 
 def _row(header: dict[str, Any]) -> dict[str, str]:

@@ -14,10 +14,14 @@ function decode(view) {
 }
 
 // Python callbacks wait until the cell ends, so Stop has to reach the kernel from here.
-function wireStop(button, manager) {
-  const kernel = manager?.kernel;
-  if (typeof kernel?.interrupt === "function") button.onclick = () => kernel.interrupt();
-  else button.remove();
+function interruptible(manager) {
+  const kernel = manager?.kernel ?? manager?.notebook?.kernel; // JupyterLab's, or Notebook 6's
+  return typeof kernel?.interrupt === "function" ? kernel : null;
+}
+
+function markLost(status) {
+  status.textContent = "ended with its kernel";
+  status.style.color = status.style.borderColor = GREY;
 }
 
 // For every colour and font it draws, Bokeh first looks for a CSS override. We set none, and the
@@ -26,6 +30,17 @@ function skipStyleLookups(view) {
   let owner = view.visuals?.background_fill;
   while (owner && !Object.hasOwn(owner, "_get_css_value")) owner = Object.getPrototypeOf(owner);
   if (owner) owner._get_css_value = () => "";
+}
+
+// Bokeh starts only in an element that is on the page, which a clear_output may end at any moment.
+async function embedIn(parent, bokeh, item) {
+  const holder = make("div", { style: "position:fixed;top:0;width:300px;visibility:hidden" });
+  try {
+    const [view] = await bokeh.embed.embed_item(item, document.body.appendChild(holder));
+    return view;
+  } finally {
+    parent.appendChild(holder).removeAttribute("style");
+  }
 }
 
 function redraw(plot, limits, snapshot) {
@@ -37,22 +52,27 @@ function redraw(plot, limits, snapshot) {
   plot.y_range.setv({ start: limits[0], end: limits[1] });
 }
 
-function render({ model, el }) {
-  el.innerHTML = model.get("skeleton");
-  wireStop(el.querySelector(".perfnb-stop"), model.widget_manager);
+function dashboard(first) {
+  const root = make("div", { innerHTML: first.get("skeleton") });
+  const stop = root.querySelector(".perfnb-stop");
   const views = new Map();
-  let bokeh = null;
-  let closed = false;
+  let [bytes, kernel, bokeh, embedding] = [null, null, null, null];
+  let state = "live"; // then "over" or "lost", and at last "discarded"
   let frame = 0;
   let drawnAt = -Infinity;
   let firstStepAt = null;
 
   function paint() {
     frame = 0;
-    const snapshot = decode(model.get("snapshot"));
-    for (const part of el.querySelectorAll("[data-part]")) {
+    const snapshot = decode(bytes);
+    for (const part of root.querySelectorAll("[data-part]")) {
       part.innerHTML = snapshot[part.dataset.part];
     }
+    const status = root.querySelector(".perfnb-status");
+    const isRunning = status.textContent === "running";
+    if (isRunning && state === "lost") markLost(status);
+    // After the run, Stop would interrupt some other cell.
+    stop.style.display = isRunning && state === "live" && kernel ? "" : "none";
     // The browser often shares its cores with the training. The longer a run has lasted, the less
     // a moment changes its charts, so they are redrawn more and more seldom.
     const now = performance.now();
@@ -65,33 +85,52 @@ function render({ model, el }) {
 
   // A hidden tab gets no frames, so it takes no processor time from the training.
   function schedule() {
-    if (!closed) frame ||= requestAnimationFrame(paint);
+    if (state !== "discarded") frame ||= requestAnimationFrame(paint);
   }
 
-  async function embed() {
-    const id = model.get("library");
-    bokeh = await bokehFor(id, async () => (await model.widget_manager.get_model(id)).get("code"));
-    for (const [key, item] of Object.entries(JSON.parse(model.get("documents")))) {
-      if (closed) return;
-      const [view] = await bokeh.embed.embed_item(item, el.querySelector(`[data-chart="${key}"]`));
-      if (closed) return discardPlot(bokeh, view);
-      skipStyleLookups(view);
-      views.set(key, view);
-    }
+  function drawAll() {
     drawnAt = -Infinity;
     schedule();
   }
 
-  model.on("change:snapshot", schedule);
-  paint();
-  embed().catch((error) => closed || console.error("perfnb: the charts did not load", error));
-  return () => {
-    closed = true;
-    cancelAnimationFrame(frame);
-    model.off("change:snapshot", schedule);
-    views.forEach((view) => discardPlot(bokeh, view));
-    views.clear();
+  async function embed() {
+    bokeh = await bokehFor(first.get("version"), () => first.get("library"));
+    for (const [key, item] of Object.entries(JSON.parse(first.get("documents")))) {
+      if (state === "discarded") return;
+      const view = await embedIn(root.querySelector(`[data-chart="${key}"]`), bokeh, item);
+      if (state === "discarded") return discardPlot(bokeh, view);
+      skipStyleLookups(view);
+      views.set(key, view);
+    }
+    drawAll();
+  }
+
+  function report(error) {
+    if (state !== "discarded") console.error("perfnb: the charts did not load", error);
+  }
+
+  stop.onclick = () => kernel.interrupt();
+  return {
+    root,
+    placed: () => (embedding ??= embed().catch(report)),
+    follow(model) {
+      state = "live";
+      kernel = interruptible(model.widget_manager);
+      model.on("change:snapshot", () => schedule((bytes = model.get("snapshot"))));
+      bytes = model.get("snapshot");
+      paint();
+    },
+    end(isLost) {
+      state = isLost ? "lost" : "over";
+      drawAll();
+    },
+    discard() {
+      state = "discarded";
+      cancelAnimationFrame(frame);
+      views.forEach((view) => discardPlot(bokeh, view));
+      views.clear();
+    },
   };
 }
 
-export default { render };
+export default inSlot(dashboard);

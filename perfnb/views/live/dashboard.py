@@ -2,43 +2,35 @@
 
 from __future__ import annotations
 
+import time
+from contextlib import ExitStack
 from typing import Any
 
-import anywidget
-import ipywidgets
 import traitlets
+from IPython import get_ipython
 from IPython.display import display
 
 from perfnb.records.record import Record
 from perfnb.views import markup, plots, scripts
 from perfnb.views.charts import CHARTS
+from perfnb.views.live.pinning import pinned
+from perfnb.views.live.slot import BLANK, Slot, SlotWidget
 from perfnb.views.live.snapshot import Snapshots
 from perfnb.views.report import html
 
-
-class _Library(anywidget.AnyWidget):
-    """A hidden widget that sends BokehJS to the page once per kernel."""
-
-    _esm = "export default {};"
-    code = traitlets.Bytes().tag(sync=True)
+_RENEWAL_SECONDS = 3.0, 30.0
+"""The least and the most time between widgets. Between those, it is a quarter of the run so far."""
 
 
-class _Live(anywidget.AnyWidget):
-    _esm = scripts.source("common.js", "live/dashboard.js")
-    library = traitlets.Unicode().tag(sync=True)
+class _Live(SlotWidget):
+    """All that a page needs to draw the dashboard, BokehJS included."""
+
+    _esm = scripts.source("common.js", "live/slot.js", "live/dashboard.js")
+    library = traitlets.Bytes().tag(sync=True)
+    version = traitlets.Unicode(plots.VERSION).tag(sync=True)
     skeleton = traitlets.Unicode().tag(sync=True)
     documents = traitlets.Unicode().tag(sync=True)
     snapshot = traitlets.Bytes().tag(sync=True)
-
-
-_library: _Library | None = None
-
-
-def _library_id() -> str:
-    global _library
-    if _library is None or _library.comm is None:  # the user may have closed all widgets
-        _library = _Library(code=plots.bokehjs())
-    return str(_library.model_id)
 
 
 def _skeleton() -> str:
@@ -54,45 +46,69 @@ def _skeleton() -> str:
 
 
 class Dashboard:
-    """A listener. It runs between steps, on the training thread, so it adds no spikes to them."""
+    """A listener. It runs between steps, on the training thread, so it adds no spikes to them.
+
+    A reloaded page cannot ask a busy kernel for its widgets, but it does hear of new ones. So the
+    widget is replaced from time to time, and the page picks up the run from the next.
+    """
 
     interval = 0.5
 
     def __init__(self, is_guest: bool = False) -> None:
-        """With `is_guest`, the user's cell may clear its output, so the report is shown last."""
+        """With `is_guest`, the user's cell has output of its own, so the report is shown last."""
         self._is_guest = is_guest
         self._snapshots = Snapshots()
-        self._widgets: list[Any] = []
-        self._handle: Any = None
+        self._slot = Slot()
+        self._pin = ExitStack()
+        self._widgets: list[_Live] = []
+        self._renew_at = 0.0
 
     def update(self, record: Record) -> None:
         if record.step_seconds > 5:  # update less often now, to spare the kernel and browser
             self.interval = 1.0
         snapshot = self._snapshots.take(record)
-        if self._widgets:
-            self._widgets[0].snapshot = snapshot
+        if not self._widgets:
+            shell: Any = get_ipython()
+            self._pin.enter_context(pinned(shell.display_pub.session, self._slot.key))
+            code = f"import perfnb; perfnb.show({record.id!r})"
+            note = f"If this page loses the run, `{code}` shows its report."
+            self._slot.show(self._open_widget(snapshot, record.wall), note)
             return
-        live = _Live(
-            library=_library_id(),
+        while len(self._widgets) > 1:  # the page has had an interval to start the newer one
+            self._widgets.pop(0).discard()
+        if self._slot.takes_any_widget and time.monotonic() >= self._renew_at:
+            self._open_widget(snapshot, record.wall)
+        else:
+            self._widgets[-1].snapshot = snapshot
+
+    def _open_widget(self, snapshot: bytes, seconds_run: float) -> _Live:
+        least, most = _RENEWAL_SECONDS
+        self._renew_at = time.monotonic() + min(most, max(least, seconds_run / 4))
+        widget = _Live(
+            slot=self._slot.key,
+            library=plots.bokehjs(),
             skeleton=_skeleton(),
             documents=plots.documents(),
             snapshot=snapshot,
         )
-        box = ipywidgets.VBox([live])
-        self._widgets = [live, box, live.layout, box.layout]
-        self._handle = display(box, display_id=True)
+        self._widgets.append(widget)
+        return widget
 
     def close(self, record: Record) -> None:
-        # Front ends never show a widget's fallback, so the output itself has to be replaced.
+        self._pin.close()
+        if not self._widgets:
+            return
         try:
-            if self._handle is not None and record.kind == "tune":  # its result follows
-                self._handle.update({"text/plain": ""}, raw=True)
-            elif self._handle is not None:
-                bundle = html.bundle(record, self._snapshots.data)
-                self._handle.update({"text/plain": ""} if self._is_guest else bundle, raw=True)
-                if self._is_guest:
-                    display(bundle, raw=True)
-        finally:
+            snapshot = self._snapshots.take(record)  # the outputs below miss a reloaded page
             for widget in self._widgets:
-                widget.close()
-            self._widgets, self._handle = [], None
+                widget.snapshot = snapshot
+            if record.kind == "tune":  # its result follows
+                self._slot.replace(BLANK)
+                return
+            bundle = html.bundle(record, self._snapshots.data)
+            self._slot.replace(BLANK if self._is_guest else bundle)
+            if self._is_guest:
+                display(bundle, raw=True)
+        finally:
+            while self._widgets:
+                self._widgets.pop().discard()

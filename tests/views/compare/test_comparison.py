@@ -123,8 +123,7 @@ def test_pick_runs_change_the_metric_and_reopen_with_no_kernel(tmp_path):
         change_the_metric(page, [20, 10, 5])
         view.get_by_label("Baseline").select_option(label="new")
         assert "0.25×" in view.inner_text()
-        table.get_by_label(f"Compare {odd.id}").check()
-        table.get_by_text("No kernel follows this table").wait_for()
+        assert page.get_by_text("table of runs is inactive").is_visible() and table.count() == 0
 
         with page.expect_download() as download:
             view.get_by_role("button", name="Save as HTML").click()
