@@ -1,6 +1,7 @@
 """Installs away from the checkout. tests/views/test_browser.py runs the magic from the wheel."""
 
 import os
+import re
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -15,6 +16,18 @@ JOB = """
 import torch
 net = torch.nn.Sequential(torch.nn.MaxPool2d(2), torch.nn.Flatten(), torch.nn.Linear(16, 3))
 loader = [(torch.randn(4, 1, 8, 8), torch.arange(4) % 3) for _ in range(3)]
+"""
+TRAINING = """
+model, loss_fn = net, torch.nn.CrossEntropyLoss()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+"""
+RUN_CELLS = """
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+for cell in sys.argv[1:]:
+    shell.run_cell(cell, store_history=True).raise_error()
+print(sys.modules["perfnb"].__path__[0])
 """
 MOUNT_READ_ONLY = """
 while [ "$1" != -- ]; do mount --bind -o ro "$1" "$1" || exit; shift; done
@@ -36,14 +49,38 @@ def test_the_wheel_has_every_file_of_the_package_and_nothing_else(installed):
     ]
 
 
+def run_the_first_example(environment, folder):
+    """The README's cells up to its first cell magic, in IPython, with a small job defined."""
+    readme = (installs.ROOT / "README.md").read_text()
+    blocks = re.findall(r"^```\w*\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    magics = [block for block in blocks if re.match("%load_ext|%%perfnb", block)]
+    last = next(at for at, cell in enumerate(magics) if cell.startswith("%%"))
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(
+        [environment.python, "-c", RUN_CELLS, JOB + TRAINING, *magics[: last + 1]],
+        cwd=folder,
+        env={**variables, "IPYTHONDIR": str(folder / "ipython")},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.splitlines()[-1] == str(environment.package)
+    run = perfnb.load("last")
+    assert run.status == "finished" and len(run.steps) > 0
+
+
+def test_the_first_example_runs_from_the_wheel(installed, tmp_path):
+    run_the_first_example(installed, tmp_path)
+
+
 def test_a_git_url_installs_what_the_wheel_does(installed, tmp_path):
     if shutil.which("git") is None:
         missing("needs git")
     from_git = installs.from_git(tmp_path)
     assert files(from_git.package) == files(installed.package)
-    command = [from_git.folder / "bin" / "perfnb", "train", "mlp", "--plain", "--steps=2"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    assert len(perfnb.load("last").steps) == 2
+    run_the_first_example(from_git, tmp_path)
+    command = [from_git.folder / "bin" / "perfnb", "runs"]
+    assert perfnb.load("last").id in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
 @contextmanager
