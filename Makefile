@@ -2,7 +2,7 @@ PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo lab test test-gpu test-lowest test-binder lint benchmark
+.PHONY: demo lab test test-gpu test-lowest test-colab test-binder lint benchmark
 
 demo: .venv/installed
 	$(BIN)/perfnb train
@@ -16,9 +16,12 @@ test: .venv/installed
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile \
 		--no-loadscope-reorder $(TESTS)
 
-# These two build environments of their own, with micromamba; see docs/installing.md.
+# These three build environments of their own, with micromamba; see docs/installing.md.
 test-lowest:
 	.ci/lowest
+
+test-colab:
+	.ci/colab
 
 test-binder: .venv/installed
 	.ci/binder
