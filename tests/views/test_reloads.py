@@ -9,9 +9,11 @@ from tests.support.lab import running_lab
 pytestmark = pytest.mark.browser
 
 
-def test_a_run_is_found_again_after_a_reload_and_ends_with_its_kernel(tmp_path, installed):
+def test_the_picker_and_the_dashboard_after_a_reload_and_a_restart(tmp_path, installed):
     with running_lab(tmp_path, kernel_python=installed.python) as lab:
         page = lab.page
+        mishaps.check_the_picker(lab)
+
         mishaps.start_a_loop_that_clears_its_output(lab, "live.ipynb")
         lab.reload()
         mishaps.wait_for_the_plots_to_move(page, "phases")
@@ -25,9 +27,3 @@ def test_a_run_is_found_again_after_a_reload_and_ends_with_its_kernel(tmp_path, 
         mishaps.wait_for_status(page, "running")
         mishaps.check_a_restart_ends_the_run(lab)
         assert lab.errors == [] and lab.outside_requests == []
-
-
-def test_the_picker_is_inactive_after_a_reload_or_a_restart(tmp_path, installed):
-    with running_lab(tmp_path, kernel_python=installed.python) as lab:
-        mishaps.check_the_picker(lab)
-        assert lab.errors == []
