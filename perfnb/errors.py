@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import numbers
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,7 +20,24 @@ class PerfnbError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a traceback, and still stops "Run All".
-        return [f"PerfnbError: {self}"]
+        return [f"PerfnbError: {as_typed_here(str(self))}"]
+
+
+def as_typed_here(message: str) -> str:
+    """Messages write a command as for a shell, in backticks. In IPython, make it the magic."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    if shell is None:
+        return message
+    message, count = re.subn(r"`perfnb (?=[a-z])", "`%perfnb ", message)
+    if count and shell.find_line_magic("perfnb") is None:
+        message += f"{'.' * (message[-1] == '`')} Run `%load_ext perfnb` first."
+    return message
+
+
+def explain(interrupt: KeyboardInterrupt, message: str) -> None:
+    """Have IPython and the shell command show one line in place of the interrupt's traceback."""
+    interrupt._render_traceback_ = lambda: [as_typed_here(message)]  # type: ignore[attr-defined]
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

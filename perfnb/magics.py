@@ -13,6 +13,7 @@ from IPython.core.magic import (
     no_var_expand,
 )
 
+import perfnb
 from perfnb.commands import cells, completion, parsing, words
 
 _MATCHER = "perfnb"
@@ -72,4 +73,6 @@ def _add_completion_hook(shell: Any) -> None:
 
 def register(shell: Any) -> None:
     shell.register_magics(PerfnbMagics(shell))
+    if "perfnb" not in shell.user_ns:  # so that any `perfnb.name(...)` in a message can be pasted
+        shell.push({"perfnb": perfnb}, interactive=False)
     (_add_matcher if hasattr(completer, "context_matcher") else _add_completion_hook)(shell)

@@ -21,7 +21,7 @@ from perfnb.analysis.compare.comparison import Comparison
 from perfnb.api.compare import compare
 from perfnb.api.progress import progress
 from perfnb.api.scripts import Script, script_words
-from perfnb.errors import PerfnbError, whole_number
+from perfnb.errors import PerfnbError, explain, whole_number
 from perfnb.records import format, store
 from perfnb.records.masking.source import mask_text
 from perfnb.records.masking.text import mask_label
@@ -106,9 +106,8 @@ def _run(script: Script, block: dict[str, Any], on_stall: Callable[[], None]) ->
             child.wait()
         except BaseException as error:
             _stop(child)
-            line = "Interrupted; `perfnb compare` opens the runs that had finished."
             if isinstance(error, KeyboardInterrupt):
-                error._render_traceback_ = lambda: [line]  # type: ignore[attr-defined]
+                explain(error, "Interrupted; `perfnb compare` opens the runs that had finished.")
             raise
         output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
         last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]

@@ -20,7 +20,7 @@ from perfnb.analysis.compare.run_groups import Study, groups_of
 from perfnb.analysis.compare.run_summary import RunSummary, summarize
 from perfnb.analysis.compare.verdict import MARGIN
 from perfnb.api import screen
-from perfnb.errors import PerfnbError
+from perfnb.errors import PerfnbError, as_typed_here
 from perfnb.records import format, store, user_files
 from perfnb.records.masking.text import mask_label
 from perfnb.records.record import Record
@@ -71,7 +71,7 @@ def compare(
         screen.show(result)
     else:
         for warning in result.warnings:
-            warnings.warn(warning, stacklevel=2)
+            warnings.warn(as_typed_here(warning), stacklevel=2)
     if path is not None:
         from perfnb.views.compare.html import page
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from pathlib import Path
 
 import pandas as pd
@@ -39,6 +40,7 @@ def export(
             `"parquet"`. By default the suffix of `path` decides.
     """
     target = user_files.as_path("path", path)
+    _refuse_a_file_as_ref(ref, to)
     by_suffix = _BY_SUFFIX.get(target.suffix.lower())
     kind = by_suffix if to is None else to
     if kind is None:
@@ -62,6 +64,17 @@ def export(
         return _write(record, target, kind, is_folder)
     except OSError as error:
         raise user_files.cannot_write(target, error) from None
+
+
+def _refuse_a_file_as_ref(ref: object, to: str | None) -> None:
+    if not isinstance(ref, str) or Path(ref).suffix.lower() not in _BY_SUFFIX:
+        return
+    if not any(header["name"] == ref for header in store.scan()[0]):
+        words = shlex.join(["last", ref, *(["--to", str(to)] if to else [])])
+        raise PerfnbError(
+            f"{ref!r} names no run, and the run comes before the file; for the newest, write "
+            f"`perfnb export {words}`."
+        )
 
 
 def _record(ref: str | Run | Tuning | Comparison) -> Record:

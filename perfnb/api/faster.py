@@ -57,7 +57,7 @@ def recorded(options: LoopOptions, caller: Caller) -> Iterator[Run]:
     def with_flags(finding: Finding) -> Finding:
         wanted = {k: v for k, v in finding.speedups.items() if chosen.get(k) != v}
         if not wanted:
-            return finding
+            return replace(write_fix(replace(finding, speedups={})), speedups=finding.speedups)
         line = caller.line("train", "faster", {**options.given(), **wanted})
         with_code = write_fix(replace(finding, speedups=wanted))
         return replace(with_code, fix=f"# Start it with `{line}`, or paste:\n{with_code.fix}")

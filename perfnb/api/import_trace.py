@@ -37,7 +37,7 @@ def import_trace(path: str | os.PathLike[str], *, name: str | None = None) -> Ru
 
 
 def _write_fixes(record: Record) -> None:
-    if not any(finding.speedups for finding in record.findings):
+    if not any(finding.speedups or "YOUR_" in finding.fix for finding in record.findings):
         return
     import torch  # only here, since it takes longer than most traces do
 

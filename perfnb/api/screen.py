@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from perfnb.analysis.compare.bench_times import is_benchmark
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.analysis.compare.tune_result import Tuning
+from perfnb.errors import explain
 from perfnb.records.record import Record
 from perfnb.records.run import Run
 
@@ -46,8 +47,7 @@ def quiet_interrupt(record: Record) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        line = f"Interrupted; perfnb.load({record.id!r}) opens the run so far."
-        interrupt._render_traceback_ = lambda: [line]  # type: ignore[attr-defined]
+        explain(interrupt, f"Interrupted; `perfnb show {record.id}` shows the run so far.")
         raise
 
 

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from perfnb.api import screen
+from perfnb.errors import as_typed_here
 from perfnb.records import format, store
 from perfnb.records.run import Run
+from perfnb.views import listing
 
 _COLUMNS = "id name status started model data steps wall throughput best_val_accuracy".split()
 
 
 class _Runs(pd.DataFrame):
-    """A table that hides its row numbers, which users would mistake for run ids."""
+    """Shows its figures with units, and no row numbers, which users would mistake for run ids."""
 
     @property
     def _constructor(self) -> type[_Runs]:
         return _Runs
 
     def _shown(self) -> Any:
-        table = pd.DataFrame(self)
+        table = pd.DataFrame(self).copy()
+        # A table that the user has reshaped or aggregated may hold other units.
+        is_listing = list(table.columns) == _COLUMNS and table["started"].dtype.kind == "M"
+        for column in _COLUMNS[4:] if is_listing else ():
+            table[column] = table[column].map(partial(listing.cell, column))
         is_numbered = table.index.names == [None] and pd.api.types.is_integer_dtype(table.index)
         return table.set_axis([""] * len(table)) if is_numbered else table
 
@@ -37,7 +44,7 @@ def runs() -> pd.DataFrame:
     """The stored runs, newest first. A folder that does not open is named in a warning."""
     headers, problems = store.scan()
     for problem in problems.values():
-        warnings.warn(str(problem), stacklevel=2)
+        warnings.warn(as_typed_here(str(problem)), stacklevel=2)
     rows = [store.summary(header) for header in headers]
     return _Runs(rows, columns=_COLUMNS).astype(dict.fromkeys(_COLUMNS[-3:], float))
 

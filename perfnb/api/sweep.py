@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
+
 from perfnb.analysis.compare.comparison import Comparison
 from perfnb.api.compare import compare
 from perfnb.api.progress import progress
+from perfnb.errors import explain
 from perfnb.options import TrainOptions
 from perfnb.records.run import Run
 from perfnb.trials.sweep import Sweep, combinations
@@ -20,8 +23,7 @@ def run_sweep(options: TrainOptions) -> Comparison:
         try:
             sweep.run()
         except KeyboardInterrupt as interrupt:
-            line = _so_far(sweep)
-            interrupt._render_traceback_ = lambda: [line]  # type: ignore[attr-defined]
+            explain(interrupt, _so_far(sweep))
             raise
     return compare(*(list(map(Run, runs)) for runs in sweep.records.values()), display=display)
 
@@ -30,4 +32,4 @@ def _so_far(sweep: Sweep) -> str:
     done = [n for n, runs in sweep.records.items() if any(r.status == "finished" for r in runs)]
     if not done:
         return "Interrupted before any trial had finished."
-    return f"Interrupted; perfnb.compare({', '.join(map(repr, done))}) has the finished trials."
+    return f"Interrupted; `perfnb compare {shlex.join(done)}` shows the finished trials."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any
 
-from perfnb.api import screen
+from perfnb.api import calls, screen
 from perfnb.api.listeners import listeners, recording, under_torchrun
 from perfnb.errors import PerfnbError
 from perfnb.loops.interception import refuse_nesting
@@ -49,6 +49,7 @@ def train(options: TrainOptions) -> Run | Any:
     own = options.job()
     with launch.job(own, recorder) if launch else nullcontext(make_job(own)) as job:
         recorder.describe(name=name or job.config["model"])
+        job.config.update(calls.as_config(own))
         session.describe(job, recorder)
         with recording(recorder, launch, display, tensorboard) as record:
             session.run(job, recorder, diagnose=True)

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from perfnb.analysis.compare.tune_result import Outcome, Tuning
-from perfnb.api import screen
+from perfnb.api import calls, screen
 from perfnb.api.progress import progress
 from perfnb.data.images.loader import Images
 from perfnb.loops.interception import refuse_nesting
@@ -100,7 +100,7 @@ def _describe(recorder: Recorder, bench: Workbench, outcome: Outcome, options: T
     config = {key: job.config[key] for key in ("model", "data", "batch_size", "device")}
     recorder.describe(
         name=options.name or f"tune {job.config['model']}",
-        config={**config, **outcome.as_config(options.budget)},
+        config={**config, **calls.as_config(options), **outcome.as_config(options.budget)},
         environment={**describe_machine(), **describe_device(job.device)},
     )
 

@@ -12,10 +12,17 @@ from perfnb.commands.words import Word
 Namespace = dict[str, Any] | None
 Keywords = dict[str, Any]
 Reader = Callable[[str, Namespace], Any]
-Cell = Callable[[], Any]
-"""Runs a magic's cell in the notebook's namespace, and returns its last expression's value."""
 
 TRUTH = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The body of a cell magic."""
+
+    source: str
+    run: Callable[[], Any]
+    """Runs it in the notebook's namespace, and returns its last expression's value."""
 
 
 class Unreadable(Exception):

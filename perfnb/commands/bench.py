@@ -42,7 +42,7 @@ def _bytes(word: str) -> int:
 
 def _time_cell(keywords: dict[str, Any], cell: Cell) -> Any:
     name = keywords.setdefault("name", "cell")
-    return perfnb.bench({name: cell}, **keywords)
+    return perfnb.bench({name: cell.run}, **keywords)
 
 
 _BENCH = (

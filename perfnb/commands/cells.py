@@ -18,7 +18,7 @@ from perfnb.errors import PerfnbError
 
 
 def runner(shell: Any, source: str) -> Cell:
-    """Return a function that runs the cell. It compiles late, so errors in flags come first."""
+    """Return the cell, ready to run. It compiles late, so errors in flags come first."""
     compiled = cache(lambda: _compile(shell, source))
 
     def run() -> Any:
@@ -28,7 +28,7 @@ def runner(shell: Any, source: str) -> Cell:
                 value = eval(code, shell.user_global_ns, shell.user_ns)
         return value
 
-    return run
+    return Cell(source, run)
 
 
 def _compile(shell: Any, source: str) -> list[CodeType]:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import gc
 import os
-import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import perfnb
 from perfnb.api.scripts import Script
 from perfnb.commands.arguments import Argument, Cell, Command, Keywords, text
-from perfnb.commands.words import quoted
+from perfnb.commands.words import retyped
 from perfnb.errors import PerfnbError
 from perfnb.options import AutotuneOptions, LoopOptions
 
@@ -39,7 +38,8 @@ def command(name: str, help: str, flags: tuple[Argument, ...], start: Start) -> 
     def run_cell(keywords: Keywords, cell: Cell) -> Any:
         value = None
         with start(keywords, "%%perfnb", "") as result:
-            value = cell()
+            _offer(result, cell.source, keywords, "%%perfnb", "")
+            value = cell.run()
         if value is not None and value is not result:  # as the cell would have shown it
             from IPython.display import display
 
@@ -52,9 +52,11 @@ def command(name: str, help: str, flags: tuple[Argument, ...], start: Start) -> 
                 f"There is nothing to {name}; name a script, or begin a cell with %%perfnb {name}."
             )
         script, in_notebook = Script(keywords.pop("script")), program[0] == "%"
-        words = " ".join(map(quoted, script.words)) if in_notebook else _joined(script.words)
-        before = program if in_notebook else _launcher()
+        words = " ".join(retyped(word, program) for word in script.words)
+        before = program if in_notebook else launcher()
         with start({"name": script.file.name, **keywords}, before, words) as result:
+            if in_notebook:
+                _offer(result, "", keywords, before, words)
             script.run()
         if in_notebook:
             gc.collect()  # the script's variables may hold DataLoader workers
@@ -62,6 +64,16 @@ def command(name: str, help: str, flags: tuple[Argument, ...], start: Start) -> 
 
     epilog = f"For a cell, make %%perfnb {name} its first line. A script's flags follow its name."
     return Command(help, (SCRIPT, *flags), epilog, call_script=run_script, call_cell=run_cell)
+
+
+def _offer(result: Any, body: str, keywords: Keywords, program: str, script: str) -> None:
+    """Let the result's view offer the same code under another command."""
+    from perfnb.api.next_cells import next_lines
+    from perfnb.api.user_block import Caller
+    from perfnb.views import offers
+
+    lines = partial(next_lines, Caller(program, script), keywords)
+    offers.remember(result.id, offers.Origin(body, lines))
 
 
 def start_profile(keywords: Keywords, *_: str) -> AbstractContextManager[Any]:
@@ -85,10 +97,10 @@ def start_tune(keywords: Keywords, program: str, script: str) -> AbstractContext
 
 
 def _joined(words: list[str]) -> str:
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return " ".join(retyped(word, "perfnb") for word in words)
 
 
-def _launcher() -> str:
+def launcher() -> str:
     """Return what the user typed in the shell before the command's name."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return _torchrun()

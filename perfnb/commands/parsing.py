@@ -9,12 +9,16 @@ from itertools import takewhile
 from typing import Any, NoReturn
 
 import perfnb
-from perfnb.commands import help
+from perfnb.analysis.calls import Call
+from perfnb.api import calls
+from perfnb.commands import help, own_code
 from perfnb.commands.arguments import Cell, Command, Namespace, Unreadable
 from perfnb.commands.forms import first_positional, form_for
 from perfnb.commands.grammar import COMMANDS
+from perfnb.commands.repairs import repairs
+from perfnb.commands.words import retyped
 from perfnb.errors import PerfnbError, nearest
-from perfnb.options import OFF
+from perfnb.options import OFF, Options, described
 
 _FLAG = re.compile(r"--?[^\W\d][\w-]*(?==|$)")
 
@@ -52,7 +56,19 @@ def execute(
         return command.call_cell(keywords, cell)
     if command.call_script is not None:
         return command.call_script(keywords, program)
-    return command.call(keywords) if command.call else getattr(perfnb, name)(**keywords)
+    token = calls.typed.set(_as_typed(name, rest, program, namespace))
+    try:
+        return command.call(keywords) if command.call else getattr(perfnb, name)(**keywords)
+    finally:
+        calls.typed.reset(token)
+
+
+def _as_typed(name: str, words: list[str], program: str, namespace: Namespace) -> Call | None:
+    if name not in ("train", "tune"):
+        return None
+    given = _by_keyword(name, _form(name, words, program, namespace), words, program)
+    arguments = {key: retyped(given[key], program) for key in described(Options) if given.get(key)}
+    return Call(program=program if program[0] == "%" else own_code.launcher(), arguments=arguments)
 
 
 def _form(name: str, words: list[str], program: str, namespace: Namespace) -> Command:
@@ -61,7 +77,21 @@ def _form(name: str, words: list[str], program: str, namespace: Namespace) -> Co
 
 def parse(name: str, words: list[str], program: str, namespace: Namespace) -> dict[str, Any]:
     """Return the keywords that `words` give. The others keep the function's defaults."""
-    command = _form(name, words, program, namespace)
+    try:
+        return _keywords(name, words, program, namespace)
+    except PerfnbError:
+        for cause, meant in repairs(COMMANDS[name], words):
+            try:
+                _keywords(name, meant, program, namespace)
+            except PerfnbError:
+                continue
+            line = " ".join([program, name, *(retyped(word, program) for word in meant)])
+            raise PerfnbError(f"{cause}; did you mean `{line}`?") from None
+        raise
+
+
+def _by_keyword(name: str, command: Command, words: list[str], program: str) -> dict[str, Any]:
+    """Return the word, or the list of words, that each argument was given."""
     parser = _parser(name, command, program)
     words, passed_on = _spelt_out(name, command, _guarded(name, command, words), parser.prog), {}
     if program[:2] == "%%" and "--" in words[:-1]:
@@ -73,8 +103,12 @@ def parse(name: str, words: list[str], program: str, namespace: Namespace) -> di
         if argument.rest and "--" in words:
             at = words.index("--")
             words, passed_on = words[:at], {argument.keyword: words[at + 1 :]}
-    given = vars(parser.parse_intermixed_args(words)) | passed_on
-    keywords = {}
+    return vars(parser.parse_intermixed_args(words)) | passed_on
+
+
+def _keywords(name: str, words: list[str], program: str, namespace: Namespace) -> dict[str, Any]:
+    command, keywords = _form(name, words, program, namespace), {}
+    given = _by_keyword(name, command, words, program)
     for argument in command.arguments:
         found, values = given.get(argument.keyword), []
         if found is None or found == []:

@@ -6,8 +6,11 @@ IPython's own expansion leaves a misspelt variable in place without a word.
 
 from __future__ import annotations
 
+import numbers
 import os
 import re
+import shlex
+import subprocess
 from typing import Any
 
 from perfnb.errors import PerfnbError, nearest
@@ -23,6 +26,7 @@ class Word(str):
     """A word that is one whole expansion, such as `{models[0]}`, and so also carries its value."""
 
     value: Any
+    source: str
 
 
 def split(line: str, namespace: dict[str, Any]) -> list[str]:
@@ -56,6 +60,15 @@ def quoted(word: str, typed: str = "") -> str:
     return "'" + word.replace("'", "'\"'\"'") + "'"
 
 
+def retyped(word: str, program: str) -> str:
+    """Return a word as it can be typed again after `program`, in a notebook or in a shell."""
+    if isinstance(word, Word):
+        return str(word) if isinstance(word.value, numbers.Number) else word.source
+    if program[0] == "%":
+        return quoted(word)
+    return subprocess.list2cmdline([word]) if os.name == "nt" else shlex.quote(word)
+
+
 def _expand(piece: str, namespace: dict[str, Any]) -> str:
     if piece[0] == "'":
         return piece[1:-1]
@@ -65,7 +78,7 @@ def _expand(piece: str, namespace: dict[str, Any]) -> str:
         if isinstance(value, str):
             return value
         word = Word(value)
-        word.value = value
+        word.value, word.source = value, text
         return word
     return _EXPANSION.sub(lambda match: str(_value(match[0], namespace)), text)
 

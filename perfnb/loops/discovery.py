@@ -47,7 +47,9 @@ class FoundJob:
         """The objects that are still alive, and the names of those that are not, too."""
         loaders = sorted(self.loaders, key=lambda loader: id(loader) != self._training_loader)
         names = {kind: list(found.values()) for kind, found in self._names.items()}
-        names["loader"] = [self._names["loader"].get(self._training_loader, "")]
+        training = self._names["loader"].get(self._training_loader, "")
+        names["val_loader"] = [name for name in names["loader"] if name != training]
+        names["loader"] = [training]
         models = [m.module if isinstance(m, PARALLEL) else m for m in self.models]
         return Target(
             models, self.optimizers, loaders, self._device, variables=names, own_loop=True

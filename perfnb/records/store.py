@@ -100,7 +100,9 @@ class Index:
                 f"No run is named {ref!r}; give a name, or at least {MIN_PREFIX} characters of an "
                 "id. `perfnb runs` lists them."
             )
-        hint = nearest(ref, [*self._ids, *(header["name"] for header in self.headers)])
+        hint = nearest(ref, [*self._ids, *(header["name"] for header in self.headers), "last"])
+        if ref.lower() in ("last", "latest", "newest", "recent", "previous", "-1"):
+            hint = " The newest run is called 'last'."
         raise PerfnbError(f"No run matches {ref!r}; `perfnb runs` lists them.{hint}")
 
     def find_all(self, ref: str) -> list[Path]:
@@ -124,7 +126,8 @@ class Index:
         done = [h for h in self.headers if h["status"] == "finished"] or self.headers[:1]
         swept = [header for header in done if _sweep(header) and _sweep(header) == _sweep(done[0])]
         if len(sides := _by_name(swept)) > 1:
-            return [sides[name] for name in sorted(sides)]
+            places = {h["name"]: h["config"]["trial"].get("place", 0) for h in swept}
+            return [sides[name] for name in sorted(sides, key=lambda name: (places[name], name))]
         alike = list(
             _by_name([h for h in done if _comparison_key(h) == _comparison_key(done[0])]).values()
         )

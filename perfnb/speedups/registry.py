@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from perfnb.options import as_flags, as_keywords
+from perfnb.analysis.findings import pasting
+from perfnb.options import as_keywords
 from perfnb.records.diagnosis import Finding
 from perfnb.speedups.base import Speedup
 from perfnb.speedups.batched_fetch import BatchedFetch
@@ -68,16 +69,30 @@ def applied(target: Target, chosen: Mapping[str, Any]) -> Iterator[None]:
 
 def code(target: Target, chosen: Mapping[str, Any]) -> str:
     """Code to paste above the user's own loop, with its imports."""
-    parts = [
-        _caveat(s, target) + s.snippet(target, value).strip() for s, value in _in_order(chosen)
-    ]
+    parts = [_caveat(s, target) + _snippet(s, target, value) for s, value in _in_order(chosen)]
     text = "\n".join(parts) or "# Nothing to change."
     statements = re.sub("#.*", "", text)
-    for role in ("model", "optimizer", "loader"):
-        if re.search(rf"(?<![\w.]){role}\b", statements) and not target.names(role):
-            text = f"# `{role}` stands for your {role}.\n{text}"
+    for role in _unnamed(text, target):
+        text = f"# `{role}` stands for your {role}.\n{text}"
     imports = "".join(f"import {name}\n" for name in _IMPORTS if f"{name}." in statements)
     return imports + "\n" * bool(imports) + text + "\n"
+
+
+def _snippet(speedup: Speedup, target: Target, value: Any) -> str:
+    text = speedup.snippet(target, value).strip()
+    # Beside the user's own loop, the usual name may be undefined, or another object's.
+    for role in _unnamed(text, target) if target.own_loop else ():
+        text = pasting.for_unnamed(text, role, role)
+    return text
+
+
+def _unnamed(text: str, target: Target) -> list[str]:
+    """The roles whose usual names the code uses for want of the user's."""
+    statements = re.sub("#.*", "", text)
+    used = (
+        r for r in ("model", "optimizer", "loader") if re.search(rf"(?<![\w.]){r}\b", statements)
+    )
+    return [role for role in used if not target.names(role)]
 
 
 def _caveat(speedup: Speedup, target: Target) -> str:
@@ -87,12 +102,12 @@ def _caveat(speedup: Speedup, target: Target) -> str:
 
 
 def with_fix(finding: Finding, target: Target, in_train: bool) -> Finding:
-    """Put the code for a finding's speed-ups ahead of whatever else its fix says."""
-    if not (chosen := finding.speedups):
-        return finding
-    if in_train:
+    """Put the code for a finding's speed-ups ahead of its fix, and fill in the user's names."""
+    text, chosen = "", finding.speedups
+    if chosen and in_train:
         caveats = "".join(_caveat(speedup, target) for speedup, _ in _in_order(chosen))
-        text = f"{caveats}perfnb.train(..., {as_keywords(chosen)})  # or {as_flags(chosen)}\n"
-    else:
-        text = code(target, chosen)
-    return replace(finding, fix=(text + finding.fix).strip())
+        text = f"{caveats}YOUR_CALL({as_keywords(chosen)})\n"
+    elif chosen:
+        text = code(replace(target, own_loop=True), chosen)
+    call = target.recorder.record.config.get("call") if target.recorder else None
+    return replace(finding, fix=pasting.with_names(text + finding.fix, target.names, call).strip())

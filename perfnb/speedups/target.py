@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -17,6 +18,9 @@ from torch.utils.data import DataLoader
 from perfnb.probes import frames
 from perfnb.recording.recorder import Recorder
 from perfnb.records.diagnosis import USER
+
+_FEW_ENTRIES = 8
+"""A dict this small may hold a job's objects, as in `loaders["train"]`."""
 
 LoaderAdapter = Callable[[DataLoader[Any]], DataLoader[Any]]
 """Returns a copy of a loader with other settings."""
@@ -52,7 +56,8 @@ class Target:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     recorder: Recorder | None = None
     variables: Mapping[str, list[str]] = field(default_factory=dict)
-    """The user's names for the "model"s, "optimizer"s and the training "loader"; "" if unknown."""
+    """The user's names for the "model"s, "optimizer"s and the training "loader"; "" if unknown.
+    Those of the other loaders are under "val_loader"."""
 
     own_loop: bool = False
     """Whether the loop is the user's own, and not `train`'s."""
@@ -131,11 +136,20 @@ class Target:
 
 def variable_of(value: object) -> str | None:
     """The name that holds `value` in the notebook or script, or else in a calling function."""
-    for scope in _scopes():
-        for name, held in list(scope.items()):
-            if held is value and name.isidentifier() and name[0] != "_" and name != "self":
-                return name
-    return None
+    variables = [
+        (name, held)
+        for scope in _scopes()
+        for name, held in list(scope.items())
+        if str(name).isidentifier() and name[0] != "_" and name not in ("self", "Out")
+    ]
+    entries = (
+        (f"{name}[{key!r}]", item)
+        for name, held in variables
+        if type(held) is dict and len(held) <= _FEW_ENTRIES
+        for key, item in list(held.items())
+        if type(key) is str and key.isidentifier()
+    )
+    return next((name for name, held in chain(variables, entries) if held is value), None)
 
 
 def _scopes() -> Iterator[Mapping[str, Any]]:

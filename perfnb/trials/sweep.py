@@ -119,7 +119,9 @@ class Sweep:
         done = self._started / (self._repeats * len(self._candidates))
         self._report(done, f"round {self._round} of {self._repeats} · {name}")
         self._started += 1
-        record = Record(name, config={"trial": {"group": self._group, "round": self._round}})
+        place = list(self._candidates).index(name)
+        trial = {"group": self._group, "round": self._round, "place": place}
+        record = Record(name, config={"trial": trial})
         work = partial(_stored_run, self._candidates[name], record)
         try:
             record = self._isolation.run(work) if self._isolation else work()

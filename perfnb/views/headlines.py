@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from perfnb.analysis import progress
+from perfnb.errors import as_typed_here
 from perfnb.records.record import Record
 from perfnb.records.trace_summary import BUSY, IDLE_CAUSES
 from perfnb.views import units
@@ -80,7 +81,10 @@ def notes(record: Record) -> list[tuple[str, str]]:
     if calls:
         shares = (f"{op} {ran['numba'] / ran.total():.0%}" for op, ran in calls.items())
         found["kernels"] = f"{found.get('kernels', '')} Calls run in Numba: {', '.join(shares)}."
-    return [(topic[:1].upper() + topic[1:], note.strip()) for topic, note in sorted(found.items())]
+    return [
+        (topic[:1].upper() + topic[1:], as_typed_here(note.strip()))
+        for topic, note in sorted(found.items())
+    ]
 
 
 class Headlines:

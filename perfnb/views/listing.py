@@ -23,10 +23,13 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 }
 
 
+def cell(column: str, value: Any) -> str:
+    return units.MISSING if value is None or value != value else _FORMATS.get(column, str)(value)
+
+
 def cells(run: Mapping[Any, Any]) -> dict[str, str]:
     """A run's summary as text."""
-    missing = [c for c in _FORMATS if run[c] is None or run[c] != run[c]]
-    return {c: units.MISSING if c in missing else f(run[c]) for c, f in _FORMATS.items()}
+    return {column: cell(column, run[column]) for column in _FORMATS}
 
 
 def print_store() -> None:

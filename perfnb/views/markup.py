@@ -7,14 +7,16 @@ colour, so that it suits any theme. Pass all of the user's text through `text`, 
 from __future__ import annotations
 
 import html
+import re
 
 from perfnb.analysis import progress
 from perfnb.records.record import Record
-from perfnb.views import headlines, lanes, units
+from perfnb.views import headlines, lanes, scripts, units
 from perfnb.views.charts import BLUE, GREEN, GREY, ORANGE, PHASE_COLORS, RED, Chart
 
 MUTED = f"color:{GREY}"
-RULE = "rgba(133,139,148,0.3)"
+RULE, TINT = "rgba(133,139,148,0.3)", "rgba(133,139,148,0.12)"
+MONO = "font-family:ui-monospace,monospace;font-size:11.5px"
 _STATUS_COLORS = {"running": BLUE, "finished": GREEN, "interrupted": ORANGE}
 
 
@@ -24,11 +26,38 @@ def text(value: object) -> str:
 
 
 def frame(kind: str, *parts: str) -> str:
+    """Render a whole view. One with code in it carries the script for its buttons."""
+    body, mark = "".join(parts), ""
+    if "<span data-buttons" in body:
+        body, mark = f"{body}<script>{scripts.source('code.js')}</script>", " data-has-code"
     return (
-        f'<div class="perfnb-{kind} tex2jax_ignore mathjax_ignore" style="max-width:1080px;'
+        f'<div class="perfnb-{kind} tex2jax_ignore mathjax_ignore"{mark} style="max-width:1080px;'
         f"padding:12px 14px;border:1px solid {RULE};border-radius:8px;font-family:system-ui,"
-        f'sans-serif;font-size:12px;line-height:1.4;text-align:left">{"".join(parts)}</div>'
+        f'sans-serif;font-size:12px;line-height:1.4;text-align:left;overflow-wrap:anywhere">'
+        f"{body}</div>"
     )
+
+
+def code(source: str, cell: str = "") -> str:
+    """Render code to paste. With `cell`, it also offers to put that below."""
+    offer = f' data-cell="{html.escape(cell)}"' * bool(cell)
+    return (
+        f'<div data-code{offer} style="margin-top:4px;padding:6px 8px;border-radius:4px;'
+        f'background-color:{TINT};overflow:hidden"><span data-buttons style="float:right"></span>'
+        f'<div data-text style="{MONO};white-space:pre-wrap">{text(source.strip())}</div></div>'
+    )
+
+
+def worded(sentence: str) -> str:
+    """Render a message whose names and commands are in backticks."""
+
+    def marked(found: re.Match[str]) -> str:
+        if not re.match(r"%{0,2}perfnb ", found[1]):
+            return f'<b style="{MONO}">{found[1]}</b>'
+        shown = f'<span data-text style="{MONO};padding:1px 4px;background-color:{RULE}">'
+        return f"<span data-code>{shown}{found[1]}</span><span data-buttons></span></span>"
+
+    return re.sub("`([^`]+)`", marked, text(sentence))
 
 
 def page_head(name: str, is_export: bool = False) -> str:
@@ -50,7 +79,7 @@ def title(name: str) -> str:
 
 
 def captioned(topic: str, caption: str) -> str:
-    return f"<div><b>{text(topic)}</b> {muted(caption)}</div>"
+    return f'<div><b>{text(topic)}</b> <span style="{MUTED}">{worded(caption)}</span></div>'
 
 
 def dot(color: str) -> str:

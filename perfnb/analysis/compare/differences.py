@@ -18,7 +18,7 @@ from perfnb.analysis.compare.same_work import has_variable_shape
 
 HARMLESS = ("trace", "seed", "repeats", "log_every", "directions")
 """Settings that may vary among the runs of one group."""
-_BOOKKEEPING = ("trial", "candidates", "tuning", "input_size")
+_BOOKKEEPING = ("trial", "candidates", "tuning", "input_size", "call")
 _MEASURED = ("parameters", "input_shape")
 """A run that lacks one of these did not record it, which is no difference."""
 

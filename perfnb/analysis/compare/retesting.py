@@ -27,16 +27,14 @@ def advice(groups: list[Group]) -> str:
     if command := _sweep(runs):
         return f"To test it: `{command}`"
     names = [group.counted[0].name for group in groups]
-    if len(set(names)) < len(names):
-        names = [f"NAME{at + 1}" for at in range(len(names))]
     at_once = ""
     if all(len(run.config.get("candidates", ())) == 1 for run in runs):
-        pairs = ", ".join(f"{name!r}: …" for name in names)
-        at_once = f"time them in turns with `perfnb.bench({{{pairs}}})`, or "
-    return (
-        f"To test it, {at_once}run each five times, in turns and under its own name, and then: "
-        f"`perfnb compare {' '.join(map(shlex.quote, names))}`"
-    )
+        at_once = "time them in turns as one dict of callables for perfnb.bench, or "
+    start = f"To test it, {at_once}run each five times, in turns and under its own name, and"
+    if len(set(names)) < len(names):
+        return f"{start} compare those names."
+    guard = "-- " * any(name.startswith("-") for name in names)
+    return f"{start} then: `perfnb compare {guard}{shlex.join(names)}`"
 
 
 def _sweep(runs: list[RunSummary]) -> str | None:
@@ -62,12 +60,15 @@ def _sweep(runs: list[RunSummary]) -> str | None:
 
 
 def _job(config: dict[str, Any], swept: tuple[str, ...]) -> list[str]:
-    """`train`'s arguments. A word in capitals stands for an object of the user's."""
+    """`train`'s arguments. A word in capitals stands for an object that had no name."""
+    named = config.get("call", {}).get("arguments", {})
     built_in = config["model"] in MODELS
     digits = config["data"] == "digits"
     from_file = digits or "mean" in config  # which only perfnb's own readers record
-    own_data = "DATASET" if "batch_size" in swept else "DATA"
-    words = [config["model"] if built_in else "MODEL"]
+    own_data = named.get("data", "DATASET" if "batch_size" in swept else "DATA")
+    if "data" in named and "batch_size" in swept and "batch_size" not in named:
+        own_data += ".dataset"  # it was a loader, whose batch size is fixed
+    words = [config["model"] if built_in else named.get("model", "MODEL")]
     words.append(shlex.quote(config["data"]) if from_file else own_data)
     usual = _FLAGS | ({"batch_size": 128, "image_size": 32} if digits else {})
     # A loader of one's own has its batch size already, and an optimizer its rate.
@@ -76,6 +77,9 @@ def _job(config: dict[str, Any], swept: tuple[str, ...]) -> list[str]:
     flags["optimizer"] = _OPTIMIZERS.get(config.get("optimizer", "Adam"), "OPTIMIZER")
     flags["loss"] = None if config.get("loss") in (None, "cross_entropy") else "LOSS"
     flags["step"] = "STEP" if config.get("step") else None
+    for key in ("val", "loss", "optimizer", "scheduler", "step"):
+        if key in named and named[key][0] not in "'\"" and named[key] != "False":
+            flags[key] = named[key]
     given = {key.replace("_", "-"): value for key, value in flags.items() if value is not None}
     return words + [f"--{flag} {_word(value)}" for flag, value in given.items()]
 

@@ -22,6 +22,8 @@ RULES = (
     repeated_faults,
     memory_growth.growth,
 )
+_HOWEVER_SHORT = (input.validation_waiting, memory_growth.growth)
+"""These do not rest on the time of the training steps."""
 
 
 def can_judge(record: Record) -> bool:
@@ -32,7 +34,7 @@ def can_judge(record: Record) -> bool:
 def diagnose(record: Record) -> list[Finding]:
     """Return the run's findings: `not-learning` first, and the rest largest first."""
     evidence = Evidence(record)
-    rules = RULES if evidence.is_enough else (memory_growth.growth,)
+    rules = RULES if evidence.is_enough else _HOWEVER_SHORT
     costs = [] if record.kind == "trace" else [f for rule in rules for f in rule(evidence)]
     if record.trace is not None and evidence.is_enough:
         costs = with_trace(evidence, record.trace, costs)

@@ -27,13 +27,14 @@ _LARGER_BATCH = """
 _AHEAD = """
 import perfnb
 
-batches = perfnb.prefetch(loader, device="cuda")  # copies on a stream of its own; loop over this
+YOUR_LOADER = perfnb.prefetch(YOUR_LOADER, device="cuda")  # copies on a stream of its own
 # Or send less: keep images as uint8 until they are on the GPU."""
 _MORE_WORKERS = """
 # The loader has workers already. Give it more, up to one for each core, or make each sample
-# cheaper to load. `perfnb profile` on the job itself names the slow line."""
+# cheaper to load. Profiling the job itself with perfnb names the slow line."""
 _LOOK_CLOSER = """
-# `perfnb profile` on the job itself names the slow line. So does tracing with with_stack=True."""
+# Profiling the job itself with perfnb names the slow line.
+# So does tracing with with_stack=True."""
 
 
 def launch(traced: Traced) -> Iterator[Finding]:

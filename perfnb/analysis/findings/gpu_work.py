@@ -20,9 +20,8 @@ _TENSOR_CORES, _NATIVE_BFLOAT16 = 7, 8
 _LESS_EXCHANGE = """
 # This time includes waiting for the slowest rank, so first check that the ranks have equal work.
 # With DistributedDataParallel, send the gradients in half precision, which rounds them:
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-
-model.register_comm_hook(None, default_hooks.fp16_compress_hook)  # once, before training
+#     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+#     model.register_comm_hook(None, default_hooks.fp16_compress_hook)  # once, before training
 # If you accumulate gradients, run all but the last backward pass under `with model.no_sync():`."""
 _OR_TF32 = """
 # Or keep float32 tensors, and let the products use TF32: the speed-up `tf32`."""

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
-from perfnb.analysis.blame import busiest, calls, seconds_in, states_of
+from perfnb.analysis.blame import Site, busiest, calls, seconds_in, states_of
 from perfnb.analysis.findings import input_images as images
 from perfnb.analysis.findings import input_workers as workers
-from perfnb.analysis.findings.evidence import Evidence, duration
+from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
 from perfnb.analysis.findings.input_workers import Remedy, has_workers
+from perfnb.analysis.findings.pasting import commented
 from perfnb.records.diagnosis import USER, Finding, Role, Stack
+from perfnb.records.masking.text import MASK
 
 MIN_SHARE = 0.1
 MIN_BLOCKED, MIN_COMPUTING, MIN_IN_TORCH = 0.0005, 0.0015, 0.005
@@ -33,21 +37,34 @@ _ON_A_THREAD = """
 # Your loading code then runs on another thread, and earlier. That changes the result if it
 # reuses a buffer, reads the model or what a step writes, or shares a random generator with the
 # step, as with dropout. An object that is tied to its thread, such as SQLite's, will raise."""
-_WRAP_FUNCTION = """
-batches = iter(perfnb.prefetch({}() for _ in itertools.count()))  # with its arguments
-batch = next(batches)  # in the loop, in place of the call"""
+_WRAP_CALL = """\
+# Before the loop:
+import itertools
+import perfnb
+
+loaded_ahead = iter(perfnb.prefetch({call} for _ in itertools.count()))
+# In place of {place}:
+{statement}"""
+_WRAP_ITERABLE = "# Loop over perfnb.prefetch({}), which loads ahead on a thread."
+_LOADED_ONCE = """
+class LoadedOnce(list):
+    def __init__(self, source):
+        super().__init__(source)
+        self.dataset, self.batch_size = source.dataset, source.batch_size
+
+# If they fit in memory and never vary, validate on these:
+val_batches = LoadedOnce(YOUR_VAL_LOADER)"""
 _INTO_A_DATASET = """
 # If this work needs nothing from the model or from earlier steps, move it into a Dataset's
-# __getitem__, and then:
-loader = DataLoader(..., num_workers={}, persistent_workers=True)"""
+# __getitem__, and give its DataLoader num_workers={} and persistent_workers=True."""
 _OR_WORKERS = "\n# One thread cannot hide it all; {} can do more."
 _COPIES = """
 # Each worker has its own copy of the dataset, so it does not see what the loop changes later,
 # and random transforms draw other numbers there."""
 _SHARDED = """
 # Each worker would yield all of an IterableDataset, so give it a share in __iter__:
-info = torch.utils.data.get_worker_info()
-files = files[info.id :: info.num_workers] if info else files"""
+#     info = torch.utils.data.get_worker_info()
+#     files = files[info.id :: info.num_workers] if info else files"""
 
 
 def waiting(evidence: Evidence) -> Iterator[Finding]:
@@ -73,7 +90,7 @@ def waiting(evidence: Evidence) -> Iterator[Finding]:
         )
         return
     site, where, mine = groups[0]
-    place, from_workers = _place(where, mine), any(map(has_workers, mine))
+    place, from_workers = _place(site, where, mine), any(map(has_workers, mine))
     mine = list(filter(has_workers, stacks)) if from_workers else mine
     states = states_of(mine)
     is_hand_over = max(states, key=states.__getitem__, default="") == "idle"
@@ -107,19 +124,22 @@ def validation_waiting(evidence: Evidence) -> Iterator[Finding]:
     stacks = of_images or stacks
     spent = evidence.record.seconds["validation"]
     seconds = min(spent, seconds_in(stacks))
-    if seconds >= MIN_SHARE * (evidence.loop + spent) and not evidence.on_device:
-        _, where, mine = evidence.sites.group(stacks)[0]
-        what = f"Validation waits {duration(seconds)} for data, {_place(where, mine)}"
-        fix = "val_batches = list(val_loader)  # once, if they fit in memory and never vary"
+    if seconds >= max(MIN_SHARE * (evidence.loop + spent), MIN_SECONDS) and not evidence.on_device:
+        site, where, mine = evidence.sites.group(stacks)[0]
+        what = f"Validation waits {duration(seconds)} for data, {_place(site, where, mine)}"
+        in_train = "# If they fit in memory and never vary, give train a list of them as val."
+        fix = in_train if evidence.in_train else _LOADED_ONCE
         if of_images:
             where, what = "perfnb.images", f"Validation waits {duration(seconds)} for images"
             fix = "# If they fit in memory, validate on list() of a loader with the same settings."
         yield evidence.finding("input", where, seconds, what, fix)
 
 
-def _place(where: str, stacks: list[Stack]) -> str:
-    is_in_workers = any(map(has_workers, stacks)) and not any("idle" in s.states for s in stacks)
-    return f"from workers that run {where}" if is_in_workers else f"mostly in {where}"
+def _place(site: Site, where: str, stacks: list[Stack]) -> str:
+    # A worker's method ends the stack. Any frame before it runs in the loop's own process.
+    in_workers = any(has_workers(s) and s.frames[-1].function == site.function for s in stacks)
+    is_idle = any("idle" in stack.states for stack in stacks)
+    return f"from workers that run {where}" if in_workers and not is_idle else f"mostly in {where}"
 
 
 def _remedy(evidence: Evidence, function: str, top: Stack, cause: str, seconds: float) -> Remedy:
@@ -142,10 +162,7 @@ def _remedy(evidence: Evidence, function: str, top: Stack, cause: str, seconds: 
     if is_threaded or (cause == "python" and not in_train):
         return Remedy("", workers.CHEAPER, seconds)
     if not (in_train or has_loader):  # there is no loader for perfnb's speed-up to act on
-        is_called = function.isidentifier() and not _is_iterated(top)
-        loop = "for batch in perfnb.prefetch(loader): ..."
-        code = _WRAP_FUNCTION.format(function) if is_called else loop
-        return Remedy(why, code + _ON_A_THREAD, by_thread)
+        return Remedy(why, _ahead(top, function) + _ON_A_THREAD, by_thread)
     keywords = f"workers={count}" if in_train else f"num_workers={count}, persistent_workers=True"
     or_workers = by_workers > 1.2 * by_thread
     fix = _OR_WORKERS.format(keywords) + _COPIES + sharding if or_workers else ""
@@ -163,6 +180,28 @@ def _promise(evidence: Evidence, flag: str, saves: float, where: str) -> str:
     return f"`{flag}` would make the run up to {times} as fast, {how}"
 
 
-def _is_iterated(stack: Stack) -> bool:
+def _ahead(stack: Stack, function: str) -> str:
+    """Return code that loads ahead, made from the user's line that calls or iterates `function`."""
     own = [frame for frame in stack.frames if frame.origin == USER]
-    return len(own) > 1 and own[-2].source.startswith("for ")
+    caller = next((a for a, b in pairwise(own) if b.function == function), None)
+    source = "" if caller is None or MASK in caller.source else caller.source
+    try:
+        [statement] = ast.parse(source + " pass" * source.endswith(":")).body
+    except (SyntaxError, ValueError):  # one line of several, or several statements
+        statement = ast.Pass()
+    match statement:
+        case ast.For(iter=iterable):
+            return _WRAP_ITERABLE.format(ast.unparse(iterable))
+        case ast.Assign(value=ast.Call() as call) if caller and _calls(call, function):
+            statement.value = ast.Name("next(loaded_ahead)")
+            parts = {"call": ast.unparse(call), "statement": ast.unparse(statement)}
+            code = _WRAP_CALL.format(place=caller.place, **parts)
+            given = [*call.args, *(keyword.value for keyword in call.keywords)]
+            if all(isinstance(argument, ast.Constant) for argument in given):
+                return code
+            return f"# Only if the call's arguments are the same in every step.\n{commented(code)}"
+    return "# Load the batches in a generator, and loop over perfnb.prefetch of it."
+
+
+def _calls(call: ast.Call, function: str) -> bool:
+    return ast.unparse(call.func).rpartition(".")[2] == function.rpartition(".")[2]

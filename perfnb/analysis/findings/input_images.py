@@ -17,24 +17,26 @@ ROLES = Role.IMAGES, Role.STOCK_IMAGES, Role.IMAGE_WORKERS
 
 def waiting(evidence: Evidence, stacks: list[Stack], seconds: float) -> Finding:
     what = f"Each {evidence.unit} waits {evidence.per_step(seconds)} for images"
-    top, workers = busiest(stacks), f"workers={evidence.facts['cores']}"
+    top, cores = busiest(stacks), evidence.facts["cores"]
     if top.has(Role.STOCK_IMAGES):
         where, why = "DataLoader with Pillow", "A plain run decodes them the stock way."
-        fix = f"perfnb.train(..., plain=False)  # or {workers}, to stay stock"
+        fix = f"YOUR_CALL(plain=False)\n# Or, to stay stock, give it workers={cores}."
     elif top.has(Role.IMAGE_WORKERS):
         where, why = "perfnb.images: transform", "Worker processes decode them and run it."
-        fix = _call(evidence, workers) + "  # or a cheaper transform"
+        fix = _workers(evidence, cores) + "\n# Or make the transform cheaper."
     elif not evidence.record.stages:
         where, why = "perfnb.images", "With workers=0, the loop decodes them itself."
-        fix = _call(evidence, workers)
+        fix = _workers(evidence, cores)
     else:
         where, why, fix = _limit(evidence, seconds)
     found = evidence.finding("input", where, seconds, what, fix)
     return replace(found, message=f"{found.message} {why}")
 
 
-def _call(evidence: Evidence, keywords: str) -> str:
-    return f"perfnb.{'train' if evidence.in_train else 'images'}(..., {keywords})"
+def _workers(evidence: Evidence, count: int) -> str:
+    if evidence.in_train:
+        return f"YOUR_CALL(workers={count})"
+    return f"YOUR_LOADER.workers = {count}  # or give workers={count} to perfnb.images"
 
 
 def _limit(evidence: Evidence, seconds: float) -> tuple[str, str, str]:
@@ -55,26 +57,26 @@ def _limit(evidence: Evidence, seconds: float) -> tuple[str, str, str]:
         why = (
             f"Most of that is for each epoch's first batch. The busiest stage, {name}, was {times}."
         )
-        fix = "# Epochs this short cannot hide it. If the same crops and order will do:\n"
-        return "perfnb.images: each epoch's start", why, fix + "batches = list(perfnb.images(...))"
+        fix = "# Epochs this short cannot hide it. If the same crops and order will do, train on:\n"
+        return "perfnb.images: each epoch's start", why, fix + "kept_batches = list(YOUR_LOADER)"
     if max(reading, decoding) < BUSY * seconds:
         why = f"The memory budget holds the stages back: the busiest, {name}, was {times}."
-        fix = "loader = perfnb.images(..., max_bytes=None)  # or room for three batches"
+        fix = "# Give perfnb.images max_bytes=None, or room for three batches."
         return "perfnb.images: memory budget", why, fix
     if name == "read":
-        fix = _call(evidence, f"workers={max(8, 4 * threads)}")
-        fix += "  # folders and plain tars get a reader for every two\n"
+        fix = _workers(evidence, max(8, 4 * threads))
+        fix += "\n# Folders and plain tars get a reader for every two workers.\n"
         fix += "# Or copy the data to a local disk, and unpack .tar.gz shards to .tar."
     elif threads < cores:
-        fix = _call(evidence, f"workers={cores}")
+        fix = _workers(evidence, cores)
     elif name == "decode":
         fix = "# Every core decodes already. JPEGs of up to twice image_size need more cores;\n"
         fix += "# store larger images, or those of other formats, again:\n"
         size = 2 * (evidence.record.config.get("image_size") or 224)
-        fix += f"image = PIL.ImageOps.cover(image, ({size}, {size}))\n"
-        fix += 'image.convert("RGB").save(copy_path, "JPEG", quality=90)'
+        fix += f"#     image = PIL.ImageOps.cover(image, ({size}, {size}))\n"
+        fix += '#     image.convert("RGB").save(copy_path, "JPEG", quality=90)'
     else:
-        fix = _call(evidence, "image_size=160") + "  # any smaller size; it changes the result"
+        fix = "# Use a smaller image_size, such as 160. That changes the result."
     return f"perfnb.images: {name}", f"The limit is the {name} stage, {times}.", fix
 
 

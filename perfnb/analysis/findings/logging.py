@@ -38,9 +38,9 @@ def _fix(line: SourceLine, site: Site) -> str:
             return f"# Pass refresh=False to {line.name}; the bar still refreshes by itself."
         line.call.keywords = [k for k in line.call.keywords if k.arg != "refresh"]
         line.call.keywords.append(ast.keyword("refresh", ast.Constant(False)))
-        return f"{ast.unparse(line.call)}  # the bar still refreshes by itself"
+        return line.in_place(f"{ast.unparse(line.call)}  # the bar still refreshes by itself")
     if line.callee.startswith("tqdm") and not line.reports():
-        return "tqdm(loader, mininterval=1)  # have the bar refresh less often"
+        return "# Give tqdm mininterval=1, so that the bar refreshes less often."
     if line.reports():
-        return line.less_often(50 if line.guard is None else 500, "Since it only reports")
+        return line.less_often(50 if line.guard is None else 10, "Since it only reports")
     return _QUIETER

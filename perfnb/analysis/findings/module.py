@@ -21,17 +21,18 @@ _CELLS = ("RNNCell", "GRUCell", "LSTMCell")
 
 _VECTORISE = """
 # In {function}, give each operator the whole batch, in place of a loop:
-y = self.layer(x)  # not torch.stack([self.layer(row) for row in x])
-y = torch.vmap(one_sample)(x)  # if the code is written for one sample
+#     y = self.layer(x)  # not torch.stack([self.layer(row) for row in x])
+#     y = torch.vmap(one_sample)(x)  # if the code is written for one sample
 # If each turn needs the one before, try torch.compile on this module.
 """
 _RECURRENT = """
 # Each turn needs the one before. If all inputs are known ahead, one call does them all:
-outputs, state = nn.{layer}(input_size, hidden_size, batch_first=True)(inputs)  # made in __init__
+#     self.rnn = nn.{layer}(input_size, hidden_size, batch_first=True)  # in __init__
+#     outputs, state = self.rnn(inputs)
 """
 _LOOK_INSIDE = """
-# Move what is not tensor work out of {function}. To see its operators:
-%%perfnb profile --ops
+# Move what is not tensor work out of {function}.
+# To see its operators, profile again with --ops, or in Python ops=True.
 """
 
 

@@ -19,7 +19,9 @@ _LOSS = re.compile(r"train/loss(_\d+)?|val/loss")
 
 _FIND_NAN = """\
 # Check that batch for NaN or infinite values, and look for a log, root or division of 0.
-# If the loss rose first, lower the learning rate. To name the operator at fault, rerun with:
+# If the loss rose first, lower the learning rate. To name the operator at fault, rerun after:
+import torch
+
 torch.autograd.set_detect_anomaly(True)  # slow, so turn it off afterwards"""
 _CHECK_VALIDATION = (
     "# Check the validation data for NaN or infinite values, and for a batch with no labels."

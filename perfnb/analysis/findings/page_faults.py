@@ -29,5 +29,5 @@ def repeated_faults(evidence: Evidence) -> Iterator[Finding]:
         f"Each step takes {float(f'{each:.2g}'):,.0f} page faults, as freed tensors go back to the "
         "system" + ("" if where == "the heap" else f", most of them in `{where}`")
     )
-    fix = "# Leave out plain=True, which turns the cache off." if config.get("plain") else ""
+    fix = "# plain turns the cache off." if config.get("plain") else ""
     yield evidence.finding("page-faults", where, seconds, what, fix, cache=True)

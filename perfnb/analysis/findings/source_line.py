@@ -20,12 +20,14 @@ _READ_ONLY = re.compile(
 )
 _WRITERS = ("torch.serialization", "safetensors")
 _TRAINER_OPTIONS = {  # by a part of the module's name, and a part of a function's
-    "lightning checkpoint": "ModelCheckpoint(every_n_epochs=10)  # if fewer checkpoints will do",
-    "transformers save_checkpoint": (
-        "TrainingArguments(..., save_steps=5000)  # if fewer checkpoints will do"
+    "lightning checkpoint": (
+        "# If fewer checkpoints will do, give ModelCheckpoint every_n_epochs=10."
     ),
-    "lightning progress": "TQDMProgressBar(refresh_rate=50)  # as a Trainer's callback",
-    "transformers trainer.log": "TrainingArguments(..., logging_steps=500)",
+    "transformers save_checkpoint": (
+        "# If fewer checkpoints will do, give TrainingArguments save_steps=5000."
+    ),
+    "lightning progress": "# Give the Trainer the callback TQDMProgressBar(refresh_rate=50).",
+    "transformers trainer.log": "# Give TrainingArguments logging_steps=500.",
 }
 
 
@@ -69,7 +71,7 @@ class SourceLine:
         """Whether nothing in the line has an effect but its outermost call."""
         if self.call is None:
             return False
-        # A guard is replaced, so it must be one that only counts steps.
+        # A guard is changed, so it must be one that only counts steps.
         if self.guard is not None and not _only_counts(self.guard):
             return False
         _, *inner = ast.walk(self.call)
@@ -102,14 +104,31 @@ class SourceLine:
                     return (name, ast.unparse(call.func)) if name in parts else None
         return None
 
-    def less_often(self, period: int, why: str) -> str:
+    def in_place(self, code: str) -> str:
+        """Return code that is to replace the line's statement, under the line's own condition."""
+        if self.guard is not None:
+            code = f"if {ast.unparse(self.guard)}:\n    {code}"
+        return f"# In place of {self._frame.place}:\n{code}"
+
+    def less_often(self, times: int, why: str) -> str:
+        """Return a fix that makes one call in `times`, by the line's own counter if it has one."""
         place = self._frame.place
         if self.is_masked or self.call is None:
-            return f"# {why}, run the call at {place} only in every {period:,}th step."
+            return f"# {why}, run the call at {place} only one time in {times:,}."
+        start, call = f"# {why}, run the call less often.", ast.unparse(self.call)
+        match self.guard:
+            case ast.Compare(ast.BinOp(counter, ast.Mod(), period), [ast.Eq()], [rest]):
+                if isinstance(period, ast.Constant) and isinstance(period.value, int):
+                    period = ast.Constant(times * period.value)
+                else:
+                    period = ast.BinOp(ast.Constant(times), ast.Mult(), period)
+                rarer = ast.Compare(ast.BinOp(counter, ast.Mod(), period), [ast.Eq()], [rest])
+                return f"{start} In place of {place}:\nif {ast.unparse(rarer)}:\n    {call}"
+        calls = f"{self.name}_calls"
+        guard = "" if self.guard is None else f"({ast.unparse(self.guard)}) and "
         return (
-            f"# {why}, run the call at {place} less often.\n"
-            "# This replaces any condition that it has; `step` counts optimizer steps.\n"
-            f"if step % {period} == 0:\n    {ast.unparse(self.call)}"
+            f"{start} Before the loop:\nimport itertools\n\n{calls} = itertools.count()\n"
+            f"# In place of {place}:\nif {guard}next({calls}) % {times} == 0:\n    {call}"
         )
 
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from perfnb.analysis.blame import COMPUTE, Site, is_computing, logger_in, seconds_in, states_of
 from perfnb.analysis.findings.evidence import MIN_SECONDS, Evidence, duration
+from perfnb.analysis.findings.pasting import commented
 from perfnb.analysis.findings.source_line import SourceLine
 from perfnb.analysis.step_times import MIN_STALL_SECONDS
 from perfnb.records.diagnosis import AFTER, Finding, Role, Stack
@@ -23,7 +24,7 @@ _TORCH_TRAINING = re.compile(r"torch\.(nn\.utils|optim|amp|autograd|distributed)
 _COMPILER = "torch._dynamo.convert_frame"
 _NEEDED_LATER = re.compile(r"best|buf|stream|BytesIO", re.IGNORECASE)
 
-_RECOMPILES = "model = torch.compile(model, dynamic=True)  # or pad the batches to one shape"
+_RECOMPILES = "# Give torch.compile dynamic=True, or pad the batches to one shape."
 _CHEAPER = """\
 # Training may depend on this code, so keep every call and make each one cheaper: use whole
 # tensors in place of Python loops, and compute what never changes once, before the loop."""
@@ -31,8 +32,12 @@ _JOIN_ONCE = """\
 # Each pass copies all of {0} again. If it is read only after the loop, append the new
 # parts to a list, and call {1} on that list once."""
 _IN_BACKGROUND = """\
-# If nothing reads the file while the loop runs, a thread can write a copy of what you save:
-pool = concurrent.futures.ThreadPoolExecutor(1)  # before the loop; call pool.shutdown() after it"""
+# If nothing reads the file while the loop runs, a thread can write a copy of what you save.
+# Before the loop:
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+
+save_thread = ThreadPoolExecutor(1)  # call save_thread.shutdown() after the loop"""
 
 
 def stalls(evidence: Evidence) -> Iterator[Finding]:
@@ -149,11 +154,11 @@ def _fix(line: SourceLine, site: Site, period: int | None) -> str:
 def _fix_for_saving(line: SourceLine, period: int | None) -> str:
     call, fix = line.call, _IN_BACKGROUND
     if call is None or line.is_masked or not call.args:
-        fix += "\n# Give pool.submit the saving function and a copy.deepcopy of the state."
+        fix += "\n# Give save_thread.submit the saving function and a deepcopy of the state."
     else:
         parts = [ast.unparse(part) for part in (call.func, *call.args, *call.keywords)]
-        parts[1] = f"copy.deepcopy({parts[1]})"
-        fix += f"\npool.submit({', '.join(parts)})"
+        parts[1] = f"deepcopy({parts[1]})"
+        fix += "\n" + line.in_place(f"save_thread.submit({', '.join(parts)})")
     # Anything but a model's state may be data, and an irregular save may be the best model's.
     is_checkpoint = ".state_dict()" in line.source and not any(
         _NEEDED_LATER.search(f"{frame.function} {frame.source}") for frame in line.frames
@@ -162,5 +167,5 @@ def _fix_for_saving(line: SourceLine, period: int | None) -> str:
         return fix
     if period > 1 and line.guard is None:  # its condition is on a line that was not sampled
         return f"{fix}\n# Or, if these are routine checkpoints and fewer will do, save less often."
-    fewer = line.less_often(max(100, 10 * period), "If fewer checkpoints will do")
-    return f"{fewer}\n# Save once more after the loop. Or keep every checkpoint.\n{fix}"
+    fewer = line.less_often(max(10, 100 // period), "If fewer checkpoints will do")
+    return f"{fewer}\n# Save once more after the loop. Or keep every checkpoint.\n{commented(fix)}"

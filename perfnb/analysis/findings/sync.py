@@ -38,8 +38,11 @@ def syncs(evidence: Evidence) -> Iterator[Finding]:
 
 
 def keep_on_device(line: SourceLine | None) -> str:
-    match None if line is None or line.is_masked else line.statement:
+    if line is None or line.is_masked:
+        return _ON_DEVICE
+    match line.statement:
         case ast.AugAssign(value=ast.Call(func=ast.Attribute(attr="item") as read)) as total:
             read.attr = "detach"
-            return f"{ast.unparse(total)}  # stays on the device; call .item() after the loop"
+            remark = "stays on the device; call .item() after the loop"
+            return line.in_place(f"{ast.unparse(total)}  # {remark}")
     return _ON_DEVICE

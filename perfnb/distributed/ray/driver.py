@@ -111,7 +111,7 @@ class Driver:
             who = f"The worker of rank {lost[0]} died" if lost else "The Ray run broke off"
             reason = reason.strip().partition("\n")[0].rstrip(".")
             raise RankLost(
-                f"{who} ({reason:.200}); perfnb.load({self._record.id!r}) has the run so far, and "
+                f"{who} ({reason:.200}); `perfnb show {self._record.id}` has the run so far, and "
                 "Ray's logs say more."
             )
 

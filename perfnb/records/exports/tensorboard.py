@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
-from perfnb.errors import PerfnbError
+from perfnb.errors import PerfnbError, as_typed_here
 from perfnb.records import user_files
 from perfnb.records.exports.scalars import Scalars
 from perfnb.records.record import Record
@@ -103,9 +103,9 @@ class TensorBoardWriter:
         except (OSError, PerfnbError) as error:
             if not self._failed:
                 self._failed = True
-                warnings.warn(
+                message = (
                     f"Cannot write the TensorBoard log in {self._directory} "
                     f"({getattr(error, 'strerror', None) or error}). Training goes on; afterwards, "
-                    f"`perfnb export {record.id} --to tensorboard DIR` writes all of it.",
-                    stacklevel=1,
+                    f"`perfnb export {record.id} --to tensorboard logs` writes all of it."
                 )
+                warnings.warn(as_typed_here(message), stacklevel=1)

@@ -10,11 +10,12 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from perfnb.analysis.calls import train_line
 from perfnb.analysis.compare.statistics import typical
 from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Tuning
 from perfnb.analysis.compare.verdict import CLEAR_GAIN, MARGIN
-from perfnb.options import as_keywords
-from perfnb.views import headlines, markup, terminal, units
+from perfnb.options import OFF, as_keywords
+from perfnb.views import headlines, markup, offers, terminal, units
 from perfnb.views.charts import GREEN, GREY, ORANGE, RED
 
 _LEGEND = "Each change is set against the best set-up before it; the total comes from fresh trials."
@@ -131,8 +132,12 @@ def _to_apply(result: Tuning) -> list[tuple[str, str]]:
         return []
     if line := result._outcome.line:
         return [("Next time, start with", line), ("Or paste above your loop", result.code)]
-    call = f"perfnb.train(model, data, {as_keywords(result.options)})"
-    return [("Paste above your loop", result.code), ("Or, as **tuning.options", call)]
+    ways = [("Paste above your loop", result.code)]
+    if call := result._record.config.get("call"):
+        job = {key: word for key, word in call["arguments"].items() if key not in (*OFF, "plain")}
+        line = train_line({"program": call["program"], "arguments": job}, result.options)
+        return [*ways, ("Or train with them", line)]
+    return [*ways, ("Or give train these, as **tuning.options", as_keywords(result.options))]
 
 
 def _bar(row: _Row, longest: float) -> str:
@@ -166,15 +171,14 @@ def _columns(first: str, bar: str, cells: tuple[str, ...], note: str) -> str:
     )
 
 
-def _block(title: str, code: str) -> str:
-    return (
-        f'<div style="margin-top:10px"><b>{title}</b></div><pre style="margin:4px 0 0;padding:8px '
-        f'10px;border-radius:4px;background-color:rgba(133,139,148,0.12);white-space:pre-wrap">'
-        f"{markup.text(code.strip())}</pre>"
-    )
+def _block(title: str, code: str, cell: str = "") -> str:
+    return f'<div style="margin:10px 0"><b>{markup.text(title)}</b>{markup.code(code, cell)}</div>'
 
 
-def html(result: Tuning) -> str:
+def html(result: Tuning, origin: offers.Origin | None = None) -> str:
+    def block(title: str, code: str) -> str:
+        return _block(title, code, origin.cell(code) if origin and code[0] == "%" else "")
+
     headline, detail = _headline(result)
     sections = dict(_sections(result))
     speedups = [row.speedup for rows in sections.values() for row in rows if row.speedup > 0]
@@ -189,7 +193,7 @@ def html(result: Tuning) -> str:
     ]
     if result._outcome.suggestion:
         advice, command, _ = result._outcome.suggestion.split("`", 2)
-        parts.insert(0, _block(markup.text(advice), command) + '<div style="height:10px"></div>')
+        parts.insert(0, block(advice, command))
     headings: tuple[str, ...] = _HEADINGS
     untried = sections.pop("Not tried", [])
     rule = f'<div style="margin-top:6px;border-top:1px solid {markup.RULE}"></div>'
@@ -198,7 +202,7 @@ def html(result: Tuning) -> str:
         parts.append(_columns(f"<b>{title}</b>", "", headings, ""))
         headings = ("",) * len(headings)
         parts += [_columns(r.name, _bar(r, longest), r.cells, r.note) for r in rows]
-    parts += [_block(*way) for way in _to_apply(result)]
+    parts += [block(*way) for way in _to_apply(result)]
     if untried:
         parts.append('<div style="margin-top:10px"><b>Not tried</b></div>')
     for row in untried:
@@ -246,7 +250,7 @@ def _to_paste(result: Tuning) -> str:
 
 def bundle(result: Tuning) -> dict[str, str]:
     text = terminal.plain_text(summary(result), _WIDTH) + _to_paste(result)
-    return {"text/html": html(result), "text/plain": text}
+    return {"text/html": html(result, offers.origin_of(result._record)), "text/plain": text}
 
 
 def print_summary(result: Tuning) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 
 from perfnb.analysis.compare import differences
@@ -11,11 +10,12 @@ from perfnb.analysis.compare.module_times import Change
 from perfnb.analysis.compare.run_groups import Group, Study
 from perfnb.analysis.compare.warning_messages import warnings_about
 from perfnb.analysis.compare.winner import winner
+from perfnb.errors import as_typed_here
 from perfnb.views import verdicts
 from perfnb.views.charts import GREEN, ORANGE, RED
 from perfnb.views.compare import tables
 from perfnb.views.compare.tables import Line
-from perfnb.views.markup import MUTED, RULE, dot, muted, text, title
+from perfnb.views.markup import MUTED, RULE, dot, muted, text, title, worded
 
 Colors = Mapping[Group, str]
 _CLEAR = "background-color:transparent"
@@ -82,13 +82,11 @@ def _verdict_table(headings: list[str], lines: list[Line], margin: float, colors
     return table(headings, rows, columns, () if colors else fills)
 
 
-def _caution(sentence: str, as_magic: bool) -> str:
-    sentence = sentence.replace("`perfnb ", "`%perfnb ") if as_magic else sentence
-    code = f'<code style="background-color:{RULE};padding:1px 4px;font-size:11px">'
-    worded = re.sub(r"`(%?perfnb[^`]*)`", lambda found: f"{code}{found[1]}</code>", text(sentence))
+def _caution(sentence: str, in_notebook: bool) -> str:
+    shown = worded(as_typed_here(sentence) if in_notebook else sentence)
     return (
         f'<div class="perfnb-warning" style="margin-top:6px;padding:3px 8px;border-left:3px solid '
-        f'{ORANGE};background-color:rgba(238,138,43,0.1)">{worded}</div>'
+        f'{ORANGE};background-color:rgba(238,138,43,0.1)">{shown}</div>'
     )
 
 

@@ -14,6 +14,7 @@ from perfnb.analysis.compare.comparison import Comparison
 from perfnb.analysis.compare.run_groups import Study
 from perfnb.analysis.compare.warning_messages import warnings_about
 from perfnb.analysis.compare.winner import winner
+from perfnb.errors import as_typed_here
 from perfnb.records.record import Record
 from perfnb.views import terminal, verdicts
 from perfnb.views.bench import results
@@ -55,7 +56,7 @@ def summary(study: Study) -> Group:
 
 
 def _warnings(study: Study) -> list[str]:
-    return [f"Warning: {sentence}" for sentence in warnings_about(study)]
+    return [f"Warning: {as_typed_here(sentence)}" for sentence in warnings_about(study)]
 
 
 def as_text(study: Study) -> str:

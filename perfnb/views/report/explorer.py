@@ -8,7 +8,6 @@ from __future__ import annotations
 import base64
 import html
 import json
-import re
 
 import numpy as np
 
@@ -16,38 +15,32 @@ from perfnb.analysis.thinning import Sums
 from perfnb.records.record import STEP_PHASES, Record
 from perfnb.views import scripts, units
 from perfnb.views.charts import GREEN, ORANGE, PHASE_COLORS
-from perfnb.views.markup import MUTED, RULE, dot, muted, text
+from perfnb.views.markup import MUTED, RULE, TINT, code, dot, muted, text, worded
 from perfnb.views.report import diagnosis
 
 _TIMELINE_BARS = 4096
 _ICICLE_ROW, _ICICLE_LEAST, _ICICLE_BLOCKS = 21, 0.0005, 600
 _MODULE_COLORS = PHASE_COLORS["forward"], PHASE_COLORS["backward"]
 _BLAMED_COLORS = "#c96f15", ORANGE
-_MONO = "font-family:ui-monospace,monospace;font-size:11.5px"
-_TINT = "rgba(133,139,148,0.12)"
 _CLIPPED = "max-width:340px;overflow:hidden;text-overflow:ellipsis"
 _FIRST_CLIPPED = _CLIPPED.replace("340px", "640px")
 _CELL = f"padding:2px 8px;border-bottom:1px solid {RULE};white-space:nowrap"
 
 
-def _with_code(message: str) -> str:
-    return re.sub("`([^`]+)`", rf'<b style="{_MONO}">\1</b>', text(message))
-
-
 def findings(record: Record) -> str:
     cards = [
         f'<div class="perfnb-finding" style="margin:0 0 8px;padding:6px 10px;border-left:3px solid '
-        f'{ORANGE};background-color:{_TINT}"><b style="color:{ORANGE};margin-right:6px">'
-        f"{text(finding.kind)}</b> {_with_code(finding.message)}"
+        f'{ORANGE};background-color:{TINT}"><b style="color:{ORANGE};margin-right:6px">'
+        f"{text(finding.kind)}</b> {worded(finding.message)}"
         f"{muted(diagnosis.gain(finding))}"
-        f'<div style="{_MONO};white-space:pre-wrap;margin-top:4px">{text(finding.fix)}</div></div>'
+        f"{finding.fix and code(finding.fix)}</div>"
         for finding in record.findings
     ]
     if verdict := diagnosis.verdict(record):
         color = GREEN if verdict.startswith("Nothing") else RULE
         cards.append(
             f'<div style="margin:0 0 8px;padding:6px 10px;border-left:3px solid {color};'
-            f'background-color:{_TINT}">{_with_code(verdict)}</div>'
+            f'background-color:{TINT}">{worded(verdict)}</div>'
         )
     return "".join(cards)
 

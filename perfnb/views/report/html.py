@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from perfnb.records.record import Record
 from perfnb.records.trace_summary import TraceSummary
-from perfnb.views import gpu, markup, svg, units
+from perfnb.views import gpu, markup, offers, svg, units
 from perfnb.views.charts import CHARTS, GPU_CHARTS, ChartData, x_limit
 from perfnb.views.headlines import Headlines
 from perfnb.views.report import explorer
@@ -13,10 +13,15 @@ from perfnb.views.report.text import as_text
 
 def bundle(record: Record, data: ChartData | None = None) -> dict[str, str]:
     """Return the report as a notebook output, with plain text for front ends that show no HTML."""
-    return {"text/html": render(record, data), "text/plain": as_text(record)}
+    return {
+        "text/html": render(record, data, offers.origin_of(record)),
+        "text/plain": as_text(record),
+    }
 
 
-def render(record: Record, data: ChartData | None = None) -> str:
+def render(
+    record: Record, data: ChartData | None = None, origin: offers.Origin | None = None
+) -> str:
     """Pass the dashboard's `data` to avoid reading the whole record again."""
     series = (data or ChartData()).series(record)
     panels = [
@@ -28,11 +33,20 @@ def render(record: Record, data: ChartData | None = None) -> str:
         "report",
         markup.summary(record, Headlines().tiles(record)),
         explorer.findings(record),
+        _next_steps(record, origin) if origin else "",
         "" if record.trace is None else _trace(record.trace),
         f"<div>{''.join(panels)}</div>",
         markup.details(record),
         _meters(record),
         explorer.render(record),
+    )
+
+
+def _next_steps(record: Record, origin: offers.Origin) -> str:
+    return "".join(
+        f'<div style="margin-bottom:8px"><b>{markup.text(title)}</b>'
+        f"{markup.code(line, origin.cell(line))}</div>"
+        for title, line in origin.lines(record)
     )
 
 
