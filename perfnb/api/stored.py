@@ -37,7 +37,8 @@ class _Runs(pd.DataFrame):
         return repr(self._shown())
 
     def _repr_html_(self) -> Any:
-        return self._shown()._repr_html_()
+        html = self._shown()._repr_html_()
+        return html and f'<div style="white-space:nowrap">{html}</div>'
 
 
 def runs() -> pd.DataFrame:

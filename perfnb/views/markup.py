@@ -11,8 +11,9 @@ import re
 
 from perfnb.analysis import progress
 from perfnb.records.record import Record
-from perfnb.views import headlines, lanes, scripts, units
-from perfnb.views.charts import BLUE, GREEN, GREY, ORANGE, PHASE_COLORS, RED, Chart
+from perfnb.views import headlines, lanes, layout, scripts, units
+from perfnb.views.charts import BLUE, GREEN, GREY, ORANGE, PHASE_COLORS, RED, Chart, Series
+from perfnb.views.layout import Cell
 
 MUTED = f"color:{GREY}"
 RULE, TINT = "rgba(133,139,148,0.3)", "rgba(133,139,148,0.12)"
@@ -33,18 +34,23 @@ def frame(kind: str, *parts: str) -> str:
     return (
         f'<div class="perfnb-{kind} tex2jax_ignore mathjax_ignore"{mark} style="max-width:1080px;'
         f"padding:12px 14px;border:1px solid {RULE};border-radius:8px;font-family:system-ui,"
-        f'sans-serif;font-size:12px;line-height:1.4;text-align:left;overflow-wrap:anywhere">'
+        f'sans-serif;font-size:12px;line-height:1.4;text-align:left;overflow-wrap:break-word">'
         f"{body}</div>"
     )
 
 
 def code(source: str, cell: str = "") -> str:
     """Render code to paste. With `cell`, it also offers to put that below."""
+    lines = (
+        f'<span style="opacity:0.7">{text(line)}</span>' if line[:1] == "#" else text(line)
+        for line in source.strip().split("\n")
+    )
+    body = "\n".join(lines)
     offer = f' data-cell="{html.escape(cell)}"' * bool(cell)
     return (
         f'<div data-code{offer} style="margin-top:4px;padding:6px 8px;border-radius:4px;'
         f'background-color:{TINT};overflow:hidden"><span data-buttons style="float:right"></span>'
-        f'<div data-text style="{MONO};white-space:pre-wrap">{text(source.strip())}</div></div>'
+        f'<div data-text style="{MONO};white-space:pre-wrap">{body}</div></div>'
     )
 
 
@@ -75,11 +81,14 @@ def muted(value: object) -> str:
 
 
 def title(name: str) -> str:
-    return f'<b style="font-size:16px">{text(name)}</b>'
+    return f'<b style="font-size:16px;margin-right:8px">{text(name)}</b>'
 
 
 def captioned(topic: str, caption: str) -> str:
-    return f'<div><b>{text(topic)}</b> <span style="{MUTED}">{worded(caption)}</span></div>'
+    return (
+        f'<div><b style="margin-right:5px">{text(topic)}</b> '
+        f'<span style="{MUTED}">{worded(caption)}</span></div>'
+    )
 
 
 def dot(color: str) -> str:
@@ -94,23 +103,25 @@ def progress_bar(done: float | None, color: str = BLUE) -> str:
 
 def summary(record: Record, tiles: list[headlines.Tile]) -> str:
     """Render everything above a run's charts."""
+    stop_button = 70 * (record.status == "running")
+    shown = "".join(_tile(tile, min(7, max(5, len(tiles)))) for tile in tiles)
     color, error = _STATUS_COLORS.get(record.status, RED), record.error or ""
     error = error and f'<div style="color:{RED};margin-top:4px">{text(error)}</div>'
     return (
-        f'<div style="margin-right:70px">{title(record.name)} '
-        f'<span class="perfnb-status" style="margin:0 8px;padding:1px 8px;border-radius:9px;'
+        f'<div style="margin-right:{stop_button}px">{title(record.name)} '
+        f'<span class="perfnb-status" style="margin-right:8px;padding:1px 8px;border-radius:9px;'
         f'border:1px solid {color};color:{color}">{text(record.status)}</span> '
         f"{muted(headlines.subtitle(record))}</div>"
         f"{progress_bar(progress.fraction_done(record), color)}"
         f"<div>{text(headlines.position(record))}</div>{error}"
-        f'<div style="margin:10px 0 4px">{"".join(map(_tile, tiles))}</div>'
+        f'<div style="margin:10px 0 4px">{shown}</div>'
     )
 
 
-def _tile(tile: headlines.Tile) -> str:
+def _tile(tile: headlines.Tile, count: int) -> str:
     return (
-        '<div style="display:inline-block;vertical-align:top;width:14.2%;min-width:122px;'
-        f'margin-bottom:6px"><div style="{MUTED}">{text(tile.label)}</div>'
+        f'<div style="{layout.column(count, 140)};padding-right:6px;margin-bottom:6px">'
+        f'<div style="{MUTED}">{text(tile.label)}</div>'
         f'<div style="font-size:20px;font-weight:600">{text(tile.value)}</div>'
         f'<div style="{MUTED}">{text(tile.detail)}&nbsp;</div></div>'
     )
@@ -120,12 +131,14 @@ def key(color: str, label: str) -> str:
     return f'<span style="white-space:nowrap;margin-right:7px">{dot(color)} {text(label)}</span> '
 
 
-def panel(chart: Chart, body: str) -> str:
+def panel(chart: Chart, body: str, series: Series | None = None) -> str:
+    """With `series`, the legend leaves out the marks that have no points."""
     marks = chart.marks[::-1] if chart.marks[0].kind == "area" else chart.marks
-    legend = "".join(key(mark.color, mark.label) for mark in marks if mark.label)
+    drawn = [mark for mark in marks if series is None or len(series[mark.key][0])]
+    legend = "".join(key(mark.color, mark.label) for mark in drawn if mark.label)
     return (
-        '<div style="display:inline-block;vertical-align:top;width:33.3%;min-width:280px;'
-        f'margin-bottom:8px">{captioned(chart.title, "by step")}'
+        f'<div style="{layout.column(3, 310)};padding-right:6px;margin-bottom:8px">'
+        f"{captioned(chart.title, 'by step')}"
         f'<div style="{MUTED};font-size:11px">{legend}&nbsp;</div>{body}</div>'
     )
 
@@ -148,11 +161,13 @@ def details(record: Record) -> str:
 def _lanes(group: lanes.Lanes) -> str:
     longest = max(sum(lane.seconds.values()) for lane in group.lanes) if group.to_scale else 0
     rows = "".join(
-        f'<div style="height:17px"><div style="float:left;width:7%;overflow:hidden;'
-        f'white-space:nowrap">{text(lane.label)}</div><div style="float:left;width:63%;'
-        f'margin-top:3px;height:12px">{bar(lane.seconds, group.colors, longest)}</div>'
-        f'<div style="float:left;width:29%;margin-left:0.9%;overflow:hidden;white-space:nowrap;'
-        f'{MUTED}">{text(lane.remark)}</div></div>'
+        layout.row(
+            [
+                Cell(text(lane.label), 52, ""),
+                Cell(bar(lane.seconds, group.colors, longest), 440, "height:12px"),
+            ],
+            [Cell(text(lane.remark), 290, f"{MUTED};text-align:right")],
+        )
         for lane in group.lanes
     )
     return (

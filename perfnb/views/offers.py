@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from perfnb.records.masking.source import mask_source
+from perfnb.records.masking.source import mask_code
 from perfnb.records.record import Record
 
 Lines = Callable[[Record], list[tuple[str, str]]]
@@ -28,7 +28,7 @@ class Origin:
     def cell(self, line: str) -> str:
         """Return the whole cell, or nothing if that would copy a secret into the output."""
         cell = f"{line}\n{self.body}".rstrip()
-        return cell if mask_source(cell) == cell else ""
+        return cell if mask_code(cell) == cell else ""
 
 
 _origins: dict[str, Origin] = {}

@@ -32,6 +32,13 @@ def count(amount: int | None, noun: str) -> str:
     return f"{amount} {noun}{'s' * (amount != 1)}"
 
 
+def split_path(path: str) -> tuple[str, str]:
+    """Split a module's path into its owner and its own name, which is more than a number."""
+    parts = path.split(".")
+    at = max((at for at, part in enumerate(parts) if not part.isdigit()), default=0)
+    return ".".join(parts[:at]), ".".join(parts[at:])
+
+
 def size(nbytes: float) -> str:
     return f"{nbytes / 1e9:.2f} GB" if nbytes >= 999.5e6 else f"{number(nbytes / 1e6)} MB"
 

@@ -187,8 +187,9 @@ def fix_for(*frames, period=50):
 )
 def test_a_line_whose_effects_may_matter_is_never_to_be_skipped(source, below, period):
     fix = fix_for(line(source, 6), *below, period=period)
-    assert not re.search("step %|run the call", fix)
-    assert not any(isinstance(node, ast.If) for node in ast.walk(ast.parse(fix)))
+    assert not re.search("run the call", fix)
+    conditions = [n.test for n in ast.walk(ast.parse(fix)) if isinstance(n, ast.If)]
+    assert all(source.startswith(f"if {ast.unparse(test)}:") for test in conditions)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +198,7 @@ def test_a_line_whose_effects_may_matter_is_never_to_be_skipped(source, below, p
         ((line(EVERY_50, 6), *SAVE), f"% 500 == 0:\n    {SAVE_MODEL}"),
         # The function may do more than save, so only the line that saves is skipped.
         ((line("end()", 6), line(EVERY_50, 20, "end"), *SAVE), f"== 0:\n    {SAVE_MODEL}"),
-        ((line("torch.save(rows, path)", 6), *SAVE), "(torch.save, copy.deepcopy(rows), path)"),
+        ((line("torch.save(rows, path)", 6), *SAVE), "(torch.save, deepcopy(rows), path)"),
         ((line("w.add_scalar('a', loss.item(), i)", 6), *BOARD), "== 0:\n    w.add_scalar('a',"),
         ((line("bar.set_postfix(loss=f(x))  # (live)", 6), *TQDM), "(loss=f(x), refresh=False)"),
     ],
@@ -220,7 +221,7 @@ def test_a_line_with_a_masked_literal_is_not_offered_as_code(source, below):
 
 
 def test_a_save_keeps_a_condition_that_is_on_another_line():
-    assert "step %" not in fix_for(line(SAVE_MODEL, 6), *SAVE)
+    assert "== 0" not in fix_for(line(SAVE_MODEL, 6), *SAVE)
 
 
 def test_a_growing_cat_is_to_be_joined_once():

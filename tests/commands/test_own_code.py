@@ -85,7 +85,7 @@ def test_under_torchrun_a_suggested_line_keeps_its_flags(monkeypatch):
     started = "/env/python /env/torchrun --nnodes=2 --nproc-per-node 4 -m perfnb tune job.py"
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "a")
     monkeypatch.setattr("psutil.Process.cmdline", lambda _: started.split())
-    assert own_code._launcher() == "torchrun --nnodes=2 --nproc-per-node 4 -m perfnb"
+    assert own_code.launcher() == "torchrun --nnodes=2 --nproc-per-node 4 -m perfnb"
 
 
 def test_bench_runs_scripts_in_turns_and_checks_the_loss(tmp_path, capfd):

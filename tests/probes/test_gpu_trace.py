@@ -107,7 +107,7 @@ def test_train_traces_too_and_its_fix_is_a_keyword(cuda, exports, tmp_path):
     data = [(torch.ones(4, 8), torch.zeros(4, dtype=torch.long))] * 20
     run = perfnb.train(Slow(8, 2), data, epochs=1, plain=True, display=False)
     (finding,) = (finding for finding in run.findings if finding.kind != "module")
-    assert "perfnb.train(..., precision='bfloat16')" in finding.fix
+    assert "Give train precision='bfloat16'" in finding.fix
 
 
 def test_idle_time_that_another_finding_names_is_not_counted_again(cuda, exports, tmp_path):

@@ -167,7 +167,7 @@ def test_a_findings_fix_has_the_loops_own_names_and_runs_twice():
     exec(fix + "\n" + fix, names)
     assert "train_dl" in fix and len(list(names["train_dl"])) == len(train_dl)
     [fix] = [f.fix for f in jobs.train(net, train_dl, epochs=2).findings if f.kind == "input"]
-    assert "perfnb.train(..., prefetch=2)  # or --prefetch 2" in fix
+    assert "perfnb.train(net, train_dl, epochs=2, device='cpu', prefetch=2)" in fix
 
 
 def test_a_variable_is_found_in_a_calling_function():

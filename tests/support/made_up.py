@@ -115,3 +115,17 @@ def benchmark(name, cases, *, suite="callables", status="finished", errors=(), r
             for turn, seconds in enumerate([9.0, *times]):
                 made.add_metric(f"{case} | {candidate}", seconds, turn, 1, False)
     return stored(made)
+
+
+def proven_tuning(record, snippet, line):
+    """Turn a profile's record into the result of a `tune` that halved the step."""
+    from perfnb.analysis.compare.tune_result import Attempt, Outcome, Tuning
+
+    attempt = Attempt({"fused": True}, "faster", "a remark " * 6, 2, 1.9, 2.1, 8, helped=True)
+    outcome = Outcome({}, {"fused": True}, {"fused optimizer": attempt}, snippet=snippet, line=line)
+    record.kind = "tune"
+    record.config |= outcome.as_config(60)
+    for turn in range(9):
+        record.add_metric("call | baseline", 2 + turn % 2 / 100, turn, 1, False)
+        record.add_metric("call | tuned", 1 + turn % 3 / 100, turn, 1, False)
+    return Tuning(record)

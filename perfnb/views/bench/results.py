@@ -15,10 +15,12 @@ from perfnb.analysis.compare import bench_times
 from perfnb.analysis.compare.bench_times import Timed
 from perfnb.analysis.compare.verdict import FAILED, MARGIN, Verdict
 from perfnb.records.record import Record
-from perfnb.views import headlines, markup, terminal, units, verdicts
+from perfnb.views import headlines, layout, markup, terminal, units, verdicts
 from perfnb.views.charts import BLUE, GREEN, GREY, PURPLE, RED
+from perfnb.views.layout import Cell
 
 WIDTH = 140
+_JUDGED = ("cost", "speed-up", "95% interval", "verdict")
 
 
 @dataclass(frozen=True)
@@ -121,26 +123,23 @@ def _table(record: Record, margin: float) -> tuple[list[str], dict[str, list[_Ro
 
 def html(record: Record, margin: float = MARGIN) -> str:
     headings, table = _table(record, margin)
-    widths = [11 if heading in ("95% interval", "verdict") else 7.5 for heading in headings]
-    rest = 99.8 - sum(widths)
-    named = 0.7 if "epoch" in headings else 0.55
+    every = [row for rows in table.values() for row in rows]
+    widths = {h: 10 + 7 * max(len(h), *(len(row.cells[h]) for row in every)) for h in headings}
+    named = min(230, 10 + 7 * max((len(_name(row.timed)) for row in every), default=0))
 
-    def line(first: str, bar: str, cells: list[str]) -> str:
-        box = '<div style="display:inline-block;vertical-align:middle;margin:1px 0;width:'
-        numbers = "".join(
-            f'{box}{width}%;text-align:right;white-space:nowrap">{cell}</div>'
-            for width, cell in zip(widths, cells, strict=True)
-        )
-        start = f'{box}{named * rest:.1f}%">{first}</div>'
-        start += f'{box}{(1 - named) * rest:.1f}%">{bar}</div>'
-        return f"<div>{start}{numbers}</div>"
+    def line(first: str, bar: str, cells: dict[str, str], style: str = "") -> str:
+        figures = [Cell(cells[h], widths[h]) for h in headings if h not in _JUDGED]
+        judged = [
+            Cell(cells[h], widths[h] + 8 * (h == "verdict")) for h in headings if h in _JUDGED
+        ]
+        return layout.row([Cell(first, named, ""), Cell(bar, 90, "")], figures, judged, style=style)
 
     state = f"{record.activity}…" if record.activity else record.status
     about = markup.muted(f"{_subtitle(record)} · {record.error or state}")
     parts = [f"<div>{markup.title(record.name)} {about}</div>"]
     if table:
-        head = line("", "time", headings)
-        parts.append(f'<div style="{markup.MUTED};margin-top:6px">{head}</div>')
+        head = dict(zip(headings, headings, strict=True))
+        parts.append(line("", "time", head, f"{markup.MUTED};margin-top:6px"))
     for case, rows in table.items():
         parts.append(
             f'<div style="margin-top:6px;padding-top:4px;border-top:1px solid {markup.RULE}">'
@@ -151,7 +150,7 @@ def html(record: Record, margin: float = MARGIN) -> str:
             bar = f'<div style="height:10px;width:{width};background-color:{_color(row.timed)}">'
             cells = row.cells | {"verdict": verdicts.badge(row.cells["verdict"])}
             name = markup.text(_name(row.timed))
-            parts.append(line(name, f"{bar}</div>", [cells[heading] for heading in headings]))
+            parts.append(line(name, f"{bar}</div>", cells))
             if row.timed.error:
                 parts.append(f'<div style="color:{RED}">{markup.text(row.timed.error)}</div>')
     legend = f'<div style="{markup.MUTED};margin-top:8px">{_legend(record, headings)}</div>'

@@ -15,8 +15,9 @@ from perfnb.analysis.compare.statistics import typical
 from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Tuning
 from perfnb.analysis.compare.verdict import CLEAR_GAIN, MARGIN
 from perfnb.options import OFF, as_keywords
-from perfnb.views import headlines, markup, offers, terminal, units
+from perfnb.views import headlines, layout, markup, offers, terminal, units
 from perfnb.views.charts import GREEN, GREY, ORANGE, RED
+from perfnb.views.layout import Cell
 
 _LEGEND = "Each change is set against the best set-up before it; the total comes from fresh trials."
 _COLORS = {"faster": GREEN, "slower": RED, "failed": RED, "rejected": ORANGE}
@@ -151,23 +152,18 @@ def _bar(row: _Row, longest: float) -> str:
     )
 
 
-def _line(*cells: tuple[str, int, str]) -> str:
-    box = '<div style="display:inline-block;vertical-align:middle;width:'
-    boxes = (f'{box}{width}%;{style}">{content}</div>' for content, width, style in cells)
-    return f'<div style="margin:2px 0">{"".join(boxes)}</div>'
-
-
 def _columns(first: str, bar: str, cells: tuple[str, ...], note: str) -> str:
     speedup, interval, rounds, verdict = map(markup.text, cells)
-    right = "text-align:right"
-    return _line(
-        (first, 14, ""),
-        (bar, 16, ""),
-        (speedup, 8, right),
-        (interval, 12, f"{right};{markup.MUTED}"),
-        (rounds, 6, f"{right};{markup.MUTED}"),
-        (verdict, 12, f"text-align:center;color:{_COLORS.get(verdict, GREY)}"),
-        (markup.text(note), 31, markup.MUTED),
+    muted = f"text-align:right;{markup.MUTED}"
+    return layout.row(
+        [Cell(first, 140, ""), Cell(bar, 100, "")],
+        [
+            Cell(speedup, 62),
+            Cell(interval, 96, muted),
+            Cell(rounds, 52, muted),
+            Cell(verdict, 98, f"text-align:center;color:{_COLORS.get(verdict, GREY)}"),
+        ],
+        [Cell(markup.text(note), 260, markup.MUTED)],
     )
 
 
@@ -185,7 +181,7 @@ def html(result: Tuning, origin: offers.Origin | None = None) -> str:
     longest = max(abs(math.log(speedup)) for speedup in (1.5, *speedups))
     parts = [
         f"<div>{markup.title(result._record.name)} "
-        f'<span style="margin-left:8px;{markup.MUTED}">{markup.text(_subtitle(result))}</span>'
+        f'<span style="{markup.MUTED}">{markup.text(_subtitle(result))}</span>'
         '</div><div style="margin:8px 0">'
         f'<span style="font-size:24px;font-weight:600;margin-right:10px'
         f'{f";color:{GREEN}" if result._holds else ""}">{headline}</span> '
@@ -201,14 +197,14 @@ def html(result: Tuning, origin: offers.Origin | None = None) -> str:
         parts.append(rule)
         parts.append(_columns(f"<b>{title}</b>", "", headings, ""))
         headings = ("",) * len(headings)
-        parts += [_columns(r.name, _bar(r, longest), r.cells, r.note) for r in rows]
+        parts += [_columns(markup.text(r.name), _bar(r, longest), r.cells, r.note) for r in rows]
     parts += [block(*way) for way in _to_apply(result)]
     if untried:
         parts.append('<div style="margin-top:10px"><b>Not tried</b></div>')
-    for row in untried:
-        parts.append(
-            _line((markup.text(row.name), 14, ""), (markup.text(row.note), 85, markup.MUTED))
-        )
+    for note in dict.fromkeys(row.note for row in untried):
+        names = ", ".join(row.name for row in untried if row.note == note)
+        why = Cell(markup.text(note), 568, markup.MUTED)
+        parts.append(layout.row([Cell(markup.text(names), 240, "")], [why]))
     parts.append('<div style="margin-top:8px"></div>')
     parts += [markup.captioned(*note) for note in _notes(result)]
     if speedups:

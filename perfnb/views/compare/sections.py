@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -11,40 +12,35 @@ from perfnb.analysis.compare.run_groups import Group, Study
 from perfnb.analysis.compare.warning_messages import warnings_about
 from perfnb.analysis.compare.winner import winner
 from perfnb.errors import as_typed_here
-from perfnb.views import verdicts
+from perfnb.views import layout, units, verdicts
 from perfnb.views.charts import GREEN, ORANGE, RED
 from perfnb.views.compare import tables
 from perfnb.views.compare.tables import Line
+from perfnb.views.layout import Cell
 from perfnb.views.markup import MUTED, RULE, dot, muted, text, title, worded
 
 Colors = Mapping[Group, str]
-_CLEAR = "background-color:transparent"
 _SLOW, _DOUBT = "background-color:rgba(224,86,91,0.14)", "background-color:rgba(238,138,43,0.16)"
 _LEFT = "text-align:left"
-_WATERFALLS = 6
+_WATERFALLS, _LONG_PATH = 6, 36
 
 
-def table(
-    headings: Sequence[str],
-    rows: Sequence[Sequence[str]],
-    columns: Sequence[str],
-    fills: Sequence[str] = (),
-) -> str:
-    """Render HTML cells with a style for each column and row, overriding the notebook's CSS."""
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], columns: Sequence[str]) -> str:
+    """Render HTML cells with a style for each column, overriding the notebook's CSS."""
 
-    def row(cells: Sequence[str], tag: str, style: str, fill: str) -> str:
+    def row(cells: Sequence[str], tag: str = "td", style: str = "") -> str:
         common = f"padding:3px 6px;border-bottom:1px solid {RULE};max-width:none;{style}"
         made = (
             f'<{tag} style="{common};{column}">{cell}</{tag}>'
             for cell, column in zip(cells, columns, strict=True)
         )
-        return f'<tr style="{fill or _CLEAR}">{"".join(made)}</tr>'
+        return f'<tr style="background-color:transparent">{"".join(made)}</tr>'
 
-    body = (row(r, "td", "", fill) for r, fill in itertools.zip_longest(rows, fills, fillvalue=""))
     return (
-        '<table style="width:100%;margin:0;border-collapse:collapse;table-layout:auto;'
-        f'font-size:12px"><tbody>{row(headings, "th", f"{MUTED};font-weight:normal", "")}'
-        f"{''.join(body)}</tbody></table>"
+        '<div style="overflow:auto"><table style="width:100%;margin:0;border-collapse:collapse;'
+        f'table-layout:auto;font-size:12px"><tbody>'
+        f"{row(headings, 'th', f'{MUTED};font-weight:normal')}{''.join(map(row, rows))}"
+        "</tbody></table></div>"
     )
 
 
@@ -62,24 +58,43 @@ def named(group: Group, colors: Colors) -> str:
 
 
 def halves(*parts: str) -> str:
-    box = '<div style="display:inline-block;vertical-align:top;width:49%;min-width:360px;'
-    margins = itertools.cycle(("1.9%", "0"))
-    return "".join(f'{box}margin-right:{next(margins)}">{part}</div>' for part in parts if part)
+    shown = list(filter(None, parts))
+    box = f'<div style="{layout.column(min(2, len(shown) or 1), 400)};padding-right:14px">'
+    return "".join(f"{box}{part}</div>" for part in shown)
 
 
 def _verdict_table(headings: list[str], lines: list[Line], margin: float, colors: Colors) -> str:
     """Label each line with its group's colour. Without `colors`, tint the slow lines instead."""
-    reach, rows, fills = verdicts.reach([line.verdict for line in lines]), [], []
+    reach = verdicts.reach([line.verdict for line in lines])
+    badge = 22 + 7 * max(len(line.verdict.verdict) for line in lines)
+
+    def row(cells: list[str], style: str) -> str:
+        label, first, second, speedup, interval, whisker, verdict = cells
+        return layout.row(
+            [Cell(label, 170, ""), Cell(first, 56), Cell(second, 110)],
+            [
+                Cell(speedup, 66),
+                Cell(interval, 104),
+                Cell(
+                    f'<div style="margin:0 10px">{whisker}</div>',
+                    150,
+                    "overflow:hidden;height:18px",
+                ),
+                Cell(verdict, badge, f"text-align:right;min-width:{min(badge, 106)}px"),
+            ],
+            style=f"clear:both;padding:3px 6px;border-bottom:1px solid {RULE};{style}",
+        )
+
+    axis = '<span style="float:left">◂&nbsp;slower</span>'
+    axis += '<span style="float:right">faster&nbsp;▸</span>'
+    rows = [row(["", *headings, "speed-up", "95% interval", axis, "verdict"], MUTED)]
     for line in lines:
         label, verdict = named(line.group, colors) if colors else text(line.label), line.verdict
         gain = f"<b>{verdicts.speedup(verdict)}</b>", verdicts.interval(verdict)
-        whisker = verdicts.whisker(verdict, reach, margin)
-        rows.append([label, *line.figures, *gain, whisker, verdicts.badge(verdict.verdict)])
-        fills.append(_SLOW if verdict.word in ("slower", "failed") else _DOUBT * line.looks_slower)
-    axis = '<span style="float:left">◂ slower</span><span style="float:right">faster ▸</span>'
-    headings = ["", *headings, "speed-up", "95% interval", axis, "verdict"]
-    columns = [_LEFT, *map(_right, ("7%", "11%", "8%", "11%")), f"{_LEFT};width:22%", _right("10%")]
-    return table(headings, rows, columns, () if colors else fills)
+        drawn = verdicts.whisker(verdict, reach, margin), verdicts.badge(verdict.verdict)
+        fill = _SLOW if verdict.word in ("slower", "failed") else _DOUBT * line.looks_slower
+        rows.append(row([label, *line.figures, *gain, *drawn], "" if colors else fill))
+    return "".join(rows)
 
 
 def _caution(sentence: str, in_notebook: bool) -> str:
@@ -93,7 +108,8 @@ def _caution(sentence: str, in_notebook: bool) -> str:
 def top(study: Study, colors: Colors, in_notebook: bool) -> str:
     """Render the verdicts, the warnings and, for benchmarks, each case."""
     parts = [
-        f'<div style="margin-bottom:6px">{title(tables.title(study))}'
+        '<div style="display:inline-block;max-width:100%;margin-bottom:6px">'
+        f"{title(tables.title(study))}"
         f'<div style="{MUTED}">{text(tables.method(study))}</div></div>',
         _verdict_table(*tables.overview(study), study.margin, colors),
     ]
@@ -118,12 +134,15 @@ def _steps(changes: list[Change], first: str, headings: list[str], total: Change
             f'<div style="height:11px;margin-left:{0.99 * left:.2%};width:{0.99 * length:.2%};'
             f'background-color:{RED if end > start else GREEN}"></div>'
         )
-        return [text(label), *tables.change(before, after), bar]
+        owner, name = units.split_path(label)
+        shown = f"…{name}" if len(label) > _LONG_PATH and owner else label
+        named = f'<span title="{html.escape(label)}">{text(shown)}</span>'
+        return [named, *tables.change(before, after), bar]
 
     rows = [row(*change, *ends[at : at + 2]) for at, change in enumerate(changes)]
     if total:
         rows.append([f"<b>{cell}</b>" for cell in row(*total, 0, ends[-1])])
-    columns = [_LEFT, *[_right("14%")] * 3, f"{_LEFT};width:28%"]
+    columns = [_LEFT, *[_right("14%")] * 3, f"{_LEFT};width:22%"]
     return table([first, *headings, "change", ""], rows, columns)
 
 

@@ -100,7 +100,9 @@ def settings(study: Study) -> Cells:
         words = [commit[:8] for commit in words] if key == "git_commit" else words
         return ", ".join(words) if len(words) <= 4 else f"{len(words)} values"
 
-    return [[key, *(cell(key, v) for v in found)] for key, found in differences.settings(study)]
+    rows = [[key, *(cell(key, v) for v in found)] for key, found in differences.settings(study)]
+    # A setting that one kind of run does not record is no difference where it is off.
+    return [row for row in rows if set(row[1:]) != {units.MISSING, "off"}]
 
 
 def bests(study: Study) -> Cells:

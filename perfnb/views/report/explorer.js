@@ -22,7 +22,7 @@
         const order = (a, b) =>
           numeric
             ? b.dataset.value - a.dataset.value
-            : a.textContent.localeCompare(b.textContent, undefined, { numeric: true });
+            : a.title.localeCompare(b.title, undefined, { numeric: true });
         body.append(...[...rows].sort((a, b) => sign * order(a.cells[column], b.cells[column])));
         headings.forEach((other, at) => (other.textContent = labels[at]));
         if (sign) heading.textContent += sign > 0 === numeric ? " ▾" : " ▴";

@@ -22,8 +22,8 @@ _TIMELINE_BARS = 4096
 _ICICLE_ROW, _ICICLE_LEAST, _ICICLE_BLOCKS = 21, 0.0005, 600
 _MODULE_COLORS = PHASE_COLORS["forward"], PHASE_COLORS["backward"]
 _BLAMED_COLORS = "#c96f15", ORANGE
-_CLIPPED = "max-width:340px;overflow:hidden;text-overflow:ellipsis"
-_FIRST_CLIPPED = _CLIPPED.replace("340px", "640px")
+_CLIPPED = "max-width:240px;overflow:hidden;text-overflow:ellipsis"
+_FILLING = "width:100%;min-width:150px;max-width:0;overflow:hidden;text-overflow:ellipsis"
 _CELL = f"padding:2px 8px;border-bottom:1px solid {RULE};white-space:nowrap"
 
 
@@ -83,13 +83,23 @@ def _table(listing: diagnosis.Listing) -> str:
         return f'<{tag} style="{_CELL};text-align:{side};{style}"{more}>{content}</{tag}>'
 
     head = "".join(cell("th", at, h, style=MUTED) for at, h in enumerate(listing.headings))
-    rows = []
+    # The column with the longest text takes whatever room the numbers leave.
+    lengths = [max(len(row.cells[at][0]) for row in listing.rows) for at in range(listing.texts)]
+    filling, rows = lengths.index(max(lengths)), []
     for row in listing.rows:
         cells = []
         for at, (shown, value) in enumerate(row.cells):
-            more, style = ("", _CLIPPED) if value is None else (f' data-value="{value:.4g}"', "")
-            style = style if at else f"padding-left:{8 + 12 * row.depth}px;{_FIRST_CLIPPED}"
-            cells.append(cell("td", at, text(shown), more, style))
+            content, style = text(shown), ""
+            if value is None:
+                more = f' title="{html.escape(shown)}"'
+                style = _FILLING if at == filling else _CLIPPED
+            else:
+                more = f' data-value="{value:.4g}"'
+            if listing.key == "modules" and not at:  # its own name first, so that a cut spares it
+                owner, name = units.split_path(shown)
+                content = text(name) + f" {muted(f'in {owner}')}" * bool(owner)
+                style += f";padding-left:{8 + 9 * row.depth}px"
+            cells.append(cell("td", at, content, more, style))
         rows.append(f'<tr style="background-color:transparent">{"".join(cells)}</tr>')
     return (
         f'<div style="max-height:250px;overflow:auto"><table data-table="{listing.key}" style="'
@@ -118,7 +128,7 @@ def _icicle(record: Record) -> str:
             f"{module['path']} ({module['type']}): forward {units.duration(module['forward'])}, "
             f"backward {units.duration(module['backward'])}"
         )
-        label = f"{module['path']} · {units.duration(seconds)}"
+        label = f"{units.split_path(module['path'])[1]} · {units.duration(seconds)}"
         forward, color = _BLAMED_COLORS if module["path"] in blamed else _MODULE_COLORS
         rows[depth] = rows.get(depth, "") + (
             f'<div data-span="{left:.6f} {width:.6f}" title="{html.escape(tip)}" style="float:left;'
@@ -126,7 +136,8 @@ def _icicle(record: Record) -> str:
             f'height:{_ICICLE_ROW - 1}px;overflow:hidden"><div style="margin-right:1px;height:100%;'
             f'overflow:hidden;background-color:{color}"><div style="float:left;width:{split};'
             f'margin-right:-{split};height:100%;background-color:{forward}"></div>'
-            '<div style="padding:2px 5px;white-space:nowrap;color:#fff;font-size:11px">'
+            '<div style="padding:2px 5px;white-space:nowrap;color:#fff;font-size:11px;'
+            'overflow:hidden;text-overflow:ellipsis">'
             f"{text(label)}</div></div></div>"
         )
         ends[depth] = left + width

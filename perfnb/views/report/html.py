@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from perfnb.records.record import Record
 from perfnb.records.trace_summary import TraceSummary
-from perfnb.views import gpu, markup, offers, svg, units
+from perfnb.views import gpu, layout, markup, offers, svg, units
 from perfnb.views.charts import CHARTS, GPU_CHARTS, ChartData, x_limit
 from perfnb.views.headlines import Headlines
 from perfnb.views.report import explorer
@@ -25,7 +25,7 @@ def render(
     """Pass the dashboard's `data` to avoid reading the whole record again."""
     series = (data or ChartData()).series(record)
     panels = [
-        markup.panel(chart, svg.image(chart, series, x_limit(record)))
+        markup.panel(chart, svg.image(chart, series, x_limit(record)), series)
         for chart in (() if record.kind == "trace" else (*CHARTS, *GPU_CHARTS))
         if record.steps and any(len(series[mark.key][0]) for mark in chart.marks)
     ]
@@ -74,7 +74,9 @@ def _trace(summary: TraceSummary) -> str:
         about = "kernels by the phase that launched them, and idle time in the colours above"
         parts += [
             markup.captioned("Timeline", about if shares else "the training thread's phases"),
+            '<div style="overflow:auto"><div style="min-width:780px">',
             svg.embedded(gpu.draw_lanes(summary), "What the host and the GPU did over time"),
+            "</div></div>",
             legend(gpu.WORK_COLORS, labels),
         ]
     return f'<div class="perfnb-trace">{"".join(parts)}</div>'
@@ -89,8 +91,7 @@ def _meters(record: Record) -> str:
         if best:
             line += f", best {units.metric(name, best.value)} in epoch {best.epoch}"
         lines.append(
-            '<div style="display:inline-block;width:33.3%;min-width:280px">'
-            f"{markup.text(name)} {markup.muted(line)}</div>"
+            f'<div style="{layout.column(3, 270)}">{markup.text(name)} {markup.muted(line)}</div>'
         )
     heading = '<div style="margin-top:8px"><b>Last epoch</b></div>'
     return heading + "".join(lines) if lines else ""

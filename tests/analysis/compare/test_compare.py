@@ -222,7 +222,9 @@ def test_a_benchmark_is_one_sample_however_many_rounds():
         result = perfnb.compare("x", "y")
         assert result.table.speedup["y"] == pytest.approx(2, rel=0.02)
         assert result.table.loc["y", ["runs", "verdict"]].tolist() == [turn + 1, word]
-        assert ("perfnb.bench({'x': …, 'y': …})" in " ".join(result.warnings)) == (turn == 0)
+        assert ("one dict of callables for perfnb.bench" in " ".join(result.warnings)) == (
+            turn == 0
+        )
     newest = benchmark("x", {"call": {"x": NOISE[4]}})
     assert perfnb.compare("x").table.speedup[f"x ({newest.id})"] == pytest.approx(2, rel=0.02)
 

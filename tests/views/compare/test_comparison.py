@@ -60,7 +60,7 @@ def test_users_text_stays_text(capsys):
     assert f"[red]b against {NAME}" in capsys.readouterr().out
 
 
-def test_the_whole_run_shows_what_the_speed_up_leaves_out(capsys):
+def test_the_whole_run_shows_what_the_speed_up_leaves_out(shell, capsys):
     slow = made_up.record("slow", prefetch=2)
     slow.seconds["validation"] = 90
     result = perfnb.compare(made_up.run("quick", prefetch=False), perfnb.Run(slow))
