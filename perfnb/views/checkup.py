@@ -6,9 +6,8 @@ from rich.text import Text
 
 from perfnb.records.checkup import FAILED, PASSED, Checkup
 from perfnb.views import terminal
-from perfnb.views.charts import GREEN, GREY, RED
 
-_COLORS = {PASSED: GREEN, FAILED: f"bold {RED}"}
+_COLORS = {PASSED: "green", FAILED: "bold red"}
 
 
 def print_checkup(result: Checkup) -> None:
@@ -16,7 +15,7 @@ def print_checkup(result: Checkup) -> None:
     lines = [Text(f"{name:<11}{version}") for name, version in result.versions.items()]
     lines += [Text(), Text(f"{'check':<{width}}  {'status':<7}  seconds", "dim")]
     for row in result.rows:
-        status = f"{row.status:<7}", _COLORS.get(row.status, GREY)
+        status = f"{row.status:<7}", _COLORS.get(row.status, "")
         rest = f"  {row.seconds:7.1f}  {row.detail}".rstrip()
         lines.append(Text.assemble(f"{row.check:<{width}}  ", status, rest))
     lines += [Text(), Text(result.summary, "bold")]

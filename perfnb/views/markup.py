@@ -42,7 +42,7 @@ def frame(kind: str, *parts: str) -> str:
 def code(source: str, cell: str = "") -> str:
     """Render code to paste. With `cell`, it also offers to put that below."""
     lines = (
-        f'<span style="opacity:0.7">{text(line)}</span>' if line[:1] == "#" else text(line)
+        f'<span style="opacity:0.7">{text(line)}</span>' if re.match(r"# \S", line) else text(line)
         for line in source.strip().split("\n")
     )
     body = "\n".join(lines)
@@ -131,15 +131,19 @@ def key(color: str, label: str) -> str:
     return f'<span style="white-space:nowrap;margin-right:7px">{dot(color)} {text(label)}</span> '
 
 
-def panel(chart: Chart, body: str, series: Series | None = None) -> str:
-    """With `series`, the legend leaves out the marks that have no points."""
+def legend(chart: Chart, series: Series) -> str:
+    """Name the marks that have points."""
     marks = chart.marks[::-1] if chart.marks[0].kind == "area" else chart.marks
-    drawn = [mark for mark in marks if series is None or len(series[mark.key][0])]
-    legend = "".join(key(mark.color, mark.label) for mark in drawn if mark.label)
+    drawn = [mark for mark in marks if len(series[mark.key][0])]
+    keys = "".join(key(mark.color, mark.label) for mark in drawn if mark.label)
+    return f"{keys}&nbsp;" if drawn else "nothing recorded so far"
+
+
+def panel(chart: Chart, body: str, keys: str = "&nbsp;") -> str:
     return (
         f'<div style="{layout.column(3, 310)};padding-right:6px;margin-bottom:8px">'
-        f"{captioned(chart.title, 'by step')}"
-        f'<div style="{MUTED};font-size:11px">{legend}&nbsp;</div>{body}</div>'
+        f'{captioned(chart.title, "by step")}<div data-part="legend {chart.key}" '
+        f'style="{MUTED};font-size:11px">{keys}</div>{body}</div>'
     )
 
 
@@ -147,13 +151,13 @@ def details(record: Record) -> str:
     """Render everything below a run's charts: where the time went, and what perfnb chose."""
     spent = {phase: s for phase, s in record.seconds.items() if s > 0}
     phases = bar(spent, PHASE_COLORS)
-    legend = "".join(key(PHASE_COLORS[p], f"{p} {units.duration(s)}") for p, s in spent.items())
+    keys = "".join(key(PHASE_COLORS[p], f"{p} {units.duration(s)}") for p, s in spent.items())
     notes = "".join(captioned(*note) for note in headlines.notes(record))
     whose = "the host's" if record.kind == "trace" and record.gpu_figures() else "the"
     return (
         f"<div><b>Where {whose} time went</b></div>"
         f'<div style="height:12px;margin:4px 0">{phases}</div>'
-        f'<div style="font-size:11px;margin-bottom:8px">{legend}</div>'
+        f'<div style="font-size:11px;margin-bottom:8px">{keys}</div>'
         f"{''.join(map(_lanes, lanes.of(record)))}{notes}"
     )
 
@@ -163,8 +167,8 @@ def _lanes(group: lanes.Lanes) -> str:
     rows = "".join(
         layout.row(
             [
-                Cell(text(lane.label), 52, ""),
-                Cell(bar(lane.seconds, group.colors, longest), 440, "height:12px"),
+                Cell(text(lane.label), 56, ""),
+                Cell(bar(lane.seconds, group.colors, longest), 380, "height:12px"),
             ],
             [Cell(text(lane.remark), 290, f"{MUTED};text-align:right")],
         )

@@ -124,15 +124,15 @@ def _table(record: Record, margin: float) -> tuple[list[str], dict[str, list[_Ro
 def html(record: Record, margin: float = MARGIN) -> str:
     headings, table = _table(record, margin)
     every = [row for rows in table.values() for row in rows]
-    widths = {h: 10 + 7 * max(len(h), *(len(row.cells[h]) for row in every)) for h in headings}
-    named = min(230, 10 + 7 * max((len(_name(row.timed)) for row in every), default=0))
+    widths = {h: 10 + 6 * max(len(h), *(len(row.cells[h]) for row in every)) for h in headings}
+    named = min(190, 10 + 7 * max((len(_name(row.timed)) for row in every), default=0))
 
     def line(first: str, bar: str, cells: dict[str, str], style: str = "") -> str:
         figures = [Cell(cells[h], widths[h]) for h in headings if h not in _JUDGED]
         judged = [
-            Cell(cells[h], widths[h] + 8 * (h == "verdict")) for h in headings if h in _JUDGED
+            Cell(cells[h], widths[h] + 16 * (h == "verdict")) for h in headings if h in _JUDGED
         ]
-        return layout.row([Cell(first, named, ""), Cell(bar, 90, "")], figures, judged, style=style)
+        return layout.row([Cell(first, named, ""), Cell(bar, 60, "")], figures, judged, style=style)
 
     state = f"{record.activity}…" if record.activity else record.status
     about = markup.muted(f"{_subtitle(record)} · {record.error or state}")

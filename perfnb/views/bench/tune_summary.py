@@ -156,14 +156,14 @@ def _columns(first: str, bar: str, cells: tuple[str, ...], note: str) -> str:
     speedup, interval, rounds, verdict = map(markup.text, cells)
     muted = f"text-align:right;{markup.MUTED}"
     return layout.row(
-        [Cell(first, 140, ""), Cell(bar, 100, "")],
+        [Cell(first, 150, ""), Cell(bar, 70, "")],
         [
             Cell(speedup, 62),
             Cell(interval, 96, muted),
             Cell(rounds, 52, muted),
             Cell(verdict, 98, f"text-align:center;color:{_COLORS.get(verdict, GREY)}"),
         ],
-        [Cell(markup.text(note), 260, markup.MUTED)],
+        [Cell(markup.text(note), 220, markup.MUTED)],
     )
 
 
@@ -203,8 +203,8 @@ def html(result: Tuning, origin: offers.Origin | None = None) -> str:
         parts.append('<div style="margin-top:10px"><b>Not tried</b></div>')
     for note in dict.fromkeys(row.note for row in untried):
         names = ", ".join(row.name for row in untried if row.note == note)
-        why = Cell(markup.text(note), 568, markup.MUTED)
-        parts.append(layout.row([Cell(markup.text(names), 240, "")], [why]))
+        why = Cell(markup.text(note), 420, markup.MUTED)
+        parts.append(layout.row([Cell(markup.text(names), 180, "")], [why]))
     parts.append('<div style="margin-top:8px"></div>')
     parts += [markup.captioned(*note) for note in _notes(result)]
     if speedups:

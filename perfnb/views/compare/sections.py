@@ -59,29 +59,21 @@ def named(group: Group, colors: Colors) -> str:
 
 def halves(*parts: str) -> str:
     shown = list(filter(None, parts))
-    box = f'<div style="{layout.column(min(2, len(shown) or 1), 400)};padding-right:14px">'
+    box = f'<div style="{layout.column(min(2, len(shown) or 1), 370)};padding-right:14px">'
     return "".join(f"{box}{part}</div>" for part in shown)
 
 
 def _verdict_table(headings: list[str], lines: list[Line], margin: float, colors: Colors) -> str:
     """Label each line with its group's colour. Without `colors`, tint the slow lines instead."""
     reach = verdicts.reach([line.verdict for line in lines])
-    badge = 22 + 7 * max(len(line.verdict.verdict) for line in lines)
+    badge = 28 + 7 * max(len(line.verdict.verdict) for line in lines)
 
     def row(cells: list[str], style: str) -> str:
         label, first, second, speedup, interval, whisker, verdict = cells
         return layout.row(
-            [Cell(label, 170, ""), Cell(first, 56), Cell(second, 110)],
-            [
-                Cell(speedup, 66),
-                Cell(interval, 104),
-                Cell(
-                    f'<div style="margin:0 10px">{whisker}</div>',
-                    150,
-                    "overflow:hidden;height:18px",
-                ),
-                Cell(verdict, badge, f"text-align:right;min-width:{min(badge, 106)}px"),
-            ],
+            [Cell(label, 130, ""), Cell(first, 52), Cell(second, 118)],
+            [Cell(speedup, 66), Cell(interval, 100), Cell(verdict, badge, "text-align:right")],
+            [Cell(f'<div style="margin-left:14px">{whisker}</div>', 140, "")],
             style=f"clear:both;padding:3px 6px;border-bottom:1px solid {RULE};{style}",
         )
 

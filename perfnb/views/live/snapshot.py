@@ -29,6 +29,7 @@ class Snapshots:
             {
                 "summary": markup.summary(record, self._headlines.tiles(record)),
                 "details": markup.details(record),
+                **{f"legend {chart.key}": markup.legend(chart, series) for chart in CHARTS},
                 "steps": len(record.steps),
                 "last_step": x_limit(record),
                 "limits": {chart.key: y_limits(chart, series) for chart in CHARTS},

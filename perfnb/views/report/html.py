@@ -25,7 +25,7 @@ def render(
     """Pass the dashboard's `data` to avoid reading the whole record again."""
     series = (data or ChartData()).series(record)
     panels = [
-        markup.panel(chart, svg.image(chart, series, x_limit(record)), series)
+        markup.panel(chart, svg.image(chart, series, x_limit(record)), markup.legend(chart, series))
         for chart in (() if record.kind == "trace" else (*CHARTS, *GPU_CHARTS))
         if record.steps and any(len(series[mark.key][0]) for mark in chart.marks)
     ]
