@@ -86,6 +86,8 @@ _GAUGES = {
     "gpu/memory": ("gpu_memory_bytes", 1e-6),
 }
 
+_FIRST_AXIS = 250
+
 Series = dict[str, tuple[Floats, Floats]]
 _LINES = ("train/loss", "val/loss", "train/accuracy", "val/accuracy", "queue", *_GAUGES)
 
@@ -154,9 +156,15 @@ def _scale(name: str, values: Floats) -> float:
 
 
 def x_limit(record: Record) -> float:
-    """Return the last step, or the planned one while running, so that the axis holds still."""
+    """Return the last step. While running, the axis grows in a few jumps to the planned step."""
+    last = max(1, len(record.steps) - 1)
     planned = progress.last_step(record) if record.status == "running" else None
-    return max(1, len(record.steps) - 1, (planned or 0) - 1)
+    if planned is None:
+        return last
+    room = _FIRST_AXIS
+    while room < last:
+        room *= 2
+    return max(last, min(planned - 1, room))
 
 
 def y_limits(chart: Chart, series: Series) -> tuple[float, float]:

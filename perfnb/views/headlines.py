@@ -64,7 +64,9 @@ def position(record: Record) -> str:
         parts.append(f"{about} {units.duration(max(1, left))} left")
     if progress.was_stopped(record):
         parts.append("stopped early")
-    if (whole := progress.whole_run_seconds(record)) is not None:
+    # Without a limit, the time left says the same, and the two estimates would seem to disagree.
+    is_news = left is None or record.config.get("steps") or record.config.get("seconds")
+    if is_news and (whole := progress.whole_run_seconds(record)) is not None:
         parts.append(f"whole run {about} {units.duration(whole)}")
     if record.activity:
         parts.append(f"{record.activity}…")

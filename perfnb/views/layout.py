@@ -41,5 +41,5 @@ def column(count: int, least: int) -> str:
         fitted = f"clamp({fitted}, ({columns * least}px - 100%) * 999, {99.9 / (columns - 1):.2f}%)"
     return (
         f"display:inline-block;vertical-align:top;box-sizing:border-box;width:{width};"
-        f"width:{fitted};min-width:{least - 1}px;min-width:min({least - 1}px, 99%)"
+        f"width:{fitted};min-width:{min(least - 1, 300)}px;min-width:min({least - 1}px, 99%)"
     )

@@ -120,7 +120,7 @@ def summary(record: Record, tiles: list[headlines.Tile]) -> str:
 
 def _tile(tile: headlines.Tile, count: int) -> str:
     return (
-        f'<div style="{layout.column(count, 140)};padding-right:6px;margin-bottom:6px">'
+        f'<div style="{layout.column(count, 127)};padding-right:6px;margin-bottom:6px">'
         f'<div style="{MUTED}">{text(tile.label)}</div>'
         f'<div style="font-size:20px;font-weight:600">{text(tile.value)}</div>'
         f'<div style="{MUTED}">{text(tile.detail)}&nbsp;</div></div>'

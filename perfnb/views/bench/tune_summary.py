@@ -204,7 +204,7 @@ def html(result: Tuning, origin: offers.Origin | None = None) -> str:
     for note in dict.fromkeys(row.note for row in untried):
         names = ", ".join(row.name for row in untried if row.note == note)
         why = Cell(markup.text(note), 420, markup.MUTED)
-        parts.append(layout.row([Cell(markup.text(names), 180, "")], [why]))
+        parts.append(layout.row([Cell(markup.text(names), 180, "padding-right:12px")], [why]))
     parts.append('<div style="margin-top:8px"></div>')
     parts += [markup.captioned(*note) for note in _notes(result)]
     if speedups:

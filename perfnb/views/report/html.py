@@ -91,7 +91,7 @@ def _meters(record: Record) -> str:
         if best:
             line += f", best {units.metric(name, best.value)} in epoch {best.epoch}"
         lines.append(
-            f'<div style="{layout.column(3, 270)}">{markup.text(name)} {markup.muted(line)}</div>'
+            f'<div style="{layout.column(3, 300)}">{markup.text(name)} {markup.muted(line)}</div>'
         )
     heading = '<div style="margin-top:8px"><b>Last epoch</b></div>'
     return heading + "".join(lines) if lines else ""
