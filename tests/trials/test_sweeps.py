@@ -109,7 +109,7 @@ def test_an_interrupt_keeps_the_finished_trials():
     with pytest.raises(KeyboardInterrupt) as caught:
         jobs.train(jobs.classifier(), jobs.loader(), loss=loss, sweep={"threads": [1, 3]})
     assert [run.status for run in stored()] == ["finished"] * 3 + ["interrupted"]
-    assert "perfnb.compare('threads=1', 'threads=3')" in caught.value._render_traceback_()[0]
+    assert "`perfnb compare threads=1 threads=3`" in caught.value._render_traceback_()[0]
     assert torch.get_num_threads() == threads
 
 
