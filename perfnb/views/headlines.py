@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from perfnb.analysis import progress
+from perfnb.errors import as_typed_here
 from perfnb.records.record import Record
 from perfnb.records.trace_summary import BUSY, IDLE_CAUSES
 from perfnb.views import units
@@ -63,7 +64,9 @@ def position(record: Record) -> str:
         parts.append(f"{about} {units.duration(max(1, left))} left")
     if progress.was_stopped(record):
         parts.append("stopped early")
-    if (whole := progress.whole_run_seconds(record)) is not None:
+    # Without a limit, the time left says the same, and the two estimates would seem to disagree.
+    is_news = left is None or record.config.get("steps") or record.config.get("seconds")
+    if is_news and (whole := progress.whole_run_seconds(record)) is not None:
         parts.append(f"whole run {about} {units.duration(whole)}")
     if record.activity:
         parts.append(f"{record.activity}…")
@@ -80,7 +83,10 @@ def notes(record: Record) -> list[tuple[str, str]]:
     if calls:
         shares = (f"{op} {ran['numba'] / ran.total():.0%}" for op, ran in calls.items())
         found["kernels"] = f"{found.get('kernels', '')} Calls run in Numba: {', '.join(shares)}."
-    return [(topic[:1].upper() + topic[1:], note.strip()) for topic, note in sorted(found.items())]
+    return [
+        (topic[:1].upper() + topic[1:], as_typed_here(note.strip()))
+        for topic, note in sorted(found.items())
+    ]
 
 
 class Headlines:

@@ -10,12 +10,14 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from perfnb.analysis.calls import train_line
 from perfnb.analysis.compare.statistics import typical
 from perfnb.analysis.compare.tune_result import BASELINE, TUNED, Tuning
 from perfnb.analysis.compare.verdict import CLEAR_GAIN, MARGIN
-from perfnb.options import as_keywords
-from perfnb.views import headlines, markup, terminal, units
+from perfnb.options import OFF, as_keywords
+from perfnb.views import headlines, layout, markup, offers, terminal, units
 from perfnb.views.charts import GREEN, GREY, ORANGE, RED
+from perfnb.views.layout import Cell
 
 _LEGEND = "Each change is set against the best set-up before it; the total comes from fresh trials."
 _COLORS = {"faster": GREEN, "slower": RED, "failed": RED, "rejected": ORANGE}
@@ -131,8 +133,12 @@ def _to_apply(result: Tuning) -> list[tuple[str, str]]:
         return []
     if line := result._outcome.line:
         return [("Next time, start with", line), ("Or paste above your loop", result.code)]
-    call = f"perfnb.train(model, data, {as_keywords(result.options)})"
-    return [("Paste above your loop", result.code), ("Or, as **tuning.options", call)]
+    ways = [("Paste above your loop", result.code)]
+    if call := result._record.config.get("call"):
+        job = {key: word for key, word in call["arguments"].items() if key not in (*OFF, "plain")}
+        line = train_line({"program": call["program"], "arguments": job}, result.options)
+        return [*ways, ("Or train with them", line)]
+    return [*ways, ("Or give train these, as **tuning.options", as_keywords(result.options))]
 
 
 def _bar(row: _Row, longest: float) -> str:
@@ -146,42 +152,36 @@ def _bar(row: _Row, longest: float) -> str:
     )
 
 
-def _line(*cells: tuple[str, int, str]) -> str:
-    box = '<div style="display:inline-block;vertical-align:middle;width:'
-    boxes = (f'{box}{width}%;{style}">{content}</div>' for content, width, style in cells)
-    return f'<div style="margin:2px 0">{"".join(boxes)}</div>'
-
-
 def _columns(first: str, bar: str, cells: tuple[str, ...], note: str) -> str:
     speedup, interval, rounds, verdict = map(markup.text, cells)
-    right = "text-align:right"
-    return _line(
-        (first, 14, ""),
-        (bar, 16, ""),
-        (speedup, 8, right),
-        (interval, 12, f"{right};{markup.MUTED}"),
-        (rounds, 6, f"{right};{markup.MUTED}"),
-        (verdict, 12, f"text-align:center;color:{_COLORS.get(verdict, GREY)}"),
-        (markup.text(note), 31, markup.MUTED),
+    muted = f"text-align:right;{markup.MUTED}"
+    return layout.row(
+        [Cell(first, 150, ""), Cell(bar, 70, "")],
+        [
+            Cell(speedup, 62),
+            Cell(interval, 96, muted),
+            Cell(rounds, 52, muted),
+            Cell(verdict, 98, f"text-align:center;color:{_COLORS.get(verdict, GREY)}"),
+        ],
+        [Cell(markup.text(note), 220, markup.MUTED)],
     )
 
 
-def _block(title: str, code: str) -> str:
-    return (
-        f'<div style="margin-top:10px"><b>{title}</b></div><pre style="margin:4px 0 0;padding:8px '
-        f'10px;border-radius:4px;background-color:rgba(133,139,148,0.12);white-space:pre-wrap">'
-        f"{markup.text(code.strip())}</pre>"
-    )
+def _block(title: str, code: str, cell: str = "") -> str:
+    return f'<div style="margin:10px 0"><b>{markup.text(title)}</b>{markup.code(code, cell)}</div>'
 
 
-def html(result: Tuning) -> str:
+def html(result: Tuning, origin: offers.Origin | None = None) -> str:
+    def block(title: str, code: str) -> str:
+        return _block(title, code, origin.cell(code) if origin and code[0] == "%" else "")
+
     headline, detail = _headline(result)
     sections = dict(_sections(result))
     speedups = [row.speedup for rows in sections.values() for row in rows if row.speedup > 0]
     longest = max(abs(math.log(speedup)) for speedup in (1.5, *speedups))
     parts = [
         f"<div>{markup.title(result._record.name)} "
-        f'<span style="margin-left:8px;{markup.MUTED}">{markup.text(_subtitle(result))}</span>'
+        f'<span style="{markup.MUTED}">{markup.text(_subtitle(result))}</span>'
         '</div><div style="margin:8px 0">'
         f'<span style="font-size:24px;font-weight:600;margin-right:10px'
         f'{f";color:{GREEN}" if result._holds else ""}">{headline}</span> '
@@ -189,7 +189,7 @@ def html(result: Tuning) -> str:
     ]
     if result._outcome.suggestion:
         advice, command, _ = result._outcome.suggestion.split("`", 2)
-        parts.insert(0, _block(markup.text(advice), command) + '<div style="height:10px"></div>')
+        parts.insert(0, block(advice, command))
     headings: tuple[str, ...] = _HEADINGS
     untried = sections.pop("Not tried", [])
     rule = f'<div style="margin-top:6px;border-top:1px solid {markup.RULE}"></div>'
@@ -197,14 +197,14 @@ def html(result: Tuning) -> str:
         parts.append(rule)
         parts.append(_columns(f"<b>{title}</b>", "", headings, ""))
         headings = ("",) * len(headings)
-        parts += [_columns(r.name, _bar(r, longest), r.cells, r.note) for r in rows]
-    parts += [_block(*way) for way in _to_apply(result)]
+        parts += [_columns(markup.text(r.name), _bar(r, longest), r.cells, r.note) for r in rows]
+    parts += [block(*way) for way in _to_apply(result)]
     if untried:
         parts.append('<div style="margin-top:10px"><b>Not tried</b></div>')
-    for row in untried:
-        parts.append(
-            _line((markup.text(row.name), 14, ""), (markup.text(row.note), 85, markup.MUTED))
-        )
+    for note in dict.fromkeys(row.note for row in untried):
+        names = ", ".join(row.name for row in untried if row.note == note)
+        why = Cell(markup.text(note), 420, markup.MUTED)
+        parts.append(layout.row([Cell(markup.text(names), 180, "padding-right:12px")], [why]))
     parts.append('<div style="margin-top:8px"></div>')
     parts += [markup.captioned(*note) for note in _notes(result)]
     if speedups:
@@ -246,7 +246,7 @@ def _to_paste(result: Tuning) -> str:
 
 def bundle(result: Tuning) -> dict[str, str]:
     text = terminal.plain_text(summary(result), _WIDTH) + _to_paste(result)
-    return {"text/html": html(result), "text/plain": text}
+    return {"text/html": html(result, offers.origin_of(result._record)), "text/plain": text}
 
 
 def print_summary(result: Tuning) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from perfnb.records.record import Record
 from perfnb.records.trace_summary import TraceSummary
-from perfnb.views import gpu, markup, svg, units
+from perfnb.views import gpu, layout, markup, offers, svg, units
 from perfnb.views.charts import CHARTS, GPU_CHARTS, ChartData, x_limit
 from perfnb.views.headlines import Headlines
 from perfnb.views.report import explorer
@@ -13,14 +13,19 @@ from perfnb.views.report.text import as_text
 
 def bundle(record: Record, data: ChartData | None = None) -> dict[str, str]:
     """Return the report as a notebook output, with plain text for front ends that show no HTML."""
-    return {"text/html": render(record, data), "text/plain": as_text(record)}
+    return {
+        "text/html": render(record, data, offers.origin_of(record)),
+        "text/plain": as_text(record),
+    }
 
 
-def render(record: Record, data: ChartData | None = None) -> str:
+def render(
+    record: Record, data: ChartData | None = None, origin: offers.Origin | None = None
+) -> str:
     """Pass the dashboard's `data` to avoid reading the whole record again."""
     series = (data or ChartData()).series(record)
     panels = [
-        markup.panel(chart, svg.image(chart, series, x_limit(record)))
+        markup.panel(chart, svg.image(chart, series, x_limit(record)), markup.legend(chart, series))
         for chart in (() if record.kind == "trace" else (*CHARTS, *GPU_CHARTS))
         if record.steps and any(len(series[mark.key][0]) for mark in chart.marks)
     ]
@@ -28,11 +33,20 @@ def render(record: Record, data: ChartData | None = None) -> str:
         "report",
         markup.summary(record, Headlines().tiles(record)),
         explorer.findings(record),
+        _next_steps(record, origin) if origin else "",
         "" if record.trace is None else _trace(record.trace),
         f"<div>{''.join(panels)}</div>",
         markup.details(record),
         _meters(record),
         explorer.render(record),
+    )
+
+
+def _next_steps(record: Record, origin: offers.Origin) -> str:
+    return "".join(
+        f'<div style="margin-bottom:8px"><b>{markup.text(title)}</b>'
+        f"{markup.code(line, origin.cell(line))}</div>"
+        for title, line in origin.lines(record)
     )
 
 
@@ -60,7 +74,9 @@ def _trace(summary: TraceSummary) -> str:
         about = "kernels by the phase that launched them, and idle time in the colours above"
         parts += [
             markup.captioned("Timeline", about if shares else "the training thread's phases"),
+            '<div style="overflow:auto"><div style="min-width:780px">',
             svg.embedded(gpu.draw_lanes(summary), "What the host and the GPU did over time"),
+            "</div></div>",
             legend(gpu.WORK_COLORS, labels),
         ]
     return f'<div class="perfnb-trace">{"".join(parts)}</div>'
@@ -75,8 +91,7 @@ def _meters(record: Record) -> str:
         if best:
             line += f", best {units.metric(name, best.value)} in epoch {best.epoch}"
         lines.append(
-            '<div style="display:inline-block;width:33.3%;min-width:280px">'
-            f"{markup.text(name)} {markup.muted(line)}</div>"
+            f'<div style="{layout.column(3, 300)}">{markup.text(name)} {markup.muted(line)}</div>'
         )
     heading = '<div style="margin-top:8px"><b>Last epoch</b></div>'
     return heading + "".join(lines) if lines else ""
