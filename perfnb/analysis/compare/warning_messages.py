@@ -61,8 +61,12 @@ def mixed_settings(group: Group) -> list[str]:
 
 
 def _first_mixed(study: Study, part: str, keys: Iterable[str]) -> str | None:
+    # `train` records a loader's class, where a run of the user's own loop records its dataset's.
+    unknown = (
+        (None, "DataLoader") if any(r.config.get("profile") for r in study.counted) else (None,)
+    )
     for key in keys:
-        if len(known := [v for v in values(study.counted, part, key) if v is not None]) > 1:
+        if len(known := [v for v in values(study.counted, part, key) if v not in unknown]) > 1:
             return f"{key}: {listed(map(str, known), 4)}"
     return None
 

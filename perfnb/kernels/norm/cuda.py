@@ -4,9 +4,6 @@ Forward, `sum_moments` (or `pool_and_sum_moments`) reduces slices of each channe
 `finish_statistics` merges the slices and updates the running statistics, and `write_output`
 normalises. Backward has the same steps: `sum_gradients`, `finish_gradients`, and `write_gradient`
 (or `write_pooled_gradient`). `quads` says which thread takes which elements.
-
-There are no atomics, so every sum has a fixed order. A partial result is (count, mean, sum of
-squared deviations), which merges without cancellation in float32. For gradients it is two sums.
 """
 
 from __future__ import annotations
@@ -20,73 +17,18 @@ import torch
 from torch import Tensor
 
 from perfnb.kernels import gpu
-from perfnb.kernels.gpu import MAX_THREADS, ONE, ZERO, cuda, index, load, offset, split, store
+from perfnb.kernels.gpu import ONE, ZERO, cuda, index, load, offset, split, store
 from perfnb.kernels.layouts import new
 from perfnb.kernels.norm import formulas, quads
-from perfnb.kernels.norm.quads import addresses, load_four, origin, part_of, patch, quad, share_of
+from perfnb.kernels.norm.cuda_sums import SHARED, reduce_slices, write_moments, write_slice
+from perfnb.kernels.norm.quads import addresses, load_four, origin, patch, quad, share_of
 from perfnb.kernels.pool.cuda import winner
 from perfnb.kernels.pool.window import pooled_shape, taps
 
-_SHARED = 3 * MAX_THREADS
 _HAS_WEIGHT, _HAS_BIAS, _HAS_RESIDUAL = 1, 2, 4
 
 activated, passed = map(gpu.device_function, formulas.using(math.exp))
 spread = gpu.device_function(formulas.spread)
-
-
-@gpu.device_function
-def _merged(n: Any, a: Any, b: Any, m: Any, c: Any, d: Any, as_moments: bool) -> Any:
-    if not as_moments:
-        return n, a + c, b + d
-    if m == ZERO:
-        return n, a, b
-    delta, share = c - a, m / (n + m)
-    return n + m, a + delta * share, b + d + n * share * delta * delta
-
-
-@gpu.device_function
-def _reduce_block(shared: Any, n: Any, a: Any, b: Any, tile: int, as_moments: bool) -> Any:
-    """Merge the results of threads a multiple of `tile` apart. The first `tile` get the totals."""
-    t, gap = cuda.threadIdx.x, cuda.blockDim.x >> 1
-    while gap >= tile:
-        if gap <= t < 2 * gap:
-            shared[t], shared[MAX_THREADS + t], shared[2 * MAX_THREADS + t] = n, a, b
-        cuda.syncthreads()
-        if t < gap:
-            o = t + gap
-            m, c, d = shared[o], shared[MAX_THREADS + o], shared[2 * MAX_THREADS + o]
-            n, a, b = _merged(n, a, b, m, c, d, as_moments)
-        gap >>= 1
-    return n, a, b
-
-
-@gpu.device_function
-def _write_slice(shared: Any, n: Any, a: Any, b: Any, plan: Any, moments: bool, parts: Any) -> None:
-    """Reduce over the block, and write three numbers for each channel of its tile."""
-    n, a, b = _reduce_block(shared, n, a, b, plan[4], moments)
-    at = part_of(plan, cuda.blockIdx.x, cuda.threadIdx.x)
-    if at >= 0:
-        parts[3 * at], parts[3 * at + 1], parts[3 * at + 2] = n, a, b
-
-
-@gpu.device_function
-def _reduce_slices(shared: Any, parts: Any, slices: int, as_moments: bool) -> Any:
-    """Merge the slices of this block's channel. The first thread gets the totals."""
-    n = a = b = ZERO
-    piece = cuda.threadIdx.x
-    while piece < slices:
-        at = 3 * (cuda.blockIdx.x * slices + piece)
-        n, a, b = _merged(n, a, b, parts[at], parts[at + 1], parts[at + 2], as_moments)
-        piece += cuda.blockDim.x
-    return _reduce_block(shared, n, a, b, 1, as_moments)
-
-
-@gpu.device_function
-def _write_moments(shared: Any, sums: Any, plan: Any, parts: Any) -> None:
-    n, pivot, total, square = sums
-    shift = total / n if n > ZERO else ZERO
-    mean = pivot + shift if n > ZERO else ZERO
-    _write_slice(shared, n, mean, square - total * shift, plan, True, parts)
 
 
 @gpu.device_function
@@ -106,7 +48,7 @@ def _store_gradients(dx: Any, at: Any, g: Any, v: Any, terms: Any, line: Any, ac
 
 
 def sum_moments(x: Any, plan: Any, parts: Any) -> None:
-    shared = cuda.shared.array(_SHARED, np.float32)
+    shared = cuda.shared.array(SHARED, np.float32)
     k, number, step = share_of(plan, cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x)
     sums = ZERO, ZERO, ZERO, ZERO
     while number < plan[3]:
@@ -114,7 +56,7 @@ def sum_moments(x: Any, plan: Any, parts: Any) -> None:
         counted = True, at[1] != at[0], at[2] != at[0], at[3] != at[0]
         sums = quads.tally(sums, load_four(x, at), counted)
         number = index(number + step)
-    _write_moments(shared, sums, plan, parts)
+    write_moments(shared, sums, plan, parts)
 
 
 @cache
@@ -126,7 +68,7 @@ def _pooling_kernel(window: tuple[int, ...]) -> gpu.Kernel:
     def pool_and_sum_moments(
         x: Any, weight: Any, given: int, plan: Any, sizes: Any, best: Any, places: Any, parts: Any
     ) -> None:
-        shared = cuda.shared.array(_SHARED, np.float32)
+        shared = cuda.shared.array(SHARED, np.float32)
         k, number, step = share_of(plan, cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x)
         (h, w, oh, ow, _, _), depth = sizes, plan[1]
         gain = load(weight, k) if given & _HAS_WEIGHT else ONE
@@ -149,7 +91,7 @@ def _pooling_kernel(window: tuple[int, ...]) -> gpu.Kernel:
                         store(best, at, value)
                         places[at] = place
             number = index(number + step)
-        _write_moments(shared, sums, plan, parts)
+        write_moments(shared, sums, plan, parts)
 
     return pool_and_sum_moments
 
@@ -157,8 +99,8 @@ def _pooling_kernel(window: tuple[int, ...]) -> gpu.Kernel:
 def finish_statistics(
     parts: Any, slices: int, stats: Any, mean: Any, var: Any, tracking: int, momentum: Any
 ) -> None:
-    shared = cuda.shared.array(_SHARED, np.float32)
-    n, a, b = _reduce_slices(shared, parts, slices, True)
+    shared = cuda.shared.array(SHARED, np.float32)
+    n, a, b = reduce_slices(shared, parts, slices, True)
     if cuda.threadIdx.x == 0:
         k, b = cuda.blockIdx.x, ZERO if b < ZERO else b
         stats[k], stats[cuda.gridDim.x + k] = a, b / n
@@ -203,7 +145,7 @@ def sum_gradients(
     parts: Any,
 ) -> None:
     """Sum g and g * (x - mean) / deviation, g being the gradient in front of the activation."""
-    shared = cuda.shared.array(_SHARED, np.float32)
+    shared = cuda.shared.array(SHARED, np.float32)
     k, number, step = share_of(plan, cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x)
     mean, scale, shift, inv_std = _terms(stats, weight, bias, given, eps, plan[0], k)
     total = moment = ZERO
@@ -215,15 +157,15 @@ def sum_gradients(
             if counted | (i == 0):
                 total, moment = total + g, moment + g * (v[i] - mean)
         number = index(number + step)
-    _write_slice(shared, ZERO, total, moment * inv_std, plan, False, parts)
+    write_slice(shared, ZERO, total, moment * inv_std, plan, False, parts)
 
 
 def finish_gradients(
     parts: Any, slices: int, share: Any, d_weight: Any, d_bias: Any, means: Any
 ) -> None:
     """`share` is 1 / a channel's elements, or 0 in eval mode. `means` gets the sums times it."""
-    shared = cuda.shared.array(_SHARED, np.float32)
-    _, total, moment = _reduce_slices(shared, parts, slices, False)
+    shared = cuda.shared.array(SHARED, np.float32)
+    _, total, moment = reduce_slices(shared, parts, slices, False)
     if cuda.threadIdx.x == 0:
         k = cuda.blockIdx.x
         store(d_weight, k, moment)

@@ -130,6 +130,8 @@ def test_two_loaders_of_one_class_are_told_apart_by_their_epochs():
     run("dropped", steps=7, batch=32, **own), run("cut", steps=3, **own | {"epochs": None})
     assert "different data (samples in an epoch: 80, 240)" in warned("a", "small")
     assert "different data" not in warned("a", "dropped", "cut")
+    run("profiled", steps=30, profile=True, **own | {"data": "TensorDataset"})
+    assert "different data" not in warned("a", "profiled")
 
 
 @pytest.mark.parametrize(
