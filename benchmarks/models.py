@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +86,11 @@ def turn(process: Any) -> Any:
     return json.loads(process.stdout.readline())
 
 
+@cache
 def peak_flops() -> float:
     """The best rate of a large matrix product."""
     square, best = torch.randn(2048, 2048), float("inf")
-    for _ in range(8):
+    for _ in range(20):
         began = time.perf_counter()
         square @ square
         best = min(best, time.perf_counter() - began)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from perfnb.fusion import module_alias, op_swaps, purity, tracing
-from perfnb.fusion.region import LAYOUT_ONLY, Forced, Region
+from perfnb.fusion.region import LAYOUT, LAYOUT_ONLY, Forced, Region
 from perfnb.kernels import usage
 
 MAX_VARIANTS = 8
@@ -224,6 +224,7 @@ def accelerated(model: nn.Module, forced: Forced, is_weak: bool = False) -> tupl
     alias = _alias(model, forced, weakref.WeakValueDictionary(), is_weak, bool(swaps))
     if alias is not model and alias._perfnb_plan.is_traced:
         alias._perfnb_plan.survey(changes, untraced)
+    swaps = [name for name in swaps if name != "convolution" or LAYOUT not in changes]
     found = ", ".join([*(f"{count} × {name}" for name, count in changes.items()), *swaps])
     when = "always" if forced is True else "where a fixed rule for the shape expects a gain"
     report = f"Found {found}; used {when}." if found else "Nothing in the model to replace."
