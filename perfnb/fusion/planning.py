@@ -37,12 +37,18 @@ def _swaps_in(model: nn.Module) -> list[str]:
     """Torch's scripted, compiled and parallel wrappers are left as they are."""
     home = type(model).__module__
     is_wrapper = purity.is_from_torch(type(model)) and not home.startswith("torch.nn.modules.")
-    return [] if is_wrapper or any(map(_is_compiled, model.modules())) else op_swaps.found_in(model)
+    return [] if is_wrapper or _has_compiled_part(model) else op_swaps.found_in(model)
 
 
-def _is_compiled(module: nn.Module) -> bool:
+def _has_compiled_part(model: nn.Module) -> bool:
     """Such a part would be compiled again whenever swapping is switched on or off."""
-    return "_orig_mod" in module._modules or bool(vars(module).get("_compiled_call_impl"))
+    parts = model.modules()
+    return any("_orig_mod" in m._modules or vars(m).get("_compiled_call_impl") for m in parts)
+
+
+def _is_worth_tracing(module: nn.Module) -> bool:
+    """A convolution alone has nothing to be fused with."""
+    return type(module) is not nn.Conv2d and _could_fuse(module)
 
 
 def _could_fuse(module: nn.Module) -> bool:
@@ -75,8 +81,8 @@ class Plan:
         self.slices: dict[tuple[Any, ...], nn.Module] = {}
         self.all_in_torch: dict[Any, list[usage.Use] | None] = {}
         """By kind of call: the ops' choices if all were torch, and else None."""
-        self.is_traced = _could_fuse(original) and type(original) is not nn.Conv2d
-        self._may_swap = forced != LAYOUT_ONLY and not any(map(_is_compiled, original.modules()))
+        self.is_traced = _is_worth_tracing(original)
+        self._may_swap = forced != LAYOUT_ONLY and not _has_compiled_part(original)
         self._attention = [
             weakref.ref(m) for m in original.modules() if isinstance(m, nn.MultiheadAttention)
         ]
@@ -204,8 +210,7 @@ def _alias(
     swaps: bool = False,
 ) -> Any:
     own = module_alias.original_of(module)
-    fuses = type(own) is not nn.Conv2d and _could_fuse(own)
-    if type(own).__hash__ is not object.__hash__ or not (fuses or swaps):
+    if type(own).__hash__ is not object.__hash__ or not (swaps or _is_worth_tracing(own)):
         return module
     return module_alias.make_alias(Plan(own, forced, known, is_weak))
 

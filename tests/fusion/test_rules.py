@@ -57,7 +57,8 @@ def test_the_built_in_convnet_is_on_the_tuned_path(shape):
 def test_small_inputs_stay_with_torch_and_the_run_says_why():
     run = jobs.train(Functional(), [(values((4, 3, 12, 12)), torch.arange(4))])
     assert set(run.kernels.ran) == {"torch", "unchanged"}
-    assert "the input is too small to gain" in set(run.kernels.query("ran == 'torch'").why)
+    reasons = {"the input is too small to gain", "torch is as fast for this op and layout"}
+    assert set(run.kernels.query("ran == 'torch'").why) == reasons
 
 
 def test_a_small_model_runs_as_written_once_no_rule_has_applied(monkeypatch):
